@@ -1,0 +1,1 @@
+"""The doors: the offline LLM and the HTTP routes."""

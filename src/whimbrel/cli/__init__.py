@@ -1,0 +1,1 @@
+"""The `whimbrel` program: one file a command."""

@@ -1,0 +1,1 @@
+"""The plain data that crosses rooms, content hashing, the family registry, settings and errors."""

@@ -1,0 +1,46 @@
+"""What an engine tells a router: what its caches hold, and how busy it is."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from whimbrel.core.request import MediaItem
+
+
+class BlockStored(Struct, frozen=True, tag=True):
+    """A full KV block of the model's first cache group can now be hit."""
+
+    name: bytes
+    parent: bytes | None
+    start: int  # slot of its first token
+    token_ids: list[int]
+    media: tuple[MediaItem, ...]  # the items that overlap it
+
+
+class BlockRemoved(Struct, frozen=True, tag=True):
+    name: bytes
+
+
+class EncodingStored(Struct, frozen=True, tag=True):
+    digest: str
+
+
+class EncodingRemoved(Struct, frozen=True, tag=True):
+    digest: str
+
+
+CacheEvent: TypeAlias = BlockStored | BlockRemoved | EncodingStored | EncodingRemoved
+
+
+class EngineLoad(Struct, frozen=True):
+    num_running: int
+    num_waiting: int
+    num_pending_tokens: int  # prompt tokens still to compute, of running and waiting requests
+    kv_cache_usage: float  # share of the blocks that requests hold
+    # Totals since the start.
+    num_prompt_tokens: int
+    num_cached_tokens: int
+    num_output_tokens: int
+    num_preemptions: int
+    num_encoder_hits: int
+    num_encoder_misses: int

@@ -1,0 +1,37 @@
+"""Names for KV blocks. Two blocks have one name only if everything that shapes their bits is equal."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+import msgspec
+
+from whimbrel.core.request import MediaItem, Request
+
+
+def content_name(*parts: bytes) -> bytes:
+    # A cryptographic hash, so that one user cannot craft a prompt that takes the name of another's.
+    return hashlib.blake2b(b"".join(parts), digest_size=16).digest()
+
+
+def root_name(request: Request) -> bytes:
+    """What a request's chain of names starts from."""
+    return content_name(msgspec.msgpack.encode((request.adapters, request.cache_salt)))
+
+
+def overlapping(media: Sequence[MediaItem], start: int, end: int) -> tuple[MediaItem, ...]:
+    return tuple(item for item in media if item.start < end and start < item.end)
+
+
+def block_names(
+    request: Request, token_ids: Sequence[int], block_size: int, known: Sequence[bytes] = ()
+) -> list[bytes]:
+    """Name the full blocks of `token_ids` (the request's prompt, then any output) that follow the `known` ones."""
+    names: list[bytes] = []
+    parent = known[-1] if known else root_name(request)
+    for start in range(len(known) * block_size, len(token_ids) - block_size + 1, block_size):
+        end = start + block_size
+        media = [(item.digest, item.start, item.end) for item in overlapping(request.prompt.media, start, end)]
+        parent = content_name(parent, array("I", token_ids[start:end]).tobytes(), msgspec.msgpack.encode(media))
+        names.append(parent)
+    return names

@@ -1,0 +1,120 @@
+"""What a worker takes, and what it gives back."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+from msgspec import Struct
+
+from whimbrel.core.errors import RequestError
+from whimbrel.core.sampling import SamplingParams
+
+Modality: TypeAlias = Literal["image", "audio", "video"]
+FinishReason: TypeAlias = Literal["stop", "length"]
+MediaTensors: TypeAlias = dict[str, np.ndarray]
+"""What a family's processor makes of one item, for its tower."""
+
+
+class MediaItem(Struct, frozen=True):
+    """One image, clip or recording in a prompt. Its tensors travel apart, under the digest."""
+
+    modality: Modality
+    digest: str  # SHA-256 in hex, of the content and of every option that shapes its tensors
+    start: int
+    end: int  # the item's tokens are token_ids[start:end], markers and time stamps included
+    placeholder_id: int  # the tokens of the span that have this id take the tower's rows, in order
+    num_rows: int  # rows that the tower puts out
+
+
+class Prompt(Struct, frozen=True):
+    token_ids: list[int]
+    media: tuple[MediaItem, ...] = ()  # in order of start
+    # [axes][tokens], where positions differ from slots (M-RoPE). Output goes on from the highest one.
+    positions: list[list[int]] | None = None
+    # [start, end) of tokens that see each other in both directions, so that no step may split them.
+    spans: tuple[tuple[int, int], ...] = ()
+
+
+class AdapterUse(Struct, frozen=True):
+    digest: str  # of the adapter's content
+    scale: float
+
+
+class Request(Struct, frozen=True):
+    """One completion. Admission has fixed all that is left to chance, so any worker gives the same answer."""
+
+    request_id: str
+    prompt: Prompt
+    sampling: SamplingParams  # its seed is set and its n is 1; stop strings are the front end's job
+    adapters: tuple[AdapterUse, ...] = ()
+    cache_salt: str | None = None
+    # Whether someone waits for each token (a stream, a stop string). If not, a worker may send them in bulk.
+    is_watched: bool = True
+    # What an earlier worker has already produced; the answer goes on from there.
+    output_token_ids: tuple[int, ...] = ()
+
+
+class TokenLogprobs(Struct, frozen=True):
+    """The logprob of one token at its place, and the likeliest tokens there, best first. All are finite."""
+
+    logprob: float
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+class NewTokens(Struct, frozen=True, omit_defaults=True):
+    """The next piece of one request's answer."""
+
+    request_id: str
+    offset: int  # output tokens that came before these
+    token_ids: list[int]  # a token that ends the answer (EOS, a stop id) is the last one here
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    # The next two come with the piece at offset 0.
+    num_cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] | None = None  # of every prompt token but the first
+
+
+class EngineInfo(Struct, frozen=True):
+    """What a started engine says about itself."""
+
+    device: str
+    instruction_set: str
+    num_threads: int
+    precision: str
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    max_model_len: int
+    max_num_seqs: int
+    block_size: int
+    kv_capacity_tokens: int  # the longest sequence that the KV pool can hold
+
+    @property
+    def context_tokens(self) -> int:
+        """Prompt and output together end here."""
+        return min(self.max_model_len, self.kv_capacity_tokens)
+
+    def check(self, prompt: Prompt, sampling: SamplingParams) -> None:
+        """Refuse what this engine can never run."""
+        num_tokens = len(prompt.token_ids)
+        if num_tokens == 0:
+            raise RequestError("The prompt is empty; send at least one token.", "prompt")
+        if num_tokens + (sampling.max_tokens != 0) > self.context_tokens:
+            limit = (
+                f"the model's context is {self.max_model_len} tokens (--max-model-len)"
+                if self.context_tokens == self.max_model_len
+                else f"the KV cache holds {self.kv_capacity_tokens} tokens (--kv-cache-memory)"
+            )
+            raise RequestError(
+                f"The prompt has {num_tokens} tokens, but {limit}, answer included. Shorten the prompt.", "prompt"
+            )
+        named = {
+            "prompt": prompt.token_ids,
+            "stop_token_ids": sampling.stop_token_ids,
+            "logit_bias": [*sampling.logit_bias],
+        }
+        for name, ids in named.items():
+            if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+                stray = min(ids) if min(ids) < 0 else max(ids)
+                raise RequestError(
+                    f"{name} has token id {stray}; the model's run from 0 to {self.vocab_size - 1}.", name
+                )

@@ -1,0 +1,121 @@
+"""How a request chooses its tokens, and when it stops."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from whimbrel.core.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 100
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+_MAX_COUNT = 2**31 - 1
+
+# name: (type, lowest, highest)
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, 1e6),
+    "max_tokens": (int, 0, _MAX_COUNT),
+    "top_p": (float, 0, 1),
+    "top_k": (int, -1, _MAX_COUNT),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "n": (int, 1, MAX_CHOICES),
+    "min_tokens": (int, 0, _MAX_COUNT),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+}
+_OPTIONAL = {"max_tokens", "seed", "logprobs", "prompt_logprobs"}
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """Every value is checked here, so a worker never meets one out of range.
+
+    Logits pass through the repetition, frequency and presence penalties and the bias, and then through
+    temperature, top_k, top_p and min_p. Logprobs are taken before all of these.
+    """
+
+    temperature: float = 1.0  # 0 is greedy
+    max_tokens: int | None = 64  # None runs to the end of the context; 0 only scores the prompt
+    ignore_eos: bool = False
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 keep every token
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many of the likeliest tokens to list beside each chosen one
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        tidy: dict[str, Any] = {
+            "stop": _stop_strings(self.stop),
+            "stop_token_ids": _token_ids("stop_token_ids", self.stop_token_ids),
+            "logit_bias": _logit_bias(self.logit_bias),
+        }
+        for name, limits in _RANGES.items():
+            if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
+                tidy[name] = _number(name, value, *limits)
+        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
+            if getattr(self, name) not in (True, False):
+                raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r}.", name)
+            tidy[name] = bool(getattr(self, name))
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise RequestError(
+                "max_tokens must be at least 1, unless the prompt's logprobs are asked for.", "max_tokens"
+            )
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).", "min_tokens")
+
+
+def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> Any:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and lowest <= value <= highest) or (kind is int and value != math.floor(value)):
+        wanted = "a whole number" if kind is int else "a number"
+        raise RequestError(f"{name} must be {wanted} from {lowest} to {highest}, not {value!r:.60}.", name)
+    return kind(value)
+
+
+def _token_ids(name: str, values: Any) -> tuple[int, ...]:
+    if values is None:
+        return ()
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        raise RequestError(f"{name} must be a list of token ids.", name)
+    return tuple(_number(name, value, int, 0, _MAX_COUNT) for value in values)
+
+
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, list | tuple) or not all(isinstance(string, str) for string in strings):
+        raise RequestError("stop must be a string or a list of strings.", "stop")
+    if len(strings) > MAX_STOP_STRINGS or any(len(string) > MAX_STOP_CHARACTERS for string in strings):
+        raise RequestError(f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARACTERS} characters.", "stop")
+    if any("\ud800" <= character <= "\udfff" for string in strings for character in string):
+        raise RequestError("stop holds a lone surrogate, which is not text.", "stop")
+    return tuple(string for string in strings if string)
+
+
+def _logit_bias(bias: Any) -> dict[int, float]:
+    if bias is None:
+        return {}
+    if not isinstance(bias, Mapping):
+        raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 11 else key for key in bias]
+    values = [_number("logit_bias", value, float, -100, 100) for value in bias.values()]
+    return dict(zip(_token_ids("logit_bias", keys), values, strict=True))

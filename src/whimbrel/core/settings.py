@@ -1,0 +1,126 @@
+"""Settings. Each field made with `option` is a flag, a WHIMBREL_ variable and an argument of `LLM`."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+from whimbrel.core.errors import StartupError
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def option(default: Any, help: str, parse: Callable[[Any], Any] = str, aliases: tuple[str, ...] = ()) -> Any:
+    """`parse` takes a flag's text or a Python value and returns the tidy value, or raises ValueError("must be ...")."""
+    return field(default=default, metadata={"help": help, "parse": parse, "aliases": aliases})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Base of each room's settings: it checks and tidies every option, wherever the value came from."""
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            if "parse" in entry.metadata and not (value is None and entry.default is None):
+                try:
+                    object.__setattr__(self, entry.name, entry.metadata["parse"](value))
+                except ValueError as error:
+                    raise StartupError(f"{flag_name(entry.name)} {error}, not {value!r}.") from None
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def whole_number(lowest: int, highest: int = 2**31 - 1, multiple_of: int = 1) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        is_whole = re.fullmatch(r"\s*-?\d+\s*", value) if isinstance(value, str) else isinstance(value, Integral)
+        if not is_whole or not lowest <= int(value) <= highest or int(value) % multiple_of:
+            kind = "a whole number" if multiple_of == 1 else f"a multiple of {multiple_of}"
+            raise ValueError(f"must be {kind} from {lowest} to {highest}")
+        return int(value)
+
+    return parse
+
+
+def number(lowest: float, highest: float) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        try:
+            parsed = float(value) if isinstance(value, str | Real) else math.nan
+        except ValueError:
+            parsed = math.nan
+        if not lowest <= parsed <= highest:
+            raise ValueError(f"must be a number from {lowest} to {highest}")
+        return parsed
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if (text := str(value).lower()) not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    """An option with this parser is given as --name or --no-name."""
+    text = str(value).strip().lower()
+    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("must be true or false")
+    return text in ("1", "true", "yes", "on")
+
+
+def byte_size(value: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[kmgt]i?)?)b?", str(value).strip().lower())
+    if not match:
+        raise ValueError("must be a size such as 4GiB, 500MB or 1048576")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _dtype(value: Any) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return one_of("auto", "bfloat16", "float16", "float32")({"half": "float16", "float": "float32"}.get(name, name))
+
+
+@dataclass(frozen=True)
+class EngineSettings(Settings):
+    dtype: str = option(
+        "auto", "auto, bfloat16, float16 or float32; auto keeps 16-bit weights as they are and rounds others", _dtype
+    )
+    quantization: str | None = option(None, "int8 or int4, made at load", one_of("int8", "int4"), ("-q",))
+    load_format: str = option(
+        "auto", "auto, safetensors, or dummy for random weights", one_of("auto", "safetensors", "dummy")
+    )
+    device: str = option(
+        "auto",
+        "auto or cpu; reference runs the slow torch ops that tests compare with",
+        one_of("auto", "cpu", "reference"),
+    )
+    threads: int | None = option(
+        None, "compute threads (default: what affinity, quota and cores allow)", whole_number(1, 1024)
+    )
+    max_model_len: int | None = option(
+        None, "tokens of prompt and output together (default: the model's)", whole_number(2)
+    )
+    max_num_seqs: int = option(256, "requests that run at once", whole_number(1, 65536))
+    max_num_batched_tokens: int = option(512, "tokens computed in one step", whole_number(1, 65536))
+    block_size: int = option(32, "tokens in a KV block", whole_number(16, 1024, multiple_of=16))
+    kv_cache_memory: int | None = option(
+        None, "size of the KV pool, such as 4GiB", byte_size, ("--kv-cache-memory-bytes",)
+    )
+    gpu_memory_utilization: float = option(
+        0.9, "share of the free memory that the KV pool may grow to", number(0.01, 1)
+    )
+    encoder_cache_memory: int = option(256 * 2**20, "size of the cache of encoded media", byte_size)
+    enable_prefix_caching: bool = option(True, "reuse the KV of prompts that start alike", switch)
+    enforce_eager: bool = option(False, "run op by op in place of replaying a recorded step", switch)
+    speculation: str = option(
+        "auto", "auto or off: guess tokens from the prompt, with the same bits", one_of("auto", "off")
+    )
+    tensor_parallel_size: int = option(1, "ranks that share one model", whole_number(1, 64), ("-tp",))

@@ -1,0 +1,1 @@
+"""What runs this step: the scheduler, its caches, the runner and sampling."""

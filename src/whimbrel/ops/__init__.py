@@ -1,0 +1,1 @@
+"""The kernels: one op interface, with a backend for each kind of device."""

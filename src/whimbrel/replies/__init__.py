@@ -1,0 +1,1 @@
+"""Tokens to text: the detokenizer, stop strings, reasoning and tool calls."""
