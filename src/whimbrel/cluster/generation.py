@@ -1,0 +1,63 @@
+"""One request's answer as it arrives, whichever workers make it."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from whimbrel.core.request import MediaTensors, NewTokens, Request
+
+
+class Generation:
+    """An async iterator of NewTokens, in order and without gaps or repeats. Raises WorkerError or RequestError."""
+
+    def __init__(
+        self, request: Request, tensors: Mapping[str, MediaTensors], on_abort: Callable[["Generation"], None]
+    ) -> None:
+        self.request = request
+        self.tensors = tensors  # kept to the end: a preemption or another worker may need them again
+        self.worker_id: int | None = None
+        self.num_lost_workers = 0
+        self._on_abort = on_abort
+        self._token_ids = list(request.output_token_ids)
+        self._pieces: deque[NewTokens] = deque()
+        self._arrival = asyncio.Event()
+        self._is_over = False
+        self._error: Exception | None = None
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> NewTokens:
+        while not self._pieces:
+            if self._error:
+                raise self._error
+            if self._is_over:
+                raise StopAsyncIteration
+            self._arrival.clear()
+            await self._arrival.wait()
+        return self._pieces.popleft()
+
+    def abort(self) -> None:
+        """Free the work and end the iteration. Does nothing once the answer is over."""
+        if not self._is_over:
+            self._pieces.clear()
+            self.end()
+            self._on_abort(self)
+
+    # The rest is for the cluster.
+
+    def remainder(self) -> Request:
+        """The request that makes another worker go on where the last one stopped."""
+        return replace(self.request, output_token_ids=tuple(self._token_ids), is_watched=True)
+
+    def deliver(self, piece: NewTokens) -> None:
+        assert piece.offset == len(self._token_ids)
+        self._token_ids += piece.token_ids
+        self._pieces.append(piece)
+        self._arrival.set()
+
+    def end(self, error: Exception | None = None) -> None:
+        self._is_over, self._error, self.tensors = True, error, {}
+        self._arrival.set()

@@ -1,0 +1,90 @@
+"""What the front end and a worker say to each other: one msgpack frame, then one frame a tensor."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.core.events import CacheEvent, EngineLoad
+from whimbrel.core.request import EngineInfo, MediaTensors, NewTokens, Request
+from whimbrel.core.settings import EngineSettings
+
+
+class Start(Struct, frozen=True, tag=True):
+    checkpoint: Checkpoint
+    settings: EngineSettings
+    wants_events: bool
+
+
+class Add(Struct, frozen=True, tag=True):
+    request: Request
+
+
+class Abort(Struct, frozen=True, tag=True):
+    request_id: str
+
+
+class Media(Struct, frozen=True, tag=True):
+    digest: str
+    layouts: list[tuple[str, str, tuple[int, ...]]]  # name, dtype and shape of each frame that follows
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """Asks for a report after the present step."""
+
+
+class Ready(Struct, frozen=True, tag=True):
+    info: EngineInfo
+    load: EngineLoad
+
+
+class StartFailed(Struct, frozen=True, tag=True):
+    cause: str
+
+
+class Refusal(Struct, frozen=True):
+    request_id: str
+    cause: str
+    param: str | None = None
+    status: int = 400
+
+
+class Report(Struct, frozen=True, tag=True, omit_defaults=True):
+    """All that has happened since the last report."""
+
+    load: EngineLoad
+    tokens: list[NewTokens] = []
+    refusals: list[Refusal] = []
+    wanted_media: list[str] = []
+    events: list[CacheEvent] = []
+
+
+Command: TypeAlias = Start | Add | Abort | Media | Ping
+Reply: TypeAlias = Ready | StartFailed | Report
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"{type(value).__name__} cannot be sent to another process")
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+decode_command = msgspec.msgpack.Decoder(Command).decode
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
+
+
+def media_frames(digest: str, tensors: MediaTensors) -> list[Any]:
+    layouts = [(name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()]
+    return [encode(Media(digest, layouts)), *(tensor.ravel().view(np.uint8).data for tensor in tensors.values())]
+
+
+def media_tensors(media: Media, buffers: list[memoryview]) -> MediaTensors:
+    import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
+
+    return {
+        name: np.require(np.frombuffer(buffer, dtype).reshape(shape), requirements=["ALIGNED", "WRITEABLE"])
+        for (name, dtype, shape), buffer in zip(media.layouts, buffers, strict=True)
+    }

@@ -1,0 +1,117 @@
+"""Where workers run: the interface, and processes on this machine."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+WORKER_COMMAND = [sys.executable, "-P", "-m", "whimbrel.cluster.worker"]
+_MAX_SOCKET_FOLDER_BYTES = 60  # a Unix socket's whole path must fit in about 100
+
+
+class Process(Protocol):
+    """One life of one worker."""
+
+    @property
+    def pid(self) -> int | None: ...
+
+    async def address(self) -> str:
+        """Where its socket is, once it has been given a machine."""
+
+    async def cpu_seconds(self) -> float:
+        """The processor time it has used. Raises ProcessEnded."""
+
+    def kill(self) -> None: ...
+
+
+class Placement(Protocol):
+    def spawn(self, worker_id: int) -> Process: ...
+
+    def close(self) -> None: ...
+
+
+class ProcessEnded(Exception):
+    """Its message completes "The worker ..."."""
+
+
+class LocalProcess:
+    def __init__(self, address: str, cores: Sequence[int] = ()) -> None:
+        self._address = address
+        package_root = str(Path(__file__).parents[2])
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        if Path(package_root).name not in ("site-packages", "dist-packages"):  # found by a change to sys.path, perhaps
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
+        self._popen = subprocess.Popen(
+            [*WORKER_COMMAND, address, str(os.getpid()), *map(str, cores)],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            process_group=0,  # out of reach of the terminal's Ctrl-C
+        )
+        self.pid = self._popen.pid
+
+    async def address(self) -> str:
+        return self._address
+
+    async def cpu_seconds(self) -> float:
+        if (code := self._popen.poll()) is not None:
+            raise ProcessEnded(f"exited with status {code}" if code >= 0 else f"ended: {signal.strsignal(-code)}")
+        try:
+            times = psutil.Process(self.pid).cpu_times()
+        except psutil.Error:
+            raise ProcessEnded("exited") from None
+        return times.user + times.system
+
+    def kill(self) -> None:
+        self._popen.kill()  # a worker holds nothing that is worth a gentler end
+        with suppress(subprocess.TimeoutExpired):
+            self._popen.wait(2)
+        if self._address.startswith("ipc://"):
+            Path(self._address.removeprefix("ipc://")).unlink(missing_ok=True)
+
+
+class LocalPlacement:
+    """Workers on this machine, reached through sockets in a folder that only this user can enter."""
+
+    def __init__(self, num_workers: int) -> None:
+        is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
+        self._folder = tempfile.mkdtemp(prefix="whimbrel-", dir=None if is_short else "/tmp")
+        self._num_spawned = 0
+        can_pin = num_workers > 1 and hasattr(os, "sched_getaffinity")
+        self._cores = deal_cores(_physical_cores(), num_workers) if can_pin else [[]] * num_workers
+
+    def spawn(self, worker_id: int) -> LocalProcess:
+        self._num_spawned += 1
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been here
+        return LocalProcess(f"ipc://{self._folder}/{self._num_spawned}", self._cores[worker_id])
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def deal_cores(cores: list[list[int]], num_workers: int) -> list[list[int]]:
+    """Give each worker a run of neighbouring cores (each a list of hardware threads); share only if too few."""
+    if len(cores) < num_workers:
+        threads = [thread for core in cores for thread in core]
+        return [[threads[worker % len(threads)]] for worker in range(num_workers)]
+    bounds = [len(cores) * worker // num_workers for worker in range(num_workers + 1)]
+    return [[cpu for core in cores[bounds[at] : bounds[at + 1]] for cpu in core] for at in range(num_workers)]
+
+
+def _physical_cores() -> list[list[int]]:
+    cores: dict[tuple[int, int], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        try:
+            key = (int((topology / "physical_package_id").read_text()), int((topology / "core_id").read_text()))
+        except (OSError, ValueError):
+            key = (0, cpu)
+        cores.setdefault(key, []).append(cpu)
+    return [cores[key] for key in sorted(cores)]

@@ -1,0 +1,141 @@
+"""The worker process: one engine, stepped for as long as it has work."""
+
+import argparse
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import zmq
+
+from whimbrel.cluster import messages
+from whimbrel.cluster.messages import Abort, Add, Media, Ping, Ready, Refusal, Report, Start, StartFailed
+from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.core.errors import RequestError, WhimbrelError
+from whimbrel.core.events import CacheEvent
+from whimbrel.core.request import NewTokens
+from whimbrel.core.settings import EngineSettings
+from whimbrel.engine.engine import Engine
+
+# Each report wakes the front end, which takes a core from the kernels, so what nobody waits for is sent in bulk.
+REPORT_INTERVAL_SECONDS = 0.2
+_PARENT_CHECK_SECONDS = 0.5
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on the enums costs a microsecond
+
+
+class StepLoop:
+    def __init__(self, socket: zmq.Socket, engine: Engine, wants_events: bool) -> None:
+        self._socket = socket
+        self._engine = engine
+        self._wants_events = wants_events
+        self._watched: set[str] = set()
+        self._tokens: list[NewTokens] = []
+        self._refusals: list[Refusal] = []
+        self._report_due = 0.0
+
+    def run(self) -> None:
+        engine = self._engine
+        while True:
+            is_urgent = False if engine.has_work else self._obey()  # blocks while there is nothing to do
+            while self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+                is_urgent |= self._obey()
+            if wanted := engine.take_wanted_media():  # before the step, so that the tensors travel during it
+                self._report(wanted)
+            if engine.has_work:
+                is_urgent |= self._step()
+            wanted = engine.take_wanted_media()
+            if is_urgent or wanted or not engine.has_work or time.monotonic() >= self._report_due:
+                self._report(wanted)
+
+    def _obey(self) -> bool:
+        """Carry out the next command, and say whether the front end waits for a report."""
+        head, *rest = self._socket.recv_multipart(copy=False)
+        match messages.decode_command(head.buffer):
+            case Add(request):
+                try:
+                    self._engine.add(request)
+                except RequestError as error:
+                    self._refusals.append(Refusal(request.request_id, str(error), error.param, error.status))
+                    return True
+                if request.is_watched:
+                    self._watched.add(request.request_id)
+            case Abort(request_id):
+                self._engine.abort(request_id)
+                self._watched.discard(request_id)
+            case Media() as media:
+                self._engine.supply_media(media.digest, messages.media_tensors(media, [each.buffer for each in rest]))
+            case Ping():
+                return True
+        return False
+
+    def _step(self) -> bool:
+        """Step once, and say whether someone waits for what came of it."""
+        is_urgent = False
+        pieces = self._engine.step()
+        self._tokens += pieces
+        for piece in pieces:
+            if piece.finish_reason:
+                self._watched.discard(piece.request_id)
+                is_urgent = True
+            elif piece.request_id in self._watched:
+                is_urgent = True
+        for request_id, cause in self._engine.take_failures():
+            self._refusals.append(Refusal(request_id, cause))
+            self._watched.discard(request_id)
+            is_urgent = True
+        return is_urgent
+
+    def _report(self, wanted_media: list[str]) -> None:
+        events: list[CacheEvent] = self._engine.take_events()  # taken even if unwanted, or they would pile up
+        report = Report(
+            self._engine.load(), self._tokens, self._refusals, wanted_media, events if self._wants_events else []
+        )
+        self._socket.send(messages.encode(report))
+        self._tokens, self._refusals = [], []
+        self._report_due = time.monotonic() + REPORT_INTERVAL_SECONDS
+
+
+def _exit_with_parent(parent_pid: int, address: str) -> None:
+    # Linux's parent-death signal would not do: it comes when the spawning thread ends, not the process.
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_CHECK_SECONDS)
+    if address.startswith("ipc://"):
+        path = Path(address.removeprefix("ipc://"))
+        with suppress(OSError):
+            path.unlink(missing_ok=True)
+            path.parent.rmdir()
+    os._exit(1)
+
+
+def main(make_engine: Callable[[Checkpoint, EngineSettings], Engine] = Engine) -> None:
+    parser = argparse.ArgumentParser(description="One Whimbrel worker. The front end starts it.")
+    parser.add_argument("address")
+    parser.add_argument("parent_pid", type=int)
+    parser.add_argument("cores", type=int, nargs="*")
+    args = parser.parse_args()
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the front end to decide
+    if args.cores:
+        os.sched_setaffinity(0, args.cores)  # before any thread starts, so that all inherit it
+    threading.Thread(target=_exit_with_parent, args=(args.parent_pid, args.address), daemon=True).start()
+
+    socket = zmq.Context().socket(zmq.DEALER)
+    socket.sndhwm = socket.rcvhwm = 0  # admission bounds the traffic, and no message may be dropped
+    socket.bind(args.address)
+    start = messages.decode_command(socket.recv())
+    assert isinstance(start, Start)
+    try:
+        engine = make_engine(start.checkpoint, start.settings)
+    except WhimbrelError as error:
+        socket.send(messages.encode(StartFailed(str(error))))
+        threading.Event().wait()  # the front end ends this process once it has read the cause
+        return
+    socket.send(messages.encode(Ready(engine.info, engine.load())))
+    StepLoop(socket, engine, start.wants_events).run()
+
+
+if __name__ == "__main__":
+    main()
