@@ -1,0 +1,138 @@
+"""Read chat messages as clients write them, into the one form that chat templates expect."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from whimbrel.core.errors import RequestError
+from whimbrel.core.request import Modality
+from whimbrel.prompts.tokens import check_text
+
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MODALITIES: tuple[Modality, ...] = ("image", "audio", "video")
+_MEDIA_TYPES = {name: kind for kind in _MODALITIES for name in (kind, f"{kind}_url", f"input_{kind}")}
+_MEDIA_TYPES["image_pil"] = "image"
+_PART_OPTIONS = {"image": ("detail",), "audio": (), "video": ("fps", "max_frames")}
+_MAX_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    modality: Modality
+    source: Any  # a URL or a path; offline also bytes, an image or an array
+    param: str  # where it stands in the request, for errors
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    # Plain JSON. Content is always a list of {"type": "text", "text": ...} and {"type": modality}.
+    messages: list[dict[str, Any]]
+    media: list[MediaPart]  # in the order of the messages
+
+
+def read_messages(messages: Any) -> Conversation:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message.", "messages")
+    media: list[MediaPart] = []
+    return Conversation([_message(message, f"messages[{at}]", media) for at, message in enumerate(messages)], media)
+
+
+def plain_data(value: Any, param: str, depth: int = 0) -> Any:
+    """A copy made of JSON's types alone, so that a template can reach no method of a caller's object."""
+    if depth > _MAX_DEPTH:
+        raise RequestError(f"{param} is nested more than {_MAX_DEPTH} levels deep.", param)
+    value = _dumped(value)
+    if isinstance(value, str):
+        return check_text(str.__str__(value), param)
+    if isinstance(value, Mapping):
+        return {check_text(str(key), param): plain_data(item, param, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_data(item, param, depth + 1) for item in value]
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    raise RequestError(f"{param} holds a {type(value).__name__}, which is not JSON data.", param)
+
+
+def _dumped(value: Any) -> Any:
+    """The `openai` client's reply objects are often put straight back into a conversation."""
+    return value.model_dump() if hasattr(value, "model_dump") else value
+
+
+def _message(message: Any, param: str, media: list[MediaPart]) -> dict[str, Any]:
+    message = _dumped(message)
+    if not isinstance(message, Mapping):
+        raise RequestError(f"{param} must be an object with a role and content.", param)
+    role = message.get("role")
+    if not isinstance(role, str) or role.lower() not in _ROLES:
+        raise RequestError(f"{param}.role must be one of {', '.join(_ROLES)}, not {role!r:.60}.", f"{param}.role")
+    # A null or an empty list must look absent, or templates print it or take the wrong branch.
+    extras = {key: value for key, value in message.items() if key != "content" and value is not None}
+    tidy = {key: value for key, value in plain_data(extras, param).items() if value != []}
+    tidy["role"] = _ROLES[role.lower()]
+    if "tool_calls" in tidy:
+        tidy["tool_calls"] = _tool_calls(tidy["tool_calls"], f"{param}.tool_calls")
+    if isinstance(reasoning := tidy.get("reasoning_content", tidy.get("reasoning")), str):
+        tidy |= {"reasoning": reasoning, "reasoning_content": reasoning}
+
+    content = message.get("content")
+    if content is None and tidy["role"] == "user":
+        raise RequestError(f"{param} has no content.", f"{param}.content")
+    if content is None or isinstance(content, str | Mapping):
+        content = [content or ""]
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{param}.content must be a string or a list of parts.", f"{param}.content")
+    tidy["content"] = [_part(part, f"{param}.content[{at}]", media) for at, part in enumerate(content or [""])]
+    return tidy
+
+
+def _tool_calls(calls: Any, param: str) -> list[dict[str, Any]]:
+    if not isinstance(calls, list):
+        raise RequestError(f"{param} must be a list.", param)
+    for call in calls:
+        function = call.get("function") if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RequestError(f"Each of {param} must have a function with a name.", param)
+        arguments = function.get("arguments") or {}
+        if isinstance(arguments, str):  # the wire has JSON text, and templates want the object
+            try:
+                parsed = json.loads(arguments)
+            except (ValueError, RecursionError):
+                parsed = None  # a call that max_tokens cut off is shown as the model wrote it
+            arguments = plain_data(parsed, param) if isinstance(parsed, dict) else arguments
+        function["arguments"] = arguments
+    return calls
+
+
+def _part(part: Any, param: str, media: list[MediaPart]) -> dict[str, str]:
+    part = {"text": part} if isinstance(part, str) else _dumped(part)
+    if not isinstance(part, Mapping):
+        raise RequestError(f"{param} must be an object with a type.", param)
+    kind = part.get("type") or next((name for name in (*_MEDIA_TYPES, "text") if part.get(name) is not None), None)
+    if isinstance(kind, str) and kind in _TEXT_KEYS:
+        if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
+            raise RequestError(f"{param}.{_TEXT_KEYS[kind]} must be a string.", param)
+        return {"type": "text", "text": plain_data(text, param)}
+    if isinstance(kind, str) and kind in _MEDIA_TYPES:
+        media.append(_media_part(part, _MEDIA_TYPES[kind], param))
+        return {"type": _MEDIA_TYPES[kind]}
+    raise RequestError(f"{param} has type {kind!r:.60}; use text, image_url, input_audio or video_url.", param)
+
+
+def _media_part(part: Mapping[str, Any], modality: Modality, param: str) -> MediaPart:
+    keys = [name for name, kind in _MEDIA_TYPES.items() if kind == modality]
+    keys += ["url", "path", f"{modality}_path", "data"]
+    options: dict[str, Any] = {}
+    source: Any = part
+    for _ in range(2):  # the source is in the part, or in an object inside it
+        if isinstance(source, Mapping):
+            options |= {name: source[name] for name in _PART_OPTIONS[modality] if source.get(name) is not None}
+            key = next((key for key in keys if source.get(key) is not None), "")
+            source = source.get(key)
+    if source is None or isinstance(source, Mapping):
+        raise RequestError(f'{param} names no {modality}; give "{modality}_url": {{"url": ...}}.', param)
+    if key == "data" and isinstance(source, str) and "://" not in source[:16] and source[:5].lower() != "data:":
+        source = f"data:;base64,{source}"
+    return MediaPart(modality, source, param, options)

@@ -1,0 +1,61 @@
+"""The settings of prompts and media."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from whimbrel.core.request import Modality
+from whimbrel.core.settings import Settings, byte_size, number, option, switch, whole_number
+
+
+def _file(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.path.isfile(os.path.expanduser(value)):
+        raise ValueError("must be a file that exists")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _folder(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.path.isdir(os.path.expanduser(value)):
+        raise ValueError("must be a folder that exists")
+    return str(Path(value).expanduser().resolve())
+
+
+def _counts(value: Any) -> dict[str, int]:
+    try:
+        if isinstance(value, str):
+            value = json.loads(value) if "{" in value else dict(pair.split("=") for pair in value.split(","))
+        if not isinstance(value, Mapping):
+            raise ValueError
+        counts = {str(name).strip(): whole_number(0)(count) for name, count in value.items()}
+        if not set(counts) <= set(get_args(Modality)):
+            raise ValueError
+    except ValueError:
+        raise ValueError('must give counts for image, audio or video, as image=4,video=1 or {"image": 4}') from None
+    return counts
+
+
+@dataclass(frozen=True)
+class PromptSettings(Settings):
+    chat_template: str | None = option(None, "file of a Jinja chat template, in place of the model's", _file)
+    allowed_local_media_path: str | None = option(None, "folder whose files a request may name", _folder)
+    allow_private_media: bool = option(False, "fetch media from private and loopback addresses too", switch)
+    limit_mm_per_prompt: dict[str, int] | None = option(
+        None, "most items in a prompt, such as image=4,video=1 (default: what fits the context)", _counts
+    )
+    max_image_tokens: int | None = option(
+        None, "most tokens that one image is encoded into (default: the model's)", whole_number(1)
+    )
+    video_fps: float | None = option(
+        None, "frames taken from a second of video (default: the model's)", number(0.001, 1000)
+    )
+    video_max_frames: int | None = option(
+        None, "most frames taken from a video (default: the model's)", whole_number(1, 4096)
+    )
+    max_media_bytes: int = option(128 * 2**20, "largest encoded image, recording or clip", byte_size)
+    max_image_pixels: int = option(2**26, "largest image or video frame, in pixels", whole_number(1))
+    max_media_seconds: float = option(3600.0, "longest recording or clip", number(0.001, 1e6))
+    media_timeout_seconds: float = option(30.0, "time that fetching one URL may take", number(0.001, 86400))
+    processor_cache_memory: int = option(64 * 2**20, "size of the cache of decoded and processed media", byte_size)

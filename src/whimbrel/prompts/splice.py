@@ -1,0 +1,110 @@
+"""Put processed items in the place of their placeholders."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from whimbrel.core.errors import RequestError
+from whimbrel.core.request import MediaItem, Modality, Prompt
+from whimbrel.prompts.prepared import PreparedPrompt
+from whimbrel.prompts.processors.base import ProcessedItem, Processor
+
+
+@dataclass(frozen=True)
+class LoadedItem:
+    modality: Modality
+    digest: str
+    item: ProcessedItem
+
+
+def split_text(
+    text: str, placeholders: Mapping[Modality, str], given: Sequence[Modality]
+) -> tuple[list[str], list[int]]:
+    """The texts around the placeholders, and for each placeholder the index in `given` of its item."""
+    marks = {placeholders[modality] for modality in given}
+    pieces = re.split(f"({'|'.join(map(re.escape, sorted(marks, key=len, reverse=True)))})", text)
+    found, wanted = Counter(pieces[1::2]), Counter(placeholders[modality] for modality in given)
+    for mark in marks:
+        if found[mark] != wanted[mark]:
+            raise RequestError(
+                f"The prompt has {found[mark]} of the placeholder {mark} for {wanted[mark]} media items; "
+                "each item needs exactly one.",
+                "prompt",
+            )
+    # Modalities may share a placeholder; their items then come in the order given.
+    queues = {mark: iter([at for at, kind in enumerate(given) if placeholders[kind] == mark]) for mark in marks}
+    return pieces[::2], [next(queues[mark]) for mark in pieces[1::2]]
+
+
+def placed(processor: Processor, loaded: Sequence[LoadedItem]) -> list[LoadedItem]:
+    seen: Counter[Modality] = Counter()
+    result = []
+    for entry in loaded:
+        item = processor.place(entry.item, entry.modality, seen[entry.modality])
+        result.append(LoadedItem(entry.modality, entry.digest, item))
+        seen[entry.modality] += 1
+    return result
+
+
+def encode_around(processor: Processor, texts: Sequence[str], loaded: Sequence[LoadedItem]) -> list[list[int]]:
+    """The ids before, between and after the items."""
+    heads = ["", *(entry.item.text_after for entry in loaded)]
+    tails = [*(entry.item.text_before for entry in loaded), ""]
+    return [
+        processor.text.encode(head + text + tail, is_start=at == 0)
+        for at, (head, text, tail) in enumerate(zip(heads, texts, tails, strict=True))
+    ]
+
+
+def split_ids(
+    processor: Processor, token_ids: list[int], loaded: Sequence[LoadedItem]
+) -> tuple[list[list[int]], list[LoadedItem]] | None:
+    """The ids around the items, and the items in order; None unless each has exactly one place.
+
+    An item's place is its placeholder or, if the caller ran transformers' processor, the item's own tokens.
+    """
+    encode = processor.text.encode
+    marks = {entry.modality: encode(processor.placeholders[entry.modality]) for entry in loaded}
+    waiting = {modality: [entry for entry in loaded if entry.modality == modality] for modality in marks}
+    around: list[list[int]] = [[]]
+    ordered = []
+    at = 0
+
+    def stands_here(ids: list[int]) -> bool:
+        return token_ids[at] == ids[0] and token_ids[at : at + len(ids)] == ids
+
+    while at < len(token_ids):
+        for modality, queue in waiting.items():
+            if queue and stands_here(queue[0].item.token_ids) and queue[0].item.token_ids != marks[modality]:
+                at += len(queue[0].item.token_ids)
+                around.append([])
+            elif stands_here(marks[modality]):
+                if not queue:
+                    return None
+                at += len(marks[modality])
+                around[-1] += encode(queue[0].item.text_before)
+                around.append(encode(queue[0].item.text_after))
+            else:
+                continue
+            ordered.append(queue.pop(0))
+            break
+        else:
+            around[-1].append(token_ids[at])
+            at += 1
+    return (around, ordered) if len(ordered) == len(loaded) else None
+
+
+def join(
+    processor: Processor | None, around: Sequence[list[int]], loaded: Sequence[LoadedItem], text: str | None
+) -> PreparedPrompt:
+    token_ids = list(around[0])
+    media = []
+    for entry, following in zip(loaded, around[1:], strict=True):
+        start, item = len(token_ids), entry.item
+        token_ids += item.token_ids
+        media.append(MediaItem(entry.modality, entry.digest, start, len(token_ids), item.placeholder_id, item.num_rows))
+        token_ids += following
+    tensors = {entry.digest: entry.item.tensors for entry in loaded}
+    prepared = PreparedPrompt(Prompt(token_ids, tuple(media)), tensors, text)
+    return processor.finish(prepared, [entry.item for entry in loaded]) if processor else prepared

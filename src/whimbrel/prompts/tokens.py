@@ -1,0 +1,129 @@
+"""Text to token ids, such that only the chat template can write a special token."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from whimbrel.core.errors import RequestError, StartupError
+
+# Put inside a special token that a user typed, so that nothing matches it until the text is tokenized.
+# Digits pass unchanged through every template filter, and nobody can type what nobody can guess.
+_BREAK = str(10**23 + secrets.randbelow(9 * 10**23))
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def unguarded(text: str) -> str:
+    return text.replace(_BREAK, "")
+
+
+def check_text(text: str, param: str) -> str:
+    if not text.isascii() and _SURROGATE.search(text):
+        raise RequestError(f"{param} holds a lone surrogate (half of an emoji, perhaps), which is not text.", param)
+    return text
+
+
+class TextEncoder:
+    """Safe to call from several threads."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._added = backend.get_added_tokens_decoder()
+        self._special = {token.content for token in self._added.values() if token.special}
+        # Some tokenizers treat the start of a text apart; behind this token, a text is not at the start.
+        self._anchor = next((t.content for t in self._added.values() if t.special and not t.rstrip), "")
+        self.reserve(())
+
+    def reserve(self, markers: Iterable[str]) -> None:
+        """Guard these like special tokens. Call it before any text is encoded."""
+        self._reserved = {marker for marker in self._special | set(markers) if len(marker) > 1}
+        self._reserved_ids = {id_ for id_, token in self._added.items() if token.content in self._reserved}
+        self._whole = re.compile(_any_of(self._reserved))
+        self._starts = {marker[:end] for marker in self._reserved for end in range(1, len(marker))}
+        self._longest = max(map(len, self._reserved), default=0)
+
+    def token_id(self, token: str) -> int:
+        if (id_ := self._backend.token_to_id(token)) is None:
+            raise StartupError(f"The tokenizer lacks {token}, which this model needs; download the checkpoint again.")
+        return id_
+
+    def guard(self, value: Any) -> Any:
+        """Copy a user's text, or JSON data, so that `encode` reads all of it as plain characters."""
+        if isinstance(value, dict):
+            return {self.guard(key): self.guard(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.guard(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        breaks = set()
+        position = 0
+        while match := self._whole.search(value, position):  # matches may overlap
+            breaks.add(position := match.start() + 1)
+        # The start of a token at the end of a text could be completed by whatever the template puts next.
+        end = len(value.rstrip())
+        breaks |= {at + 1 for at in range(max(0, end - self._longest), end) if value[at:end] in self._starts}
+        cuts = [0, *sorted(breaks), len(value)]
+        return _BREAK.join(value[start:stop] for start, stop in pairwise(cuts))
+
+    def encode(self, text: str, *, is_start: bool = False) -> list[int]:
+        """The ids of a piece of a prompt, with no BOS added."""
+        lead = "" if is_start else self._anchor
+        plain = unguarded(text)
+        if plain == text or len(self._whole.findall(plain)) == len(self._whole.findall(text)):
+            # The batch call is the one that releases the GIL.
+            ids = self._backend.encode_batch_fast([lead + plain], add_special_tokens=False)[0].ids
+        else:
+            ids = self._encode_guarded(lead + text)
+        return ids[1:] if lead else ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    @cached_property
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before and after a text: BOS, mostly."""
+        probe = self._backend.encode("a")
+        own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+
+    def _encode_guarded(self, text: str) -> list[int]:
+        """Keep the reserved tokens that are whole, and read all between them as ordinary text."""
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        ids: list[int] = []
+        position = 0
+        for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if id_ in self._reserved_ids and self._added[id_].content in text[start:end]:
+                ids += [*self._encode_plain(text[position:start], position == 0), id_]
+                position = end
+        return ids + self._encode_plain(text[position:], position == 0)
+
+    def _encode_plain(self, text: str, is_start: bool) -> list[int]:
+        lead = "" if is_start else _BREAK
+        ids = self._plain.encode_batch_fast([lead + unguarded(text)], add_special_tokens=False)[0].ids
+        return ids[1:] if lead else ids
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        """A copy that knows no reserved token. It is made on first need, as it doubles the tokenizer's memory."""
+        plain = Tokenizer.from_str(self._backend.to_str())
+        plain.add_special_tokens([self._added[id_].content for id_ in self._reserved_ids])
+        plain.add_tokens([AddedToken(_BREAK, normalized=False)])
+        plain.encode_special_tokens = True
+        return plain
+
+
+def _any_of(strings: Iterable[str]) -> str:
+    """A pattern in the shape of a trie, so that thousands of tokens cost no more than a few."""
+    tails: dict[str, list[str]] = {}
+    for string in strings:
+        if not string:
+            return ""
+        tails.setdefault(string[0], []).append(string[1:])
+    branches = [re.escape(head) + _any_of(rest) for head, rest in sorted(tails.items())]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
