@@ -42,7 +42,7 @@ class PromptSettings(Settings):
     chat_template: str | None = option(None, "file of a Jinja chat template, in place of the model's", _file)
     allowed_local_media_path: str | None = option(None, "folder whose files a request may name", _folder)
     allow_private_media: bool = option(False, "fetch media from private and loopback addresses too", switch)
-    limit_mm_per_prompt: dict[str, int] | None = option(
+    limit_mm_per_prompt: dict[str, int] | None = option(  # noqa: RUF009
         None, "most items in a prompt, such as image=4,video=1 (default: what fits the context)", _counts
     )
     max_image_tokens: int | None = option(

@@ -26,7 +26,7 @@ class ItemCache:
         self.num_bytes = 0
 
     async def get(self, digest: str, make: Callable[[], ProcessedItem]) -> ProcessedItem:
-        """Those who ask for one item at once share one call of `make`, which is dropped if all leave before it starts."""
+        """Those who ask for one item at once share one call of `make`; it never starts if all leave first."""
         with self._lock:
             if digest in self._items:
                 self._items.move_to_end(digest)

@@ -93,5 +93,6 @@ class MediaLoader:
             return processor.audio(samples, part.options)
         from whimbrel.prompts.media.video import open_clip
 
-        with open_clip(content, settings.max_image_pixels, settings.max_media_seconds) as clip:
-            return processor.video(clip, part.options)
+        fps = part.options.get("fps", processor.default_fps)
+        clip = open_clip(content, settings.max_image_pixels, settings.max_media_seconds, fps)
+        return processor.video(clip, part.options)

@@ -92,6 +92,10 @@ def _state(file: BinaryIO) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
+def is_encoded(content: Any) -> bool:
+    return isinstance(content, bytes | LocalFile)
+
+
 def open_encoded(content: Any) -> BinaryIO | None:
     """A stream of the content, or None if it is an object that is already decoded."""
     if isinstance(content, LocalFile):

@@ -1,0 +1,74 @@
+"""Decode a recording into mono float samples at the model's rate."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from numbers import Real
+from typing import Any
+
+import av
+import numpy as np
+
+from whimbrel.core.errors import RequestError
+from whimbrel.prompts.media.containers import check_seconds, decode, open_stream, packets
+from whimbrel.prompts.media.sources import as_array, is_encoded
+
+_RATES = range(100, 1_536_001)  # beyond these, the resampler's filter alone fills the memory
+
+
+def decode_audio(content: Any, sample_rate: int, max_seconds: float) -> np.ndarray:
+    """`content` is encoded, or an array at `sample_rate`, or (array, rate). The result is float32 [n], n >= 1."""
+    if not is_encoded(content):
+        return _resample([_from_array(content, sample_rate)], sample_rate, max_seconds)
+    with open_stream(content, "audio", max_pixels=0) as stream:
+        return _resample(_mono_pieces(stream), sample_rate, max_seconds)
+
+
+def _from_array(content: Any, default_rate: int) -> tuple[np.ndarray, int]:
+    has_rate = isinstance(content, list | tuple) and len(content) == 2 and not isinstance(content[0], Real)
+    samples, rate = content if has_rate and isinstance(content[1], Real) else (content, default_rate)
+    array = as_array(samples)
+    if array.ndim > 2 or array.dtype.kind == "b" or (array.dtype.kind in "iu" and array.itemsize > 4):
+        raise RequestError(f"Audio must be samples by channels, as floats or PCM, not {array.dtype} {array.shape}.")
+    if array.dtype.kind in "iu":
+        half = 2 ** (8 * array.itemsize - 1)
+        array = array.astype(np.float32) / half - (array.dtype.kind == "u")
+    if array.ndim == 2:
+        array = array.mean(axis=int(array.shape[1] <= array.shape[0]))  # the shorter axis is the channels
+    return array.astype(np.float32), round(rate) if np.isfinite(rate) else 0
+
+
+def _mono_pieces(stream: Any) -> Iterator[tuple[np.ndarray, int]]:
+    frames = (frame for packet in chain(packets(stream), [None]) for frame in decode(stream, packet))
+    # Files that were joined end to end change their format midway.
+    for (_, _, rate), run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        to_float = av.AudioResampler(format="flt")
+        for frame in run:
+            frame.pts = None
+            for floats in to_float.resample(frame):
+                if floats.samples:
+                    yield floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1), rate
+
+
+def _resample(pieces: Iterable[tuple[np.ndarray, int]], sample_rate: int, max_seconds: float) -> np.ndarray:
+    """The length comes from what decodes, never from a header."""
+    seconds = 0.0
+    output = [np.zeros(0, np.float32)]
+    for rate, run in groupby(pieces, lambda piece: piece[1]):
+        if rate not in _RATES:
+            raise RequestError(f"The audio's sample rate is {rate}; the range is {_RATES[0]} to {_RATES[-1]}.")
+        resampler = av.AudioResampler(format="flt", layout="mono", rate=sample_rate)
+        for samples, _ in run:
+            seconds += len(samples) / rate
+            check_seconds(seconds - 1e-6, max_seconds)
+            if not (np.abs(samples) < 2**32).all():
+                raise RequestError("The audio holds samples that are NaN, infinite or far out of range.")
+            frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), format="flt", layout="mono")
+            frame.sample_rate = rate
+            output += [done.to_ndarray()[0] for done in resampler.resample(frame)]
+        output += [done.to_ndarray()[0] for done in resampler.resample(None)]
+    if not seconds:
+        raise RequestError("The audio has no samples that can be decoded.")
+    length = max(1, round(seconds * sample_rate))
+    # The resampler gives nothing for a clip that is shorter than its filter.
+    output.append(np.zeros(max(0, length - sum(map(len, output))), np.float32))
+    return np.concatenate(output)[:length]

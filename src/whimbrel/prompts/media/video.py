@@ -1,0 +1,195 @@
+"""A clip whose frames are picked by timestamp and decoded on demand, so that memory does not follow its length."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from whimbrel.core.errors import RequestError
+from whimbrel.prompts.media.containers import check_seconds, decode, open_stream, packets
+from whimbrel.prompts.media.images import check_pixels, decode_image
+from whimbrel.prompts.media.sources import as_array, is_encoded
+
+_MAX_FRAMES = 1_000_000  # an hour at 240 frames a second fits
+_EPSILON_SECONDS = 1e-6
+# The signs of a display matrix's upper left 2x2, and what it asks for.
+_TURNS = {
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+@dataclass(frozen=True)
+class Frame:
+    seconds: float  # when it is first shown
+    image: Image.Image  # upright RGB; all frames of a clip have one size
+
+
+class Clip:
+    times: np.ndarray  # seconds at which each frame is first shown, ascending from 0
+    duration: float  # until the last frame ends; above 0
+
+    @property
+    def fps(self) -> float:
+        """The mean rate."""
+        return len(self.times) / self.duration
+
+    def frames_at(self, seconds: Iterable[float]) -> Iterator[Frame]:
+        """The frames that are on show at these times: in order, each once, and at least one.
+
+        A broken frame gives way to the next that decodes. To pick by number, pass `clip.times[numbers]`.
+        """
+        shown = np.searchsorted(self.times, np.fromiter(seconds, float) + _EPSILON_SECONDS, side="right") - 1
+        size = None
+        for number, image in self._frames(np.unique(shown.clip(0)).tolist() or [0]):
+            size = size or image.size  # a call that was recorded changes its resolution with the network
+            yield Frame(float(self.times[number]), image if image.size == size else image.resize(size))
+
+    def _frames(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
+        raise NotImplementedError
+
+
+def open_clip(content: Any, max_pixels: int, max_seconds: float, default_fps: float) -> Clip:
+    """`content` is encoded, or frames that follow each other at `default_fps`, or (frames, metadata) as in vLLM."""
+    if is_encoded(content):
+        return _EncodedClip(content, max_pixels, max_seconds)
+    return _GivenClip(content, max_pixels, default_fps)
+
+
+class _GivenClip(Clip):
+    def __init__(self, content: Any, max_pixels: int, default_fps: float) -> None:
+        has_metadata = isinstance(content, list | tuple) and len(content) == 2 and isinstance(content[1], Mapping)
+        frames, metadata = content if has_metadata else (content, {})
+        self._given = frames if isinstance(frames, list | tuple) else as_array(frames)
+        self._max_pixels = max_pixels
+        if len(self._given) == 0 or getattr(self._given, "ndim", 4) != 4:
+            raise RequestError("A video must be a list of images, or an array [frames, height, width, channels].")
+        try:
+            fps = float(metadata.get("fps") or default_fps)
+            numbers = metadata.get("frames_indices")
+            self.times = np.array(range(len(self._given)) if numbers is None else numbers, float) / fps
+            self.times -= self.times[0]
+            self.duration = float(metadata.get("duration") or self.times[-1] + 1 / fps)
+            is_valid = self.times.shape == (len(self._given),) and (np.diff(self.times) >= 0).all()
+        except (TypeError, ValueError, IndexError):
+            is_valid = False
+        if not (is_valid and 0 < self.duration < 1e9 and self.times[-1] < 1e9):
+            raise RequestError("A video's metadata takes a positive fps and duration, and ascending frames_indices.")
+
+    def _frames(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
+        return ((number, decode_image(self._given[number], self._max_pixels)) for number in numbers)
+
+
+class _EncodedClip(Clip):
+    """The packets are read once, undecoded, for their times; no count or duration in a header is believed."""
+
+    def __init__(self, content: Any, max_pixels: int, max_seconds: float) -> None:
+        self._content = content
+        self._max_pixels = max_pixels
+        stamps = array("d")  # in ticks of the stream's time base
+        self._keys: dict[int, int] = {}  # a key frame's stamp, and the number of its packet
+        with open_stream(content, "video", max_pixels) as stream:
+            if stream.width:
+                check_pixels(stream.width, stream.height, max_pixels)
+            tick = float(stream.time_base or 1)
+            usual_gap = 1 / float(stream.guessed_rate or stream.average_rate or 25)
+            last_stamp, last_gap = -np.inf, 0.0
+            # Without stamps, frames are told apart by counting. AVI stores none, so FFmpeg's are guesses.
+            self._is_stamped = stream.container.format.name != "avi"
+            for number, packet in enumerate(packets(stream)):
+                if number == _MAX_FRAMES:
+                    raise RequestError(f"The video has more than {_MAX_FRAMES} frames; send a part of it.")
+                self._is_stamped &= packet.pts is not None
+                stamp = packet.pts if self._is_stamped else packet.dts
+                if stamp is None:
+                    stamp = stamps[-1] + usual_gap / tick if stamps else 0
+                if packet.is_keyframe:
+                    self._keys[stamp] = number
+                if not packet.is_discard:  # an edit list hides it
+                    stamps.append(stamp)
+                    check_seconds((stamp - stamps[0]) * tick, max_seconds)
+                    if stamp >= last_stamp:
+                        last_stamp, last_gap = stamp, (packet.duration or 0) * tick
+        if not stamps:
+            raise _no_frames(max_pixels)
+        self._stamps = np.sort(stamps)
+        self.times = (self._stamps - self._stamps[0]) * tick
+        check_seconds(self.times[-1], max_seconds)
+        self.duration = float(self.times[-1]) + min(last_gap if last_gap > 0 else usual_gap, max_seconds)
+
+    def _frames(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
+        # Skipping relies on the marks of key frames, which a damaged file may have wrong.
+        for may_skip in (True, False) if self._is_stamped and self._keys else (False,):
+            wanted = deque(numbers)
+            unused = None
+            with open_stream(self._content, "video", self._max_pixels) as stream:
+                for number, frame in self._decode(stream, wanted if may_skip else None):
+                    unused = number, frame
+                    if number >= wanted[0]:
+                        while wanted and wanted[0] <= number:
+                            wanted.popleft()
+                        unused = None
+                        yield number, self._to_image(frame, stream)
+                        if not wanted:
+                            return
+                if unused:  # the end is broken, and the last good frame stands in for it
+                    yield unused[0], self._to_image(unused[1], stream)
+            if unused or len(wanted) < len(numbers):
+                return
+        raise _no_frames(self._max_pixels)
+
+    def _decode(self, stream: Any, wanted: deque[int] | None) -> Iterator[tuple[int, Any]]:
+        """Numbered frames. With `wanted`, packets before the key frame that its first one needs are passed over."""
+        stream.codec_context.thread_count = 1  # items are decoded side by side, and the cores are the engine's
+        key_stamps = np.array(sorted(self._keys))
+        count = 0
+
+        def numbered(packet: Any) -> Iterator[tuple[int, Any]]:
+            nonlocal count
+            for frame in decode(stream, packet):
+                is_stamped = self._is_stamped and frame.pts is not None
+                number = int(np.searchsorted(self._stamps, frame.pts, side="right")) - 1 if is_stamped else count
+                count += 1
+                yield min(max(number, 0), len(self.times) - 1), frame
+
+        has_skipped = False
+        for at, packet in enumerate(packets(stream)):
+            key = np.searchsorted(key_stamps, self._stamps[wanted[0]], side="right") - 1 if wanted else -1
+            # The first packet is always decoded, as it may hold the parameters of the whole stream.
+            if key >= 0 and 0 < at < self._keys[key_stamps[key]]:
+                has_skipped = True
+                continue
+            if has_skipped:
+                stream.codec_context.flush_buffers()
+                has_skipped = False
+            yield from numbered(packet)
+        yield from numbered(None)
+
+    def _to_image(self, frame: Any, stream: Any) -> Image.Image:
+        check_pixels(frame.width, frame.height, self._max_pixels)
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", threads=1)
+        image = decode_image(Image.fromarray(pixels), self._max_pixels)
+        if 0.25 <= (stretch := stream.sample_aspect_ratio or 1) <= 4 and stretch != 1:  # pixels that are not square
+            image = image.resize((max(1, round(image.width * stretch)), image.height))
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+            corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
+            signs = tuple(np.rint(corner / max(np.abs(corner).max(), 1)).astype(int).tolist())
+            if signs in _TURNS:
+                image = image.transpose(_TURNS[signs])
+        return image
+
+
+def _no_frames(max_pixels: int) -> RequestError:
+    return RequestError(
+        f"No frame of the video can be decoded: it is damaged, or over {max_pixels} pixels (--max-image-pixels)."
+    )
