@@ -1,0 +1,196 @@
+"""One model on one device: requests in, token ids out."""
+
+from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.core.events import CacheEvent, EncodingStored, EngineLoad
+from whimbrel.core.request import EngineInfo, MediaTensors, NewTokens, Prompt, Request
+from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.settings import EngineSettings
+from whimbrel.engine.encoder_cache import EncoderCache
+from whimbrel.engine.kv_cache import KVCacheManager
+from whimbrel.engine.plan import Plan, Sampled
+from whimbrel.engine.pool_sizes import PoolSize, longest_sequence, size_pools
+from whimbrel.engine.runner import Runner
+from whimbrel.engine.scheduler import Budgets, Scheduler
+from whimbrel.engine.sequence import Sequence
+from whimbrel.engine.towers import Towers
+from whimbrel.models.loader import LoadedModel, load_model
+from whimbrel.ops.backends import open_backend
+from whimbrel.ops.interface import Ops
+
+# A tower's layer is about as wide as a decoder's, and a decoder has some 30: so this is a quarter of a full step.
+_ENCODER_ROWS_PER_TOKEN = 8
+
+
+class Engine:
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
+        """Load the model and warm it up. Raises StartupError."""
+        if settings.tensor_parallel_size != 1:
+            raise StartupError("--tensor-parallel-size must be 1: a model runs on one device.")
+        ops = open_backend(settings)
+        loaded = load_model(checkpoint, settings, ops)
+        model = loaded.model
+        max_model_len = settings.max_model_len or model.max_positions
+        if max_model_len > model.max_positions:
+            raise StartupError(
+                f"--max-model-len is {max_model_len}, but the model has {model.max_positions} positions."
+            )
+        sizes = _size_pools(ops, loaded, settings, max_model_len)
+        self.info = EngineInfo(
+            device=ops.device,
+            instruction_set=ops.instruction_set,
+            num_threads=ops.num_threads,
+            precision=loaded.precision,
+            vocab_size=model.vocab_size,
+            eos_token_ids=tuple(token_id for token_id in checkpoint.eos_token_ids if 0 <= token_id < model.vocab_size),
+            max_model_len=max_model_len,
+            max_num_seqs=settings.max_num_seqs,
+            block_size=settings.block_size,
+            kv_capacity_tokens=longest_sequence(sizes, settings.block_size),
+        )
+        self._events: list[CacheEvent] = []
+        self._failures: list[tuple[str, str]] = []
+        self._waits_for_media = False
+        num_tokens = settings.max_num_batched_tokens
+        speculative_rows = ops.num_spare_rows if settings.speculation == "auto" else 0
+        budgets = Budgets(settings.max_num_seqs, num_tokens, _ENCODER_ROWS_PER_TOKEN * num_tokens, speculative_rows)
+        self.kv_cache = KVCacheManager(sizes, settings.block_size, settings.enable_prefix_caching, self._events)
+        self.encoder_cache = EncoderCache(settings.encoder_cache_memory, self._events)
+        self.scheduler = Scheduler(budgets, self.kv_cache, self.encoder_cache)
+        self.towers = Towers(model, self.encoder_cache)
+        self.runner = Runner(ops, loaded, sizes, settings.block_size, self.encoder_cache)
+        self._warm_up()
+
+    def add(self, request: Request) -> None:
+        """Queue a request. Raises RequestError if it can never run."""
+        self.info.check(request.prompt, request.sampling)
+        self._check_media(request.prompt)
+        if request.request_id in self.scheduler.sequences:
+            raise RequestError(f"The request {request.request_id} is already running.")
+        info = self.info
+        self.scheduler.add(Sequence(request, info.context_tokens, info.eos_token_ids, len(self.kv_cache.pools)))
+        self._waits_for_media = False
+
+    def abort(self, request_id: str) -> None:
+        """Free a request's work; an unknown id is one that has just finished."""
+        self.scheduler.remove(request_id)
+        self._waits_for_media = False
+        # An item that was asked for through this request alone may never come; whoever needs it asks anew.
+        self.towers.keep_only({d: self.towers.open_items[d] for d in self.towers.encodings if self.scheduler.sequences})
+
+    def take_wanted_media(self) -> list[str]:
+        """Digests whose tensors the engine lacks. Ask after each step; each is named once per need."""
+        digests, self.towers.unasked = self.towers.unasked, []
+        return digests
+
+    def supply_media(self, digest: str, tensors: MediaTensors) -> None:
+        """Answer `take_wanted_media`. Tensors that nobody needs any more are dropped."""
+        self.towers.supply(digest, tensors)
+        self._waits_for_media = False
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a step would do anything. False too while all requests wait for media."""
+        return bool(self.scheduler.sequences) and not self._waits_for_media
+
+    def step(self) -> list[NewTokens]:
+        """Advance every running request as far as one token budget allows."""
+        plan = self.scheduler.plan()
+        self._waits_for_media = bool(plan.to_encode) and not plan.chunks and not self.towers.encodings
+        sampled = self.runner.run(plan)
+        self._drop_failed(plan, sampled, self.towers.advance(plan))
+        return self.scheduler.commit(plan, sampled)
+
+    def take_failures(self) -> list[tuple[str, str]]:
+        """(request id, cause) of the requests that were dropped since the last call."""
+        failures, self._failures = self._failures, []
+        return failures
+
+    def take_events(self) -> list[CacheEvent]:
+        """Cache changes since the last call. They pile up until taken."""
+        events = self._events.copy()
+        self._events.clear()
+        return events
+
+    def cache_contents(self) -> list[CacheEvent]:
+        """The events that would build the present state of the caches from nothing."""
+        blocks = sorted(self.kv_cache.announced.values(), key=lambda block: block.start)
+        return [*blocks, *map(EncodingStored, self.encoder_cache.entries)]
+
+    def load(self) -> EngineLoad:
+        scheduler, totals = self.scheduler, self.scheduler.totals
+        return EngineLoad(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_pending_tokens=sum(s.num_pending_tokens for s in scheduler.sequences.values() if not s.is_decoding),
+            kv_cache_usage=self.kv_cache.usage,
+            num_prompt_tokens=totals["prompt_tokens"],
+            num_cached_tokens=totals["cached_tokens"],
+            num_output_tokens=totals["output_tokens"],
+            num_preemptions=totals["preemptions"],
+            num_encoder_hits=totals["encoder_hits"],
+            num_encoder_misses=totals["encoder_misses"],
+        )
+
+    def _check_media(self, prompt: Prompt) -> None:
+        if (
+            longest := max((end - start for start, end in prompt.spans), default=0)
+        ) > self.runner.model.max_span_tokens:
+            raise RequestError(f"A media item has {longest} tokens in a row, more than this model takes at once.")
+        for item in prompt.media:
+            for group in self.kv_cache.media_groups:
+                if item.num_rows > (room := self.kv_cache.pools[group].num_blocks * self.info.block_size):
+                    raise RequestError(
+                        f"The {item.modality} needs {item.num_rows} KV entries, but the cache holds {room} (--kv-cache-memory)."
+                    )
+            count = prompt.token_ids[item.start : item.end].count(item.placeholder_id)
+            if self.runner.has_placeholders and count != item.num_rows:
+                raise RequestError(
+                    f"The {item.modality} needs {item.num_rows} placeholders, but the prompt has {count}."
+                )
+
+    def _drop_failed(self, plan: Plan, sampled: list[Sampled], causes_by_digest: dict[str, str]) -> None:
+        causes = {
+            chunk.sequence.request.request_id: "The model gave no finite logit to any token that the request allows."
+            for chunk, result in zip(plan.chunks, sampled, strict=True)
+            if -1 in result.token_ids[: 1 + _num_confirmed(chunk.draft, result.token_ids)]
+        }
+        for sequence in self.scheduler.running if causes_by_digest else ():
+            for item in sequence.request.prompt.media:
+                if item.digest in causes_by_digest:
+                    causes[sequence.request.request_id] = causes_by_digest[item.digest]
+        for request_id in causes:
+            self.abort(request_id)
+        self._failures += causes.items()
+
+    def _warm_up(self) -> None:
+        """Record the step and touch the weights now, so that the first user waits for neither."""
+        self.add(Request("warm-up", Prompt([0]), SamplingParams(temperature=0, max_tokens=1)))
+        self.step()
+        if failures := self.take_failures():
+            raise StartupError(f"{failures[0][1]} Its weights may be damaged; download them again.")
+        self.scheduler.totals.clear()
+
+
+def _num_confirmed(draft: list[int], token_ids: list[int]) -> int:
+    return next((index for index, guess in enumerate(draft) if guess != token_ids[index]), len(draft))
+
+
+def _size_pools(ops: Ops, loaded: LoadedModel, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
+    block_bytes = {
+        group.kind: group.num_layers
+        * settings.block_size
+        * ops.kv_bytes_per_token(group.kind.num_heads, group.kind.head_dim)
+        for group in loaded.cache_groups
+    }
+    memory_bytes = settings.kv_cache_memory
+    if memory_bytes is None:
+        memory_bytes = int(settings.gpu_memory_utilization * ops.free_memory_bytes())
+    return size_pools(
+        block_bytes,
+        memory_bytes,
+        block_size=settings.block_size,
+        max_model_len=max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_step_tokens=max(settings.max_num_batched_tokens, loaded.model.max_span_tokens),
+    )

@@ -1,0 +1,87 @@
+"""From logits to tokens and logprobs. A draw depends on the request and its tokens so far, and on nothing else."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from whimbrel.core.request import TokenLogprobs
+from whimbrel.engine.plan import Chunk, Sampled
+from whimbrel.ops.interface import Draw, Ops, Tensor
+
+
+class WantedRow(NamedTuple):
+    """A token whose logits are needed: to score the prompt token after it, or to sample one."""
+
+    chunk: Chunk
+    slot: int
+    result: Sampled
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.slot >= len(self.chunk.sequence.token_ids) - 1
+
+
+def wanted_slots(chunk: Chunk) -> range:
+    sequence = chunk.sequence
+    end = min(chunk.start + chunk.num_rows, sequence.max_num_tokens - 1)
+    return range(max(chunk.start, sequence.first_wanted_slot), end)
+
+
+def sample(ops: Ops, logits: Tensor, rows: list[WantedRow], vocab_size: int) -> None:
+    """Add to each row's result what its row of `logits` gives."""
+    sampled = [index for index, row in enumerate(rows) if row.is_sampled]
+    chosen = dict(zip(sampled, ops.sample(logits, sampled, [draw_for(rows[index]) for index in sampled]), strict=True))
+    scored = []  # (index, token id, alternatives, where it goes)
+    for index, (chunk, slot, result) in enumerate(rows):
+        sampling = chunk.sequence.request.sampling
+        if index not in chosen:
+            scored.append(
+                (index, chunk.sequence.token_ids[slot + 1], sampling.prompt_logprobs or 0, result.prompt_logprobs)
+            )
+            continue
+        result.token_ids.append(chosen[index])
+        if sampling.logprobs is not None:
+            scored.append((index, max(chosen[index], 0), sampling.logprobs, result.logprobs))
+    if scored:
+        indices, token_ids, counts, targets = zip(*scored, strict=True)
+        scores = ops.score(logits, indices, token_ids, min(max(counts), vocab_size))
+        for count, target, logprob, top_ids, top in zip(counts, targets, *(x.tolist() for x in scores), strict=True):
+            target.append(TokenLogprobs(logprob, top_ids[:count], top[:count]))
+
+
+def draw_for(row: WantedRow) -> Draw:
+    sequence = row.chunk.sequence
+    sampling = sequence.request.sampling
+    num_outputs = row.slot + 1 - sequence.num_prompt_tokens
+    draw = Draw(
+        sampling.temperature,
+        max(sampling.top_k, 0),
+        sampling.top_p,
+        sampling.min_p,
+        uniform(sampling.seed or 0, num_outputs),
+    )
+    biases = list(sampling.logit_bias.items())
+    if num_outputs < sampling.min_tokens:
+        biases += [(token_id, -np.inf) for token_id in sequence.stop_token_ids]
+    penalizes_outputs = sampling.frequency_penalty or sampling.presence_penalty
+    if not (biases or penalizes_outputs or sampling.repetition_penalty != 1):
+        return draw
+    # Guesses count as said: this draw is kept only if they all were right.
+    history = np.array(sequence.token_ids + array("i", row.chunk.draft), np.int32)[: row.slot + 1]
+    if sampling.repetition_penalty != 1:
+        draw = draw._replace(repetition_penalty=sampling.repetition_penalty, repeated_ids=np.unique(history))
+    said, counts = np.unique(
+        history[sequence.num_prompt_tokens :] if penalizes_outputs else history[:0], return_counts=True
+    )
+    penalties = -sampling.frequency_penalty * counts - sampling.presence_penalty
+    return draw._replace(
+        bias_ids=np.concatenate([said, [token_id for token_id, _ in biases]]).astype(np.int32),
+        biases=np.concatenate([penalties, [bias for _, bias in biases]]).astype(np.float32),
+    )
+
+
+def uniform(seed: int, index: int) -> float:
+    """A counter-based generator: any output token's number is had without those before it."""
+    return (xxhash.xxh3_64_intdigest((seed % 2**64).to_bytes(8) + index.to_bytes(8)) >> 11) * 2.0**-53

@@ -1,0 +1,65 @@
+"""The blocks that most decoders are made of."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from whimbrel.models.batch import Batch, CacheKind
+from whimbrel.models.config import Config
+from whimbrel.models.parts import Parts
+from whimbrel.models.rope import Rotation
+from whimbrel.ops.interface import Activation, Tensor
+
+FeedForward: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def head_dim_of(config: Config) -> int:
+    return config.get("head_dim") or config.hidden_size // config.num_attention_heads
+
+
+class SelfAttention:
+    """Causal grouped-query attention with rotary positions."""
+
+    def __init__(
+        self, parts: Parts, config: Config, *, qkv_bias: bool, out_bias: bool, qk_norm: bool, window: int | None = None
+    ) -> None:
+        width, head_dim, num_kv_heads = config.hidden_size, head_dim_of(config), config.num_key_value_heads
+        q_width, kv_width = config.num_attention_heads * head_dim, num_kv_heads * head_dim
+        self.qkv_proj = parts.fused_linear(width, qkv_bias, q_proj=q_width, k_proj=kv_width, v_proj=kv_width)
+        self.o_proj = parts.linear("o_proj", q_width, width, out_bias)
+        self.q_norm = parts.rms_norm("q_norm", head_dim, config.rms_norm_eps) if qk_norm else None
+        self.k_norm = parts.rms_norm("k_norm", head_dim, config.rms_norm_eps) if qk_norm else None
+        self.cache = parts.kv_cache(
+            CacheKind(num_kv_heads, head_dim, "window" if window else "everything", window or 0)
+        )
+        self.scale = head_dim**-0.5
+
+    def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
+        queries, keys, values = self.qkv_proj(hidden)
+        if self.q_norm and self.k_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        self.cache.write(rotate(keys), values, batch)
+        return self.o_proj(self.cache.attend(rotate(queries), batch, self.scale))
+
+
+class GatedMLP:
+    def __init__(self, parts: Parts, width: int, inner_width: int, activation: Activation) -> None:
+        self.gate_up_proj = parts.gated_linear("gate_proj", "up_proj", width, inner_width, activation)
+        self.down_proj = parts.linear("down_proj", inner_width, width)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(self.gate_up_proj(hidden))
+
+
+class DecoderLayer:
+    def __init__(self, parts: Parts, config: Config, self_attn: SelfAttention, mlp: FeedForward) -> None:
+        self.self_attn, self.mlp = self_attn, mlp
+        self.input_layernorm = parts.rms_norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = parts.rms_norm(
+            "post_attention_layernorm", config.hidden_size, config.rms_norm_eps
+        )
+
+    def attend(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:  # [tokens, width]
+        return hidden + self.self_attn(self.input_layernorm(hidden), rotate, batch)
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))

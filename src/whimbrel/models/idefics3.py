@@ -1,0 +1,42 @@
+"""Idefics3, SmolVLM and SmolVLM2: SigLIP tiles, shrunk by pixel shuffle, read by a Llama."""
+
+import numpy as np
+
+from whimbrel.core.errors import StartupError
+from whimbrel.core.request import MediaTensors, Modality
+from whimbrel.models.config import Config
+from whimbrel.models.llama import Llama
+from whimbrel.models.model import Encoding
+from whimbrel.models.parts import Parts
+from whimbrel.models.siglip import Siglip
+
+
+class Idefics3(Llama):
+    def __init__(self, parts: Parts, config: Config) -> None:
+        if (text_type := config.text_config.model_type) != "llama":
+            raise StartupError(f"This {config.model_type} has a {text_type} language model; only llama is supported.")
+        super().__init__(parts, config.text_config, "model.text_model", tied=config.get("tie_word_embeddings", False))
+        tower = (parts / "model").for_tower()
+        self.scale_factor = config.scale_factor
+        self.vision_model = Siglip(tower / "vision_model", config.vision_config)
+        shuffled_width = config.vision_config.hidden_size * self.scale_factor**2
+        self.connector = tower.linear("connector.modality_projection.proj", shuffled_width, self.hidden_size)
+
+    def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
+        rows = []
+        for index, tile in enumerate(tensors["tiles"]):
+            pixels = tile * tensors["scale"][:, None, None] + tensors["shift"][:, None, None]
+            size = None
+            if "sizes" in tensors:
+                size = tuple(tensors["sizes"][index])
+                pixels[:, size[0] :] = pixels[:, :, size[1] :] = 0
+            patches = yield from self.vision_model.encode(pixels, size)
+            squares = self._squares(tile.shape[1] // self.vision_model.patch_size)
+            rows.append(self.ops.download(self.connector(self.ops.take_rows(patches, self.ops.upload(squares)))))
+        return np.concatenate(rows)
+
+    def _squares(self, side: int) -> np.ndarray:
+        """Pixel shuffle: for each token, the square of patches that it is made of."""
+        factor = self.scale_factor
+        grid = np.arange(side * side, dtype=np.int32).reshape(side // factor, factor, side // factor, factor)
+        return grid.transpose(0, 2, 1, 3).reshape(-1, factor * factor)

@@ -1,0 +1,37 @@
+"""Build a checkpoint's model on a backend."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.core.errors import StartupError
+from whimbrel.core.settings import EngineSettings
+from whimbrel.core.store import content_digest
+from whimbrel.models.batch import CacheGroup
+from whimbrel.models.config import Config
+from whimbrel.models.model import Model
+from whimbrel.models.parts import Parts
+from whimbrel.models.weights import DummyWeights, SafetensorsWeights, Weights
+from whimbrel.ops.interface import Ops, Precision
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    cache_groups: list[CacheGroup]
+    precision: Precision
+
+
+def load_model(checkpoint: Checkpoint, settings: EngineSettings, ops: Ops) -> LoadedModel:
+    if checkpoint.config.get("quantization_config"):
+        raise StartupError("This checkpoint is already quantized; use the ordinary one, with --quantization.")
+    weights: Weights = (
+        DummyWeights() if settings.load_format == "dummy" else SafetensorsWeights(Path(checkpoint.folder))
+    )
+    weights.ignore("rotary_emb.inv_freq")  # old checkpoints store what the config implies
+    parts = Parts(ops, weights, settings, settings.quantization)
+    model = checkpoint.family.model_class()(parts, Config(checkpoint.config))
+    weights.check_all_claimed()
+    ops.finish_loading(partial(content_digest, weights.files) if weights.files else None)
+    return LoadedModel(model, parts.cache_groups, parts.precision)

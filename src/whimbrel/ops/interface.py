@@ -1,0 +1,173 @@
+"""The ops that models compute with. Host data is numpy; what lives on the device is opaque.
+
+Every op works on rows that do not affect each other (attention reads other rows only through its keys), and
+gives a row the same bits whatever rows stand beside it. That is where "same request, same bits" comes from.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+Precision: TypeAlias = Literal["float32", "float16", "bfloat16", "int8", "int4"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "tanh"]
+
+Tensor: TypeAlias = Any
+"""[rows, width] of floats or of int32. Models may use `+` and `*` on it, and nothing else but ops.
+
+The right side of `+` or `*` is a number, or a tensor of the same shape, of one row, or of one column.
+"""
+Handle: TypeAlias = Any
+"""Weights or KV pages in a backend's own layout."""
+
+LOGPROB_FLOOR = -9999.0
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix that has not been read yet, so that a backend may pack it piecewise or not at all."""
+
+    name: str  # with the checkpoint's content, this identifies the values
+    num_outputs: int
+    num_inputs: int
+    read: Callable[[int, int], np.ndarray]  # rows [start, end), in any float type
+
+
+class Draw(NamedTuple):
+    """How to choose one token from one row of logits."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    uniform: float  # in [0, 1): the only randomness
+    repetition_penalty: float = 1.0
+    repeated_ids: np.ndarray | None = None  # int32, each once
+    bias_ids: np.ndarray | None = None  # int32; an id that comes twice gets both biases
+    biases: np.ndarray | None = None  # float32
+    mask: np.ndarray | None = None  # int32; token i is allowed if bit i % 32 of word i // 32 is set
+
+
+class Scores(NamedTuple):
+    chosen: np.ndarray  # [rows]
+    top_ids: np.ndarray  # [rows, num_top], best first
+    top: np.ndarray
+
+
+class Ops(Protocol):
+    device: str
+    instruction_set: str
+    num_threads: int
+    num_spare_rows: int  # a step of up to this many rows costs little more than a step of one
+
+    # Loading
+
+    def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
+        """With a gate, `linear` gives activation(gate x) * (matrix x)."""
+
+    def load_head(self, matrix: Matrix, precision: Precision) -> Handle:
+        """A linear layer whose largest outputs matter most."""
+
+    def load_experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Precision
+    ) -> Handle: ...
+
+    def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
+        """`precision` is a float type: a lookup reads too little to gain from quantizing."""
+
+    def finish_loading(self, content_name: Callable[[], str] | None) -> None:
+        """Make every handle usable. Weights with a content name may be kept on disk for the next start."""
+
+    def free_memory_bytes(self) -> int:
+        """What is left for KV pages once the weights are in."""
+
+    def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
+        """Of one layer."""
+
+    def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
+        """One layer's pages. Slot s is token s % block_size of block s // block_size."""
+
+    # Running
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """From two dimensions of float32 or int32."""
+
+    def download(self, x: Tensor) -> np.ndarray: ...
+
+    def record(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Run `function` once to note its ops, and replay them from then on, for any number of rows.
+
+        It takes tensors (or arrays, which are uploaded) whose widths never change, and may not branch on them.
+        """
+
+    # Products
+
+    def linear(
+        self, x: Tensor, weight: Handle, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Tensor: ...
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        """The ids of each row's largest `top_k` logits, best first, and their softmax shares."""
+
+    def experts(self, x: Tensor, ids: Tensor, shares: Tensor, weights: Handle, activation: Activation) -> Tensor:
+        """For each row, the sum over its experts of share * down(activation(gate x) * up x)."""
+
+    # Rows and columns
+
+    def embed(self, ids: Tensor, table: Handle) -> Tensor: ...
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        """With [n, k] indices, each output row is k rows of x side by side. Index -1 gives zeros."""
+
+    def put_rows(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        """A copy of x, with row indices[i] replaced by rows[i]."""
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]: ...
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Side by side."""
+
+    def reshape(self, x: Tensor, width: int) -> Tensor: ...
+
+    # Element by element
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor: ...
+
+    def clamp(self, x: Tensor, lowest: float, highest: float) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Each run of the weight's width is normalized alone, so a head's norm needs no reshape."""
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    # Attention
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
+        """[rows, 2 * head_dim]: scale times the cosines, then the sines, of positions @ frequencies.
+
+        `positions` is int32 [rows, axes] and `frequencies` is [axes, head_dim].
+        """
+
+    def rotate(self, x: Tensor, rotation: Tensor, pair_distance: int) -> Tensor:
+        """RoPE on every head: within each run of 2 * pair_distance, element i turns with i + pair_distance."""
+
+    def write_kv(self, pages: Handle, keys: Tensor, values: Tensor, slots: Tensor) -> None: ...
+
+    def paged_attention(self, queries: Tensor, pages: Handle, table: Tensor, views: Tensor, scale: float) -> Tensor:
+        """`table` is one column of block ids. Row r has views[r] = (offset, first, end): it sees tokens
+        [first, end) of the sequence whose blocks start at table[offset]. A row that sees nothing gives zeros.
+        """
+
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, ranges: Tensor, head_dim: int, scale: float
+    ) -> Tensor:
+        """For towers: query r sees the rows [ranges[r, 0], ranges[r, 1]) of keys and values."""
+
+    # Choosing tokens
+
+    def sample(self, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        """A token for each of these rows, or -1 where a row has no finite choice."""
+
+    def score(self, logits: Tensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
+        """Logprobs, none below LOGPROB_FLOOR."""

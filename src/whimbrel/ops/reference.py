@@ -1,0 +1,193 @@
+"""Every op in plain float32 torch: the meaning that the kernels are tested against. It runs only when asked for."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from whimbrel.core.errors import StartupError
+from whimbrel.core.machine import free_memory_bytes
+from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Precision, Scores
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+class ReferenceOps:
+    device = "reference"
+    instruction_set = "torch"
+    num_threads = torch.get_num_threads()
+    num_spare_rows = 8
+
+    def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
+        return self.load_embedding(matrix, precision), gate and self.load_embedding(gate, precision)
+
+    def load_head(self, matrix: Matrix, precision: Precision) -> Handle:
+        return self.load_linear(matrix, precision)
+
+    def load_experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Precision
+    ) -> Handle:
+        return [
+            (self.load_linear(up, precision, gate), self.load_linear(down, precision))
+            for gate, up, down in zip(gates, ups, downs, strict=True)
+        ]
+
+    def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
+        if precision in ("int8", "int4"):
+            raise StartupError("--device reference does not quantize; leave out --quantization.")
+        return torch.from_numpy(matrix.read(0, matrix.num_outputs).astype(np.float32))
+
+    def finish_loading(self, content_name: Callable[[], str] | None) -> None:
+        """Nothing is left to do: each matrix was read when it was named."""
+
+    def free_memory_bytes(self) -> int:
+        return free_memory_bytes()
+
+    def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
+        return 2 * num_heads * head_dim * 4
+
+    def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
+        return torch.empty(num_blocks, block_size, 2, num_heads, head_dim)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.array(array))
+
+    def download(self, x: Tensor) -> np.ndarray:
+        return x.numpy()
+
+    def record(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *inputs: function(*(self.upload(x) if isinstance(x, np.ndarray) else x for x in inputs))
+
+    def linear(
+        self, x: Tensor, weight: Handle, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Tensor:
+        matrix, gate = weight
+        y = x @ matrix.T if bias is None else x @ matrix.T + bias
+        if activation is None:
+            return y
+        return self.activate(y, activation) if gate is None else self.activate(x @ gate.T, activation) * y
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        shares, ids = logits.softmax(-1).topk(top_k)
+        return ids.int(), shares / shares.sum(-1, keepdim=True) if renormalize else shares
+
+    def experts(self, x: Tensor, ids: Tensor, shares: Tensor, weights: Handle, activation: Activation) -> Tensor:
+        y = torch.zeros(len(x), len(weights[0][1][0]))
+        for expert in ids.unique().tolist():
+            rows, ranks = torch.where(ids == expert)
+            up, down = weights[expert]
+            y[rows] += shares[rows, ranks, None] * self.linear(self.linear(x[rows], up, None, activation), down)
+        return y
+
+    def embed(self, ids: Tensor, table: Handle) -> Tensor:
+        return table[ids[:, 0]]
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        return torch.where(indices[..., None] >= 0, x[indices], 0).flatten(1)
+
+    def put_rows(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        return x.index_copy(0, indices[:, 0].long(), rows)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        return list(x.split(list(widths), dim=1))
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def reshape(self, x: Tensor, width: int) -> Tensor:
+        return x.reshape(x.numel() // width, width)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return ACTIVATIONS[activation](x)
+
+    def clamp(self, x: Tensor, lowest: float, highest: float) -> Tensor:
+        return x.clamp(lowest, highest)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        runs = x.unflatten(1, (-1, weight.shape[1]))
+        return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        runs = x.unflatten(1, (-1, weight.shape[1]))
+        return functional.layer_norm(runs, weight.shape[1:], weight[0], bias[0], eps).flatten(1)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
+        angles = (positions[:, :, None].float() * frequencies).sum(1)
+        return scale * torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def rotate(self, x: Tensor, rotation: Tensor, pair_distance: int) -> Tensor:
+        cos, sin = rotation[:, None].chunk(2, dim=-1)
+        heads = x.unflatten(1, (-1, cos.shape[-1]))
+        first, second = heads.unflatten(2, (-1, 2, pair_distance)).unbind(3)
+        return (heads * cos + torch.stack([-second, first], dim=3).flatten(2) * sin).flatten(1)
+
+    def write_kv(self, pages: Handle, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        pages.flatten(0, 1)[slots[:, 0]] = torch.stack([keys, values], dim=1).unflatten(2, pages.shape[3:])
+
+    def paged_attention(self, queries: Tensor, pages: Handle, table: Tensor, views: Tensor, scale: float) -> Tensor:
+        block_size, head_dim = pages.shape[1], pages.shape[4]
+        out = torch.zeros_like(queries)
+        for offset in views[:, 0].unique().tolist():
+            rows = views[:, 0] == offset
+            first = int(views[rows, 1].min())
+            tokens = torch.arange(first, int(views[rows, 2].max()))
+            keys, values = pages[table[offset + tokens // block_size, 0], tokens % block_size].flatten(2).unbind(1)
+            out[rows] = self.attention(queries[rows], keys, values, views[rows, 1:] - first, head_dim, scale)
+        return out
+
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, ranges: Tensor, head_dim: int, scale: float
+    ) -> Tensor:
+        group = queries.shape[1] // keys.shape[1]
+        q, k, v = (x.unflatten(1, (-1, head_dim)).transpose(0, 1) for x in (queries, keys, values))
+        tokens = torch.arange(len(keys))
+        seen = (ranges[:, :1] <= tokens) & (tokens < ranges[:, 1:])
+        scores = (scale * q @ k.repeat_interleave(group, 0).mT).masked_fill(~seen, -torch.inf)
+        shares = scores.softmax(-1).masked_fill(~seen, 0)
+        return (shares @ v.repeat_interleave(group, 0)).transpose(0, 1).flatten(1)
+
+    def sample(self, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        return [_choose(_edited(logits[row].clone(), draw), draw) for row, draw in zip(rows, draws, strict=True)]
+
+    def score(self, logits: Tensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
+        logprobs = logits[list(rows)].log_softmax(-1).nan_to_num(LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
+        top, top_ids = logprobs.topk(num_top)
+        return Scores(logprobs[range(len(rows)), list(token_ids)].numpy(), top_ids.numpy(), top.numpy())
+
+
+def _edited(logits: Tensor, draw: Draw) -> Tensor:
+    if draw.repeated_ids is not None:
+        ids, penalty = torch.tensor(draw.repeated_ids), draw.repetition_penalty
+        logits[ids] = torch.where(logits[ids] > 0, logits[ids] / penalty, logits[ids] * penalty)
+    if draw.bias_ids is not None:
+        logits.index_add_(0, torch.tensor(draw.bias_ids), torch.tensor(draw.biases))
+    if draw.mask is not None:
+        allowed = np.unpackbits(draw.mask.view(np.uint8), count=len(logits), bitorder="little")
+        logits[torch.from_numpy(allowed == 0)] = -torch.inf
+    return logits
+
+
+def _choose(logits: Tensor, draw: Draw) -> int:
+    if not logits.max().isfinite():
+        return -1
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    ranked, ids = logits.double().sort(descending=True, stable=True)
+    shares = ((ranked - ranked[0]) / draw.temperature)[: draw.top_k or None].softmax(0)
+    kept = (shares.cumsum(0) - shares < draw.top_p) & (shares >= draw.min_p * shares[0])
+    kept[0] = True
+    # The draw walks the kept tokens in order of id, which a kernel can do without sorting the vocabulary.
+    ids, order = ids[: len(kept)][kept].sort()
+    bounds = shares[kept][order].cumsum(0)
+    return int(ids[(bounds <= draw.uniform * bounds[-1]).sum()])

@@ -1,0 +1,32 @@
+"""Compare an engine's logprobs with those of transformers in float32."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+# Float32 against float32: only the order of the sums differs.
+EXACT = 2e-3
+
+
+@lru_cache(maxsize=2)
+def reference_model(folder):
+    is_multimodal = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    maker = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    return maker.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def reference_logprobs(folder, token_ids, **media):
+    """[tokens, vocabulary]: row i is the distribution of token i + 1."""
+    return reference_model(folder)(input_ids=torch.tensor([token_ids]), **media).logits[0].log_softmax(-1).numpy()
+
+
+def errors(answer, prompt_ids, expected):
+    """How far each logprob of an answer, the prompt's and the listed alternatives too, is from `expected`."""
+    entries = [*(answer.prompt_logprobs or []), *answer.logprobs]
+    token_ids = [*prompt_ids, *answer.token_ids][-len(entries) :]
+    found = []
+    for entry, token_id, row in zip(entries, token_ids, expected[-len(entries) - 1 : -1], strict=True):
+        found += [entry.logprob - row[token_id], *(entry.top_logprobs - row[entry.top_token_ids])]
+    return np.abs(found)
