@@ -1,0 +1,1 @@
+"""The HTTP door: OpenAI's routes and the server's own."""

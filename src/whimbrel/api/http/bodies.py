@@ -1,0 +1,180 @@
+"""The fields of OpenAI's requests. Types are read here; SamplingParams checks the ranges."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError, field_validator
+
+from whimbrel.core.errors import RequestError
+from whimbrel.core.sampling import MAX_LOGPROBS, SamplingParams
+
+# Fields of other servers that would change the answer, with the values at which they do not.
+# Any other unknown field (`user`, `metadata`, `store`) is ignored.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "do_sample": (True,),
+    "documents": ([],),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "grammar": ("",),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "json_schema": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "lora": ([],),
+    "mirostat": (0,),
+    "modalities": (["text"],),
+    "multi_modal_data": ({},),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "prompt_embeds": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"}, {}),
+    "return_tokens_as_token_ids": (False,),
+    "structured_outputs": ({},),
+    "suffix": ("",),
+    "tfs_z": (1,),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_a": (0,),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+    "xtc_probability": (0,),
+}
+_SAMPLING_FIELDS = {entry.name for entry in fields(SamplingParams)}
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class GenerationBody(BaseModel):
+    """What both routes take. A null is the same as an absent field."""
+
+    default_max_tokens: ClassVar[int | None] = None
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: Whole | None = Field(
+        None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
+    )
+    min_tokens: Whole | None = None
+    n: Whole | None = None
+    seed: Whole | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Whole | None = None
+    min_p: Number | None = None
+    presence_penalty: Number | None = None
+    frequency_penalty: Number | None = None
+    repetition_penalty: Number | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    logit_bias: dict[str, Number] | None = None
+    stop: Any = None
+    stop_token_ids: list[Whole] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    prompt_logprobs: Whole | None = None
+    return_token_ids: bool = False
+    cache_salt: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, content: Mapping[str, Any]) -> Self:
+        given = {name: value for name, value in content.items() if value is not None}
+        for name, value in given.items():
+            if name in _UNSUPPORTED and name not in cls.model_fields and value not in _UNSUPPORTED[name]:
+                raise RequestError(f"{name} is not supported; leave it out.", name)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            fault = first["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
+            message = "is required" if first["type"] == "missing" else f"{fault}, not {first['input']!r:.60}"
+            raise RequestError(f"{place:.80} {message}.", str(first["loc"][0])) from None
+
+    def sampling(self, defaults: Mapping[str, Any]) -> SamplingParams:
+        given = {name: value for name, value in self if name in _SAMPLING_FIELDS and value is not None}
+        return SamplingParams(**{"max_tokens": self.default_max_tokens, **defaults, **given, **self._logprob_counts()})
+
+    def _logprob_counts(self) -> dict[str, int | None]:
+        return {}
+
+
+class ChatBody(GenerationBody):
+    messages: list[Any]
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_not_boolean)] = 0
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: bool | None = None
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        return thinking | self.chat_template_kwargs
+
+    def _logprob_counts(self) -> dict[str, int | None]:
+        if self.logprobs is False and self.top_logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return {"logprobs": self.top_logprobs if self.logprobs or self.top_logprobs else None}
+
+
+class CompletionBody(GenerationBody):
+    default_max_tokens = 16
+
+    prompt: Any
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, value: object) -> object:
+        return None if value is False else value
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        is_single = not isinstance(self.prompt, list) or _is_token_ids(self.prompt)
+        prompts = [self.prompt] if is_single else self.prompt
+        if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):
+            raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
+        return prompts
+
+    def _logprob_counts(self) -> dict[str, int | None]:
+        # A request that generates nothing is one that scores its prompt, even if no score is shown.
+        if self.echo and (self.logprobs is not None or self.max_tokens == 0):
+            return {"prompt_logprobs": max(self.logprobs or 0, self.prompt_logprobs or 0)}
+        return {}
+
+
+def _is_token_ids(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}

@@ -1,0 +1,118 @@
+"""A server's life: answer 503 while the model loads, serve, and drain."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import uvicorn
+
+from whimbrel.api.http.app import create_app
+from whimbrel.api.http.state import ServerState
+from whimbrel.api.service import Service, find_checkpoint, in_background, sampling_defaults
+from whimbrel.api.settings import ServerSettings
+from whimbrel.cluster.cluster import Cluster
+from whimbrel.core.errors import StartupError
+from whimbrel.core.settings import EngineSettings
+from whimbrel.prompts.settings import PromptSettings
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so it is never we who close one in use
+_LAST_WORDS_SECONDS = 2  # for requests that are cut off to send their error
+
+
+class Server(uvicorn.Server):
+    """uvicorn, without its ten wake-ups a second and with our own reading of signals."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        settings: ServerSettings,
+        engine: EngineSettings,
+        prompts: PromptSettings,
+        on_ready: Callable[[Service], None],
+    ) -> None:
+        self._state = ServerState(settings, cluster)
+        self._engine_settings = engine
+        self._prompt_settings = prompts
+        self._on_ready = on_ready
+        self._stop_soon = asyncio.Event()
+        self._stop_now = asyncio.Event()
+        config = uvicorn.Config(
+            create_app(self._state),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+
+    def run_on(self, listener: socket.socket) -> None:
+        """Serve until a signal comes. Raises StartupError."""
+        asyncio.run(self.serve([listener]))
+
+    async def main_loop(self) -> None:
+        loading = asyncio.create_task(self._load())
+        stopping = asyncio.create_task(self._stop_soon.wait())
+        try:
+            await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if loading.done():
+                self._on_ready(loading.result())
+                await stopping
+                await self._drain()
+        finally:
+            self._state.is_draining = True
+            loading.cancel()
+            await self._state.cluster.close()
+            if self._state.service:
+                self._state.service.prompts.close()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """SIGTERM drains. Ctrl-C, or a second signal, stops at once."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stop = partial(self._stop, at_once=number == signal.SIGINT)
+            if sys.platform == "win32":
+                signal.signal(number, lambda *_, stop=stop: loop.call_soon_threadsafe(stop))
+            else:
+                loop.add_signal_handler(number, stop)
+        yield
+
+    def _stop(self, at_once: bool) -> None:
+        if at_once or self._stop_soon.is_set():
+            self._stop_now.set()
+        self._stop_soon.set()
+
+    async def _load(self) -> Service:
+        state, settings = self._state, self._state.settings
+        checkpoint = await in_background(
+            lambda: find_checkpoint(str(settings.model), settings.revision, self._engine_settings)
+        )
+        model_type = checkpoint.config.get("model_type")
+        if settings.model_type not in (None, model_type):
+            raise StartupError(
+                f"--model-type is {settings.model_type}, but {settings.model} is a {model_type} model; leave it out."
+            )
+        state.sampling_defaults = sampling_defaults(checkpoint)
+        state.service = await Service.start(checkpoint, state.cluster, self._prompt_settings)
+        # The imports made millions of objects that live for ever; a collection that walked them would stall streams.
+        gc.freeze()
+        gc.enable()
+        return state.service
+
+    async def _drain(self) -> None:
+        """New requests get 503 while those under way finish."""
+        self._state.is_draining = True
+        if self.server_state.tasks:
+            ends = [asyncio.wait(set(self.server_state.tasks)), self._stop_now.wait()]
+            waits = [asyncio.ensure_future(end) for end in ends]
+            await asyncio.wait(
+                waits, timeout=self._state.settings.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED
+            )

@@ -1,0 +1,142 @@
+"""A loaded model as every door sees it: prompts in, a reply out."""
+
+import asyncio
+import logging
+import secrets
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from whimbrel.api.reply import Reply
+from whimbrel.cluster.cluster import Cluster
+from whimbrel.core.checkpoint import Checkpoint, open_checkpoint
+from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.core.hashing import content_name
+from whimbrel.core.request import EngineInfo, Request
+from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.settings import EngineSettings
+from whimbrel.prompts.settings import PromptSettings
+from whimbrel.replies.answer import Answer
+from whimbrel.replies.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from whimbrel.prompts.builder import PreparedPrompt, PromptBuilder
+
+T = TypeVar("T")
+MAX_SALT_CHARACTERS = 1024
+
+_logger = logging.getLogger("whimbrel")
+
+
+@dataclass(frozen=True)
+class Service:
+    checkpoint: Checkpoint
+    info: EngineInfo
+    cluster: Cluster
+    prompts: "PromptBuilder"
+    vocabulary: Vocabulary
+
+    @classmethod
+    async def start(
+        cls, checkpoint: Checkpoint, cluster: Cluster, settings: PromptSettings, *, trusted: bool = False
+    ) -> "Service":
+        """The workers load the weights while this process loads the tokenizer and the processor."""
+
+        def load_prompts() -> "PromptBuilder":
+            from whimbrel.prompts.builder import PromptBuilder
+
+            return PromptBuilder(checkpoint, settings, trusted=trusted)
+
+        starting = asyncio.ensure_future(cluster.start(checkpoint))
+        loading = in_background(load_prompts)
+        try:
+            info, prompts = await asyncio.gather(starting, loading)
+        finally:
+            starting.cancel()
+            loading.cancel()
+        if prompts.tokenizer is None:
+            _logger.warning(
+                "%s has no tokenizer: prompts must be token ids, and answers have no text.", checkpoint.folder
+            )
+        backend = None if prompts.tokenizer is None else prompts.tokenizer.backend_tokenizer
+        return cls(checkpoint, info, cluster, prompts, Vocabulary(backend))
+
+    def submit(
+        self,
+        prompts: Sequence["PreparedPrompt"],
+        sampling: SamplingParams,
+        *,
+        is_streamed: bool = False,
+        cache_salt: str | None = None,
+    ) -> Reply:
+        """Start `sampling.n` answers to each prompt: all of them, or none."""
+        for prepared in prompts:
+            self.info.check(prepared.prompt, sampling)
+        _check_salt(cache_salt)
+        if sampling.stop and self.prompts.tokenizer is None:
+            raise RequestError("The model's folder has no tokenizer, so use stop_token_ids in place of stop.", "stop")
+        reply = Reply(uuid.uuid4().hex, prompts, sampling)
+        is_watched = is_streamed or bool(sampling.stop)
+        try:
+            for index in range(len(prompts) * sampling.n):
+                prepared = reply.prompt_of(index)
+                child = replace(sampling, n=1, stop=(), seed=_child_seed(sampling.seed, index % sampling.n))
+                request = Request(
+                    f"{reply.id}-{index}", prepared.prompt, child, cache_salt=cache_salt, is_watched=is_watched
+                )
+                answer = Answer(index, self.vocabulary, sampling, self.info.eos_token_ids)
+                reply.add(self.cluster.submit(request, prepared.tensors), answer)
+        except BaseException:
+            reply.abort()
+            raise
+        return reply
+
+
+def find_checkpoint(model: str, revision: str | None, engine: EngineSettings) -> Checkpoint:
+    return open_checkpoint(model, revision, with_weights=engine.load_format != "dummy")
+
+
+def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The arguments of SamplingParams that the checkpoint's generation config sets."""
+    config = checkpoint.generation_config | {"max_tokens": checkpoint.generation_config.get("max_new_tokens")}
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+    defaults: dict[str, Any] = {name: config[name] for name in names if config.get(name) is not None}
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise StartupError(f"Mend generation_config.json in {checkpoint.folder}: {error}") from None
+    return defaults
+
+
+def in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """Unlike `asyncio.to_thread`, this lets the program end in the middle of a download or an import."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name="whimbrel-load", daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def _child_seed(seed: int | None, child: int) -> int:
+    """The first child keeps the seed. The others hash it, so that seeds 1 and 2 share no answer."""
+    if seed is None:
+        return secrets.randbits(63)
+    seed %= 2**64
+    return seed if child == 0 else int.from_bytes(content_name(f"{seed} {child}".encode())[:8]) >> 1
+
+
+def _check_salt(salt: object) -> None:
+    is_text = isinstance(salt, str) and not any("\ud800" <= mark <= "\udfff" for mark in salt[:MAX_SALT_CHARACTERS])
+    if salt is not None and not (is_text and len(str(salt)) <= MAX_SALT_CHARACTERS):
+        raise RequestError(f"cache_salt must be text of at most {MAX_SALT_CHARACTERS} characters.", "cache_salt")

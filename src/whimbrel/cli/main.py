@@ -1,0 +1,50 @@
+"""Find the command, and turn an error into a sentence."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import whimbrel
+from whimbrel.cli.flags import Parser
+from whimbrel.core.errors import WhimbrelError
+
+# Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`, imported only when chosen.
+COMMANDS = {
+    "serve": "Serve a model over OpenAI's HTTP API.",
+    "bench": "Measure offline throughput.",
+    "cache": "List or clear the packed weights on disk.",
+    "router": "Run the KV-aware router alone.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("whimbrel").setLevel(logging.INFO)
+    try:
+        if not arguments or arguments[0] not in COMMANDS:
+            return _without_command(arguments)
+        name = arguments[0]
+        command = import_module(f"whimbrel.cli.{name.replace('-', '_')}")
+        parser = Parser(prog=f"whimbrel {name}", description=COMMANDS[name])
+        command.add_arguments(parser)
+        return command.run(parser.parse_args(arguments[1:]))
+    except WhimbrelError as error:
+        print(f"whimbrel: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _without_command(arguments: list[str]) -> int:
+    parser = Parser(prog="whimbrel", description=whimbrel.__doc__)
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    if parser.parse_args(arguments).version:
+        print(f"whimbrel {whimbrel.__version__}")
+    else:
+        parser.print_help()
+    return 0
