@@ -18,7 +18,7 @@ from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Processor
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.prompts.template import ChatTemplate, find_templates
-from whimbrel.prompts.tokenizer import load_tokenizer
+from whimbrel.prompts.tokenizer import CheckpointTokenizer, has_tokenizer
 from whimbrel.prompts.tokens import TextEncoder, check_text, unguarded
 
 __all__ = ["PreparedPrompt", "PromptBuilder"]
@@ -33,12 +33,14 @@ class PromptBuilder:
         """`trusted` is for the offline door, whose caller may name any local file."""
         self._settings = settings
         self.modalities: tuple[Modality, ...] = checkpoint.family.modalities
-        self.tokenizer = load_tokenizer(checkpoint)  # None if the folder has none; token ids still work
-        self._text = TextEncoder(self.tokenizer.backend_tokenizer) if self.tokenizer is not None else None
+        self._tokenizer = CheckpointTokenizer(checkpoint) if has_tokenizer(checkpoint) else None
+        # A `tokenizers.Tokenizer`; None if the folder has none, and then prompts of token ids still work.
+        self.backend = self._tokenizer.backend if self._tokenizer else None
+        self._text = TextEncoder(self._tokenizer.backend) if self._tokenizer else None
         self._processor: Processor | None = None
         self._loader: MediaLoader | None = None
         placeholders: Mapping[Modality, str] = {}
-        variables = dict(self.tokenizer.special_tokens_map) if self.tokenizer is not None else {}
+        variables: dict[str, Any] = dict(self._tokenizer.special_tokens) if self._tokenizer else {}
         if self._text and (processor_class := checkpoint.family.processor_class()):
             self._processor = processor = processor_class(checkpoint, self._text)
             placeholders = {kind: mark for kind, mark in processor.placeholders.items() if kind in self.modalities}
@@ -56,6 +58,11 @@ class PromptBuilder:
         # Apart from the media threads, so that no clip can hold up a text request.
         self._threads = ThreadPoolExecutor(4, "whimbrel-text")
 
+    @property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer, or None. The first use imports torch, so prefer `backend`."""
+        return self._tokenizer.in_transformers if self._tokenizer else None
+
     async def from_messages(
         self,
         messages: Any,
@@ -71,12 +78,12 @@ class PromptBuilder:
         def render() -> PreparedPrompt | tuple[str, list[MediaPart]]:
             conversation = read_messages(messages)
             parts = self._checked(conversation.media, mm_processor_kwargs)
-            guard = self._encoder("messages").guard
+            encoder = self._encoder("messages")
             schemas, variables = _read_tools(tools), _read_variables(chat_template_kwargs)
             text = self._template(bool(schemas)).render(
-                guard(conversation.messages),
-                guard(schemas),
-                guard(variables),
+                [encoder.guard_message(message) for message in conversation.messages],
+                encoder.guard(schemas),
+                {name: encoder.guard(value) for name, value in variables.items()},
                 add_generation_prompt,
                 continue_final_message,
             )

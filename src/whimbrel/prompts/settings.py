@@ -58,4 +58,5 @@ class PromptSettings(Settings):
     max_image_pixels: int = option(2**26, "largest image or video frame, in pixels", whole_number(1))
     max_media_seconds: float = option(3600.0, "longest recording or clip", number(0.001, 1e6))
     media_timeout_seconds: float = option(30.0, "time that fetching one URL may take", number(0.001, 86400))
-    processor_cache_memory: int = option(64 * 2**20, "size of the cache of decoded and processed media", byte_size)
+    # Room for the images of one full SmolVLM context, so that no turn of a conversation processes one again.
+    processor_cache_memory: int = option(128 * 2**20, "size of the cache of decoded and processed media", byte_size)

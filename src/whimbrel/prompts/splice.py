@@ -75,23 +75,25 @@ def split_ids(
         return token_ids[at] == ids[0] and token_ids[at : at + len(ids)] == ids
 
     while at < len(token_ids):
-        for modality, queue in waiting.items():
-            if queue and stands_here(queue[0].item.token_ids) and queue[0].item.token_ids != marks[modality]:
-                at += len(queue[0].item.token_ids)
-                around.append([])
-            elif stands_here(marks[modality]):
-                if not queue:
-                    return None
-                at += len(marks[modality])
-                around[-1] += encode(queue[0].item.text_before)
-                around.append(encode(queue[0].item.text_after))
-            else:
-                continue
-            ordered.append(queue.pop(0))
-            break
+        expanded = [queue[0] for queue in waiting.values() if queue and stands_here(queue[0].item.token_ids)]
+        marked = [modality for modality, mark in marks.items() if stands_here(mark)]
+        # The longest wins, as an image's tokens can look like a clip's first frame.
+        entry = max(expanded, key=lambda entry: len(entry.item.token_ids), default=None)
+        if entry and entry.item.token_ids != marks[entry.modality]:
+            at += len(entry.item.token_ids)
+            around.append([])
+        elif marked:
+            entry = next((waiting[modality][0] for modality in marked if waiting[modality]), None)
+            if entry is None:
+                return None
+            at += len(marks[entry.modality])
+            around[-1] += encode(entry.item.text_before)
+            around.append(encode(entry.item.text_after))
         else:
             around[-1].append(token_ids[at])
             at += 1
+            continue
+        ordered.append(waiting[entry.modality].pop(0))
     return (around, ordered) if len(ordered) == len(loaded) else None
 
 

@@ -46,6 +46,8 @@ class TextEncoder:
         self._reserved_ids = {id_ for id_, token in self._added.items() if token.content in self._reserved}
         self._whole = re.compile(_any_of(self._reserved))
         self._starts = {marker[:end] for marker in self._reserved for end in range(1, len(marker))}
+        # What is left of a token without its brackets, as "|end|" of "<|end|>" and "s" of "</s>".
+        self._insides = {inside for marker in self._reserved for inside in (marker[1:-1], marker[1:-1].lstrip("/"))}
         self._longest = max(map(len, self._reserved), default=0)
 
     def token_id(self, token: str) -> int:
@@ -68,8 +70,18 @@ class TextEncoder:
         # The start of a token at the end of a text could be completed by whatever the template puts next.
         end = len(value.rstrip())
         breaks |= {at + 1 for at in range(max(0, end - self._longest), end) if value[at:end] in self._starts}
+        # Templates also put brackets around a name, such as the key of a tool's argument.
+        start = len(value) - len(value.lstrip())
+        for stop in range(start + 1, min(end, start + self._longest) + 1):
+            if value[start:stop] in self._insides and (stop == end or not value[stop].isalnum()):
+                breaks.add(stop)
         cuts = [0, *sorted(breaks), len(value)]
         return _BREAK.join(value[start:stop] for start, stop in pairwise(cuts))
+
+    def guard_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Its role and the types of its parts are our own words, which templates compare."""
+        content = [self.guard(part) | {"type": part["type"]} for part in message["content"]]
+        return self.guard(message | {"content": None}) | {"role": message["role"], "content": content}
 
     def encode(self, text: str, *, is_start: bool = False) -> list[int]:
         """The ids of a piece of a prompt, with no BOS added."""

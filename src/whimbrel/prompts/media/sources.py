@@ -175,7 +175,7 @@ def local_path(source: str) -> str:
 def _allowed_path(source: str, allowed: str | None, trusted: bool) -> Path:
     if not source.strip():
         raise RequestError("The URL is empty.")
-    if _BASE64.match(source) and len(source) > 1024:
+    if len(source) > 1024 and _BASE64.match(source):
         raise RequestError("This looks like bare base64; put data:image/png;base64, or the like in front of it.")
     if not trusted and allowed is None:
         raise RequestError(

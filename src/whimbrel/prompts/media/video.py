@@ -1,9 +1,11 @@
 """A clip whose frames are picked by timestamp and decoded on demand, so that memory does not follow its length."""
 
 from array import array
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -96,7 +98,7 @@ class _EncodedClip(Clip):
         self._content = content
         self._max_pixels = max_pixels
         stamps = array("d")  # in ticks of the stream's time base
-        self._keys: dict[int, int] = {}  # a key frame's stamp, and the number of its packet
+        self._keys: dict[float, int] = {}  # a key frame's stamp, and the number of its packet
         with open_stream(content, "video", max_pixels) as stream:
             if stream.width:
                 check_pixels(stream.width, stream.height, max_pixels)
@@ -122,57 +124,58 @@ class _EncodedClip(Clip):
         if not stamps:
             raise _no_frames(max_pixels)
         self._stamps = np.sort(stamps)
+        self._key_stamps = sorted(self._keys) if self._is_stamped else []
         self.times = (self._stamps - self._stamps[0]) * tick
         check_seconds(self.times[-1], max_seconds)
         self.duration = float(self.times[-1]) + min(last_gap if last_gap > 0 else usual_gap, max_seconds)
 
     def _frames(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
-        # Skipping relies on the marks of key frames, which a damaged file may have wrong.
-        for may_skip in (True, False) if self._is_stamped and self._keys else (False,):
-            wanted = deque(numbers)
-            unused = None
+        wanted = deque(numbers)
+        given = -1
+        for may_skip in (True, False):
+            latest = None
             with open_stream(self._content, "video", self._max_pixels) as stream:
-                for number, frame in self._decode(stream, wanted if may_skip else None):
-                    unused = number, frame
+                for latest in self._decode(stream, wanted if may_skip else None):
+                    number, frame = latest
                     if number >= wanted[0]:
                         while wanted and wanted[0] <= number:
                             wanted.popleft()
-                        unused = None
-                        yield number, self._to_image(frame, stream)
+                        yield (given := number), self._to_image(frame, stream)
                         if not wanted:
                             return
-                if unused:  # the end is broken, and the last good frame stands in for it
-                    yield unused[0], self._to_image(unused[1], stream)
-            if unused or len(wanted) < len(numbers):
-                return
-        raise _no_frames(self._max_pixels)
+                # The end is broken, so the last good frame stands in for it, unless we may have skipped that.
+                key = self._key_before(wanted[0]) if may_skip else None
+                if latest and (key is None or self._stamps[latest[0]] >= key):
+                    if latest[0] > given:
+                        yield latest[0], self._to_image(latest[1], stream)
+                    return
+        if given < 0:
+            raise _no_frames(self._max_pixels)
+
+    def _key_before(self, number: int) -> float | None:
+        """The stamp of the key frame from which this frame can be decoded."""
+        at = bisect_right(self._key_stamps, self._stamps[number])
+        return self._key_stamps[at - 1] if at else None
 
     def _decode(self, stream: Any, wanted: deque[int] | None) -> Iterator[tuple[int, Any]]:
         """Numbered frames. With `wanted`, packets before the key frame that its first one needs are passed over."""
         stream.codec_context.thread_count = 1  # items are decoded side by side, and the cores are the engine's
-        key_stamps = np.array(sorted(self._keys))
         count = 0
-
-        def numbered(packet: Any) -> Iterator[tuple[int, Any]]:
-            nonlocal count
-            for frame in decode(stream, packet):
-                is_stamped = self._is_stamped and frame.pts is not None
-                number = int(np.searchsorted(self._stamps, frame.pts, side="right")) - 1 if is_stamped else count
-                count += 1
-                yield min(max(number, 0), len(self.times) - 1), frame
-
         has_skipped = False
-        for at, packet in enumerate(packets(stream)):
-            key = np.searchsorted(key_stamps, self._stamps[wanted[0]], side="right") - 1 if wanted else -1
+        for at, packet in enumerate(chain(packets(stream), [None])):
+            key = self._key_before(wanted[0]) if wanted else None
             # The first packet is always decoded, as it may hold the parameters of the whole stream.
-            if key >= 0 and 0 < at < self._keys[key_stamps[key]]:
+            if key is not None and 0 < at < self._keys[key]:
                 has_skipped = True
                 continue
             if has_skipped:
                 stream.codec_context.flush_buffers()
                 has_skipped = False
-            yield from numbered(packet)
-        yield from numbered(None)
+            for frame in decode(stream, packet):
+                is_stamped = self._is_stamped and frame.pts is not None
+                number = int(np.searchsorted(self._stamps, frame.pts, side="right")) - 1 if is_stamped else count
+                count += 1
+                yield min(max(number, 0), len(self.times) - 1), frame
 
     def _to_image(self, frame: Any, stream: Any) -> Image.Image:
         check_pixels(frame.width, frame.height, self._max_pixels)

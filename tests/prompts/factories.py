@@ -1,0 +1,124 @@
+"""Small media, messages and builders for the tests of this room."""
+
+import asyncio
+import base64
+import io
+import threading
+from dataclasses import replace
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.prompts.builder import PromptBuilder
+from whimbrel.prompts.settings import PromptSettings
+
+ONE_TILE = {"do_image_splitting": False}
+
+
+def make_builder(folder, trusted=False, **settings):
+    return PromptBuilder(open_checkpoint(str(folder)), PromptSettings(**settings), trusted=trusted)
+
+
+def chat(builder, messages, **options):
+    return asyncio.run(builder.from_messages(messages, **options))
+
+
+def user(*parts):
+    return [{"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}]
+
+
+def part(source, modality="image", **options):
+    url = data_url(source) if isinstance(source, bytes) else source
+    return {"type": f"{modality}_url", f"{modality}_url": {"url": url, **options}}
+
+
+def data_url(data, header="data:application/octet-stream;base64"):
+    return f"{header},{base64.b64encode(data).decode()}"
+
+
+def picture(width=24, height=16, seed=0):
+    """Smooth, so that lossy formats keep it, and unlike itself however it is turned."""
+    corners = np.random.default_rng(seed).integers(0, 256, (2, 2, 3), np.uint8)
+    return Image.fromarray(corners).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def encoded(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def distance(one, other):
+    """The mean difference of two pictures, in levels of 255."""
+    assert np.shape(one) == np.shape(other)
+    return np.abs(np.asarray(one, float) - np.asarray(other, float)).mean()
+
+
+def tone(rate, seconds=1.0, hertz=440):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(rate * seconds)) / rate)).astype(np.float32)
+
+
+def recording(samples, rate, format="wav", codec="pcm_s16le", layout="mono"):
+    """`samples` is float32 [n] or [n, channels]."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=format) as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples).reshape(1, -1), format="flt", layout=layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def clip(images, fps=10, times=None, format="mp4", codec="libx264", turn=None, spoil=(), **options):
+    """`turn` is (degrees counterclockwise, whether to mirror); `spoil` names packets to overwrite with noise."""
+    file = io.BytesIO()
+    tick = Fraction(1, 1000) if times else 1 / Fraction(fps)
+    with av.open(file, "w", format=format) as container:
+        stream = container.add_stream(codec, rate=fps, options={name: str(value) for name, value in options.items()})
+        stream.width, stream.height = images[0].size
+        stream.pix_fmt = {"mjpeg": "yuvj420p", "png": "rgb24"}.get(codec, "yuv420p")
+        stream.codec_context.time_base = tick
+        if turn:
+            stream.set_display_rotation(turn[0], hflip=turn[1])
+        packets = []
+        for number, image in enumerate(images):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = round(times[number] * 1000) if times else number, tick
+            packets += stream.encode(frame)
+        for number, packet in enumerate([*packets, *stream.encode(None)]):
+            if number in spoil:
+                packet.update(b"\x55" * packet.size)
+            container.mux(packet)
+    return file.getvalue()
+
+
+def numbered_frames(count, size=(32, 32)):
+    """Frames whose grey level tells their number, up to 50."""
+    return [Image.new("RGB", size, (5 * (number % 50),) * 3) for number in range(count)]
+
+
+def frame_number(image):
+    return round(np.asarray(image).mean() / 5)
+
+
+def with_family(monkeypatch, processor_class, modalities):
+    """Make every checkpoint belong to a family that has this processor."""
+    from whimbrel.core import checkpoint, families
+
+    family = replace(families.FAMILIES["llama"], modalities=modalities)
+    monkeypatch.setattr(checkpoint, "family_of", lambda config: family)
+    monkeypatch.setattr(families.Family, "processor_class", lambda self: processor_class)
+
+
+class Gate:
+    """Holds a thread until the test lets it go on."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def hold(self):
+        self.reached.set()
+        assert self.opened.wait(120)

@@ -1,0 +1,213 @@
+"""The path from a content part to a `MediaItem`, shown with a toy family that uses every hook."""
+
+import asyncio
+import base64
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from msgspec.structs import replace as replace_fields
+from PIL import Image
+
+from tests.prompts.factories import (
+    Gate,
+    chat,
+    clip,
+    data_url,
+    encoded,
+    make_builder,
+    numbered_frames,
+    part,
+    picture,
+    recording,
+    tone,
+    user,
+    with_family,
+)
+from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.core.settings import whole_number
+from whimbrel.prompts.processors.base import ProcessedItem, Processor
+from whimbrel.prompts.settings import PromptSettings
+
+ROW = 3  # SmolLM2's <repo_name>
+MEDIA = {"image": encoded(picture()), "audio": recording(tone(16000), 16000), "video": clip(numbered_frames(30))}
+
+
+class Toy(Processor):
+    placeholders: ClassVar = {"image": "(picture)", "audio": "<reponame>", "video": "<file_sep>"}
+    accepted_kwargs: ClassVar = {"image": {"rows": whole_number(1, 99999)}}
+    sample_rate = 8000
+    made: ClassVar[list] = []
+    gates: ClassVar[dict] = {}  # by an image's width
+
+    def image(self, image, options):
+        self.made.append(image.size)
+        if image.width in self.gates:
+            self.gates[image.width].hold()
+        return self._item(np.asarray(image), options.get("rows", 2))
+
+    def audio(self, samples, options):
+        return self._item(samples, 2)
+
+    def video(self, clip, options):
+        return self._item(np.array([frame.seconds for frame in clip.frames_at(self.frame_times(clip, options))]), 2)
+
+    def _item(self, values, num_rows):
+        return ProcessedItem([ROW] * num_rows, {"values": values}, ROW, num_rows, notes={"is_whole": values.ndim == 3})
+
+    def place(self, item, modality, index):
+        return replace(item, text_before=f"{modality} {index}:")
+
+    def finish(self, prepared, items):
+        pairs = zip(prepared.prompt.media, items, strict=True)
+        spans = tuple((media.start, media.end) for media, item in pairs if item.notes["is_whole"])
+        return replace(prepared, prompt=replace_fields(prepared.prompt, spans=spans))
+
+
+@pytest.fixture
+def toy(smollm2, monkeypatch):
+    with_family(monkeypatch, Toy, ("image", "audio", "video"))
+    monkeypatch.setattr(Toy, "made", [])
+    monkeypatch.setattr(Toy, "gates", {})
+    yield lambda **settings: make_builder(smollm2, **settings)
+    for gate in Toy.gates.values():
+        gate.opened.set()
+
+
+def sized(width):
+    return part(encoded(picture(width, 10)))
+
+
+def test_a_family_shapes_its_items_and_the_whole_prompt(toy):
+    builder = toy()
+    parts = [part(MEDIA[modality], modality) for modality in ("image", "audio", "video", "image")]
+    prepared = chat(builder, user("(picture)", *parts))
+    first, audio, video, second = prepared.prompt.media
+    rows = "<repo_name>" * 2
+    assert f"user\n(picture)\nimage 0:{rows}\naudio 0:{rows}\nvideo 0:{rows}\nimage 1:{rows}<|im_end|>" in (
+        builder.backend.decode(prepared.prompt.token_ids, False)
+    )
+    assert prepared.prompt.spans == ((first.start, first.end), (second.start, second.end))
+    assert first.digest == second.digest and len(Toy.made) == 1
+    assert prepared.tensors[audio.digest]["values"].shape == (8000,)
+    assert prepared.tensors[video.digest]["values"].round(3).tolist() == [0, 1.4, 2.9]
+
+
+@pytest.mark.parametrize("modality", MEDIA)
+def test_every_spelling_of_a_part_gives_the_same_item(toy, modality):
+    builder, url = toy(), data_url(MEDIA[modality])
+    parts = [
+        {"type": kind, key: source}
+        for kind in (modality, f"{modality}_url", f"input_{modality}")
+        for key in ("url", f"{modality}_url", modality)
+        for source in (url, {"url": url})
+    ]
+    bare = {"data": base64.b64encode(MEDIA[modality]).decode(), "format": "wav"}
+    parts += [{"type": f"input_{modality}", f"input_{modality}": bare}, {f"{modality}_url": url}]
+    assert len({item.digest for item in chat(builder, user(*parts)).prompt.media}) == 1
+
+
+def test_the_offline_door_takes_objects_and_paths(toy, tmp_path):
+    builder = toy(trusted=True)
+    (tmp_path / "a.png").write_bytes(MEDIA["image"])
+    sources = [picture(), np.asarray(picture()), MEDIA["image"], tmp_path / "a.png", Image.open(tmp_path / "a.png")]
+    parts = [{"type": "image", "image": source} for source in [*sources, {"image_path": str(tmp_path / "a.png")}]]
+    prepared = chat(builder, user(*parts))
+    assert all(np.array_equal(tensors["values"], picture()) for tensors in prepared.tensors.values())
+    data = {"audio": [(tone(16000), 16000), tone(8000)], "video": np.stack(numbered_frames(3))}
+    prepared = asyncio.run(builder.from_text("<reponame><file_sep><reponame>", multi_modal_data=data))
+    assert [len(prepared.tensors[item.digest]["values"]) for item in prepared.prompt.media] == [8000, 3, 8000]
+
+
+def test_a_thousand_tiny_images_have_a_thousand_full_digests(toy):
+    images = [part(encoded(Image.new("RGB", (1, 1), (at % 256, at // 256, 0)))) for at in range(1000)]
+    digests = {item.digest for item in chat(toy(), user(*images)).prompt.media}
+    assert len(digests) == 1000 and {len(digest) for digest in digests} == {64}
+
+
+def test_a_digest_covers_the_options_that_shape_the_item_and_no_others(toy):
+    builder = toy()
+
+    def digest(kwargs=None, **options):
+        return chat(builder, user(part(MEDIA["image"], **options)), mm_processor_kwargs=kwargs).prompt.media[0].digest
+
+    assert digest() == digest(detail="auto") == digest(detail="high") == digest({"fps": 3})
+    assert len({digest(), digest(detail="low"), digest({"rows": 3}), digest({"max_image_tokens": 9})}) == 4
+
+
+def test_an_item_seen_before_is_not_decoded_again_until_it_is_evicted(toy):
+    builder = toy(processor_cache_memory=2000)  # two of these images
+    for at, width in enumerate([20, 21, 20, 22, 20, 21]):
+        chat(builder, user("words " * at, sized(width)))
+    assert [width for width, _ in Toy.made] == [20, 21, 22, 21]
+
+
+def test_requests_share_an_item_in_the_making_and_outlive_each_other(toy):
+    builder, gate = toy(), Toy.gates.setdefault(20, Gate())
+
+    async def run():
+        await builder.from_messages(user(sized(21)))
+        requests = [asyncio.create_task(builder.from_messages(user(sized(20))))]
+        await asyncio.to_thread(gate.reached.wait, 120)
+        requests += [asyncio.create_task(builder.from_messages(user(sized(20)))) for _ in range(5)]
+        # Neither text, nor a known item, nor a new one waits for the slow one.
+        for content in ("hi", sized(21), sized(22)):
+            await builder.from_messages(user(content))
+        requests.pop(0).cancel()
+        await asyncio.sleep(0)
+        gate.opened.set()
+        return await asyncio.gather(*requests)
+
+    assert len({prepared.prompt.media for prepared in asyncio.run(run())}) == 1
+    assert [width for width, _ in Toy.made] == [21, 20, 22]
+
+
+def test_a_bad_item_is_named_and_harms_no_other_request(toy):
+    builder = toy()
+
+    async def run():
+        good, bad = user(sized(20)), user(sized(20), "and", part(b"junk"))
+        return await asyncio.gather(*map(builder.from_messages, (bad, good, bad)), return_exceptions=True)
+
+    first, good, second = asyncio.run(run())
+    assert (first.status, first.param) == (second.status, second.param) == (400, "messages[0].content[2]")
+    assert len(good.prompt.media) == 1
+
+
+def test_processing_stops_once_the_media_cannot_fit_the_context(toy):
+    with pytest.raises(RequestError, match="context is 8192 tokens"):
+        chat(toy(), user(*map(sized, range(1, 100))), mm_processor_kwargs={"rows": 5000})
+    assert len(Toy.made) < 15
+
+
+@pytest.mark.parametrize(
+    ("parts", "kwargs", "cause"),
+    [
+        ([sized(1), sized(2)], None, "2 image items, and --limit-mm-per-prompt allows 1"),
+        ([part(MEDIA["audio"], "audio")], None, "allows 0"),
+        ([part(MEDIA["image"], detail="tiny")], None, "must be one of auto, low, high"),
+        ([part(MEDIA["video"], "video", fps=10**400)], None, "fps"),
+        ([sized(1)], {"rows": 0}, "rows in mm_processor_kwargs must be"),
+        ([sized(1)], {"columns": 1}, "'columns'; this model takes detail, fps, max_frames, max_image_tokens, rows"),
+        ([sized(1)], [], "must be an object"),
+    ],
+)
+def test_limits_and_options_are_checked_before_any_work(toy, parts, kwargs, cause):
+    with pytest.raises(RequestError, match=cause):
+        chat(toy(limit_mm_per_prompt="image=1,audio=0"), user(*parts), mm_processor_kwargs=kwargs)
+    assert Toy.made == []
+
+
+@pytest.mark.parametrize("modality", ["audio", "video"])
+def test_a_modality_that_the_model_lacks_is_refused(image_builder, modality):
+    with pytest.raises(RequestError, match=f"takes no {modality}, only text and image"):
+        chat(image_builder, user(part(MEDIA[modality], modality)))
+
+
+def test_limits_read_in_both_of_vllms_forms():
+    for value in ("image=4, video=0", '{"image": 4, "video": 0}', {"image": 4, "video": 0}):
+        assert PromptSettings(limit_mm_per_prompt=value).limit_mm_per_prompt == {"image": 4, "video": 0}
+    for value in ("4", "photo=4", "image=-1", '{"image"'):
+        with pytest.raises(StartupError, match="--limit-mm-per-prompt must give counts"):
+            PromptSettings(limit_mm_per_prompt=value)
