@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from whimbrel.core.errors import WhimbrelError
     from whimbrel.core.sampling import SamplingParams
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "WhimbrelError"]
 
 # Imported on first use, since every worker and every `--help` passes through this file.
@@ -22,8 +23,6 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("whimbrel")
     if name not in _MODULES:
         raise AttributeError(f"module 'whimbrel' has no attribute {name!r}")
     return getattr(import_module(f"whimbrel.{_MODULES[name]}"), name)

@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields
 from difflib import get_close_matches
 from functools import partial
@@ -180,9 +181,14 @@ class _Runtime:
         async def until_closed() -> None:
             await self._closing.wait()
             await self.cluster.close()
+            calls = asyncio.all_tasks() - {asyncio.current_task()}
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
 
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(until_closed())
+        # Not asyncio.run, whose clean-up starts a thread, which Python forbids while the program exits.
+        with closing(self._loop):
+            self._loop.run_until_complete(until_closed())
 
 
 def _check_names(options: Mapping[str, Any]) -> None:

@@ -1,7 +1,9 @@
 """Find the command, and turn an error into a sentence."""
 
 import logging
+import os
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -19,9 +21,17 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("whimbrel").setLevel(logging.INFO)
+    status = _run(list(sys.argv[1:] if argv is None else argv))
+    if any(thread.name == "whimbrel-load" for thread in threading.enumerate()):
+        # A start was given up. A normal exit would wait for its download, or crash in the middle of its import.
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _run(arguments: list[str]) -> int:
     try:
         if not arguments or arguments[0] not in COMMANDS:
             return _without_command(arguments)

@@ -1,0 +1,73 @@
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from whimbrel.api.settings import ServerSettings
+from whimbrel.cli import serve
+from whimbrel.cli.flags import Parser, read_settings
+from whimbrel.cli.main import main
+from whimbrel.core.settings import EngineSettings
+
+
+def settings_from(kind, *arguments):
+    parser = Parser()
+    serve.add_arguments(parser)
+    return read_settings(parser.parse_args(arguments), kind)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["serve", "--help"]])
+def test_help_imports_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "whimbrel.cli", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.stdout.startswith("usage: whimbrel")
+    assert "argparse" in imported
+    assert not imported & {"torch", "transformers", "fastapi"}
+
+
+def test_the_version_is_the_package_s(capsys, pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"whimbrel {project['version']}\n"
+
+
+def test_a_flag_wins_over_its_variable_and_that_over_the_default(monkeypatch):
+    for name, value in {
+        "MAX_NUM_SEQS": "3",
+        "ENFORCE_EAGER": "1",
+        "HTTP_PORT": "81",
+        "SERVED_MODEL_NAME": "a b",
+    }.items():
+        monkeypatch.setenv(f"WHIMBREL_{name}", value)
+    assert settings_from(EngineSettings) == EngineSettings(max_num_seqs=3, enforce_eager=True)
+    assert settings_from(EngineSettings, "--max_num_seqs=4", "--no-enforce-eager") == EngineSettings(max_num_seqs=4)
+    assert settings_from(ServerSettings) == ServerSettings(port=81, served_model_name=("a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["serv"], "choose from"),
+        (["serve"], "Name a model"),
+        (["serve", "a", "b"], "'b' is one argument too many"),
+        (["serve", "a", "--model", "b"], "name one model"),
+        (["serve", "a", "--max-model-length", "5"], "did you mean --max-model-len?"),
+        (["serve", "a", "--port"], "--port"),
+        (["serve", "a", "--port", "99999"], "--port must be a whole number from 0 to 65535"),
+        (["serve", "a", "-q", "awq"], "--quantization must be one of"),
+    ],
+)
+def test_a_wrong_command_line_gets_one_sentence(capsys, arguments, words):
+    with pytest.raises(SystemExit) as caught:
+        sys.exit(main(arguments))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+    assert caught.value.code in (1, 2)
+
+
+def test_a_wrong_variable_is_named(capsys, monkeypatch):
+    monkeypatch.setenv("WHIMBREL_PORT", "tcp://elsewhere")
+    assert main(["serve", "a"]) == 1
+    assert "WHIMBREL_PORT must be a whole number" in capsys.readouterr().err
