@@ -1,10 +1,14 @@
 import asyncio
 import itertools
+import random
+import socket
 import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 from whimbrel.cluster import placement
 from whimbrel.cluster.cluster import Cluster
@@ -60,3 +64,26 @@ async def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         await asyncio.sleep(0.02)
+
+
+def free_ports(count):
+    """The first of `count` free ports in a row, below the range that the system hands out by itself."""
+    while True:
+        base = random.SystemRandom().randrange(20000, 30000)
+        with suppress(OSError), ExitStack() as held:
+            for port in range(base, base + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return base
+
+
+def is_gone(process):
+    """A container may have nobody to reap an orphan."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def listening_ports(*pids):
+    connections = [each for pid in pids for each in psutil.Process(pid).net_connections("tcp")]
+    return {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}

@@ -1,6 +1,7 @@
 """The real worker loop around an engine that counts, and that misbehaves on cue.
 
 An answer is the sum of the prompt and its media tensors, plus 0, 1, 2 and so on. The first token may be a cue.
+While the checkpoint's folder has a file "hold", answers stay at three tokens; "refusal" keeps it from starting.
 """
 
 import os
@@ -16,7 +17,7 @@ from whimbrel.core.hashing import block_names, overlapping
 from whimbrel.core.request import EngineInfo, NewTokens
 
 CRASH, DEADLOCK, SPIN, SLOW_STEP, BAD_MEDIA = range(9001, 9006)
-SLOW_STEP_SECONDS = 2.5
+SLOW_STEP_SECONDS = 3
 
 
 class ScriptedEngine:
@@ -24,6 +25,7 @@ class ScriptedEngine:
         if (refusal := Path(checkpoint.folder) / "refusal").exists():
             raise StartupError(refusal.read_text())
         self.info = EngineInfo("cpu", "portable", 1, "float32", 10000, (), 10**6, 256, settings.block_size, 10**6)
+        self.hold = Path(checkpoint.folder) / "hold"
         self.requests, self.offsets, self.media, self.names = {}, {}, {}, set()
         self.wanted, self.events, self.failures = [], [], []
         self.num_output_tokens = self.num_encoder_misses = 0
@@ -56,6 +58,8 @@ class ScriptedEngine:
     def advance(self, request):
         request_id, prompt = request.request_id, request.prompt
         cue, offset = prompt.token_ids[0], self.offsets[request_id]
+        if offset == 3 and self.hold.exists():
+            return None
         if cue == CRASH:
             os.kill(os.getpid(), signal.SIGKILL)
         if cue == DEADLOCK:

@@ -1,18 +1,25 @@
 """The workers behind one front end: which request is where, and what becomes of it when a worker is lost."""
 
 import asyncio
-import dataclasses
 import os
+import time
 from collections.abc import Mapping
 
+import zmq
+
 from whimbrel.cluster import messages
+from whimbrel.cluster.desk import Desk
+from whimbrel.cluster.dynamo.publisher import Publisher, dump_hashes, wants_hash_dump
 from whimbrel.cluster.generation import Generation
+from whimbrel.cluster.link import make_room_for_sockets
 from whimbrel.cluster.messages import Abort, Add, Report, Start
 from whimbrel.cluster.placement import LocalPlacement, Placement
+from whimbrel.cluster.router import Demand, Router, WorkModel
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.cluster.supervisor import Supervisor, WorkerStatus
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError, WorkerError
+from whimbrel.core.hashing import block_names
 from whimbrel.core.request import EngineInfo, MediaTensors, Request
 from whimbrel.core.settings import EngineSettings
 
@@ -21,31 +28,30 @@ __all__ = ["Cluster", "Generation", "WorkerStatus"]
 _MAX_FAILED_STARTS = 3  # in a row, of every worker, before requests stop waiting for one
 
 
-@dataclasses.dataclass
-class _Desk:
-    """The requests of one worker, by id.
+def _placement(engine: EngineSettings, settings: ClusterSettings) -> Placement:
+    if settings.ray_address is None:
+        return LocalPlacement(settings.num_workers, engine)
+    from whimbrel.cluster.ray_placement import RayPlacement
 
-    Those of a lost worker are resumed one at a time, each as soon as the one before has made a token. If one of
-    them is what kills workers, it is then known which, and the others lose nothing.
-    """
-
-    running: dict[str, Generation] = dataclasses.field(default_factory=dict)
-    to_resume: dict[str, Generation] = dataclasses.field(default_factory=dict)
-    on_trial: Generation | None = None  # resumed, and no token yet
+    return RayPlacement(settings.ray_address, settings.num_workers, engine)
 
 
 class Cluster:
     """Apart from the constructor and `kill`, it is used from one event loop."""
 
-    def __init__(self, engine: EngineSettings, settings: ClusterSettings) -> None:
-        """Spawn the workers, which import while the caller opens the checkpoint."""
-        self._settings = settings
+    def __init__(self, engine: EngineSettings, settings: ClusterSettings, host: str = "127.0.0.1") -> None:
+        """Spawn the workers, which import while the caller opens the checkpoint. Port flags bind to `host`."""
+        self.settings = settings
+        self._engine = engine
         self._owner_pid = os.getpid()
-        share = max(engine.gpu_memory_utilization / settings.num_workers, 0.01)
-        self._engine = dataclasses.replace(engine, gpu_memory_utilization=share)
-        self._placement: Placement = LocalPlacement(settings.num_workers)
+        make_room_for_sockets(zmq.Context.instance(), 5 * settings.num_workers)
+        self._placement = _placement(engine, settings)
         self._workers = [Supervisor(index, self._placement, settings) for index in range(settings.num_workers)]
-        self._desks = [_Desk() for _ in self._workers]
+        self._desks = [Desk() for _ in self._workers]
+        self._router = Router(settings.num_workers, engine.block_size, settings.router_policy, WorkModel())
+        self._routes_by_cache = settings.num_workers > 1 and settings.router_policy == "kv"
+        self.publisher = Publisher(settings, engine.block_size, host) if settings.is_published else None
+        self._dumps_hashes = wants_hash_dump()
         self._generations: dict[str, Generation] = {}
         self._unplaced: dict[str, Generation] = {}  # while no worker is ready
         self._tasks: list[asyncio.Task[None]] = []
@@ -55,11 +61,18 @@ class Cluster:
     async def start(self, checkpoint: Checkpoint) -> EngineInfo:
         """Wait until every worker is ready. Raises StartupError."""
         self._started = asyncio.get_running_loop().create_future()
-        start = Start(checkpoint, self._engine, wants_events=False)
-        self._tasks = [asyncio.create_task(worker.run(start, self)) for worker in self._workers]
+        self._router.model = WorkModel.of(checkpoint.config)
+        start = Start(checkpoint, self._engine, wants_events=self._routes_by_cache or self.publisher is not None)
         try:
+            if self._is_closed:
+                raise StartupError("The engine was shut down before it started.")
+            if self.publisher:
+                self.publisher.open()
+                self._tasks.append(asyncio.create_task(self.publisher.run()))
+            self._tasks += [asyncio.create_task(worker.run(start, self)) for worker in self._workers]
             await self._started
         except BaseException:
+            self._started.cancel()
             await self.close()
             raise
         infos = [worker.info for worker in self._workers if worker.info]
@@ -78,10 +91,8 @@ class Cluster:
             raise WorkerError("The engine has been shut down.")
         assert request.request_id not in self._generations
         assert all(item.digest in tensors for item in request.prompt.media)
-        if (
-            len(self._generations)
-            >= len(self._workers) * self._engine.max_num_seqs + self._settings.max_queued_requests
-        ):
+        num_seats = len(self._workers) * self._engine.max_num_seqs
+        if len(self._generations) >= num_seats + self.settings.max_queued_requests:
             raise RequestError(
                 f"The server is full, with {len(self._generations)} requests (--max-queued-requests). Try again soon.",
                 status=429,
@@ -91,7 +102,11 @@ class Cluster:
         except UnicodeEncodeError:
             raise RequestError("The request holds a lone surrogate, which is not text.") from None
         generation = self._generations[request.request_id] = Generation(request, tensors, self._abort)
+        if self.publisher:
+            self.publisher.note_request(request)
         self._place(generation, command)
+        if self._dumps_hashes:
+            dump_hashes(request, self._engine.block_size, generation.worker_id)
         return generation
 
     async def close(self) -> None:
@@ -104,6 +119,8 @@ class Cluster:
             self._end(generation, WorkerError("The engine was shut down before the answer was complete."))
         self.kill()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self.publisher:
+            self.publisher.close()
 
     def kill(self) -> None:
         """End the workers now, from any thread."""
@@ -120,6 +137,10 @@ class Cluster:
     # What the supervisors call.
 
     def on_ready(self, worker: Supervisor) -> None:
+        assert worker.info and worker.load
+        self._router.admit_worker(worker.id, worker.info.max_num_seqs)
+        if self.publisher:
+            self.publisher.note_report(worker.id, worker.load)
         if self._started and not self._started.done() and all(each.state == "ready" for each in self._workers):
             self._started.set_result(None)
         unplaced, self._unplaced = self._unplaced, {}
@@ -127,12 +148,17 @@ class Cluster:
             self._place(generation)
 
     def on_report(self, worker: Supervisor, report: Report) -> None:
+        assert worker.info
+        self._router.note_events(worker.id, report.events)
+        self._router.note_room(worker.id, worker.info.kv_capacity_tokens * (1 - report.load.kv_cache_usage))
+        if self.publisher:
+            self.publisher.note_report(worker.id, report.load, report.events)
         desk = self._desks[worker.id]
         for piece in report.tokens:
             if generation := desk.running.get(piece.request_id):  # or else it was aborted
                 generation.deliver(piece)
-                if desk.on_trial is generation:
-                    desk.on_trial = None
+                desk.acquit(generation)
+                self._router.note_token(piece.request_id)
                 if piece.finish_reason:
                     self._end(generation)
         for refusal in report.refusals:
@@ -141,25 +167,24 @@ class Cluster:
         for digest in report.wanted_media:
             if holder := next((each for each in desk.running.values() if digest in each.tensors), None):
                 worker.send(*messages.media_frames(digest, holder.tensors[digest]))
-        # Only now, when the worker has just shown itself alive, so that an earlier death is not laid on the request.
-        if desk.to_resume and not desk.on_trial:
-            request_id = next(iter(desk.to_resume))
-            desk.on_trial = desk.running[request_id] = desk.to_resume.pop(request_id)
-            worker.send(messages.encode(Add(desk.on_trial.remainder())))
+        # Only now that the worker has shown itself alive, so that an earlier death is not laid on the request.
+        for generation in desk.due(time.monotonic()):
+            worker.send(messages.encode(Add(generation.remainder())))
 
     def on_loss(self, worker: Supervisor, cause: str) -> None:
         if self._started and not self._started.done():
             self._started.set_exception(StartupError(cause))
-        desk, self._desks[worker.id] = self._desks[worker.id], _Desk()
-        suspects = (
-            [desk.on_trial] if desk.on_trial else [each for each in desk.running.values() if each.num_lost_workers]
-        )
+        self._router.drop_worker(worker.id)
+        if self.publisher:
+            self.publisher.note_loss(worker.id)
+        desk, self._desks[worker.id] = self._desks[worker.id], Desk()
+        culprit = desk.culprit()
         for generation in desk.running.values():
             generation.num_lost_workers += 1
         for generation in [*desk.running.values(), *desk.to_resume.values()]:
-            generation.worker_id = None
-            if suspects == [generation]:
-                self._end(generation, WorkerError(f"Two workers were lost while they ran this request. {cause}"))
+            self._router.finish(generation.request.request_id)
+            if generation is culprit:
+                self._end(generation, WorkerError(f"This request lost its worker twice, so it is given up. {cause}"))
             else:
                 self._place(generation)
         if all(each.num_failed_starts >= _MAX_FAILED_STARTS for each in self._workers):
@@ -167,19 +192,31 @@ class Cluster:
                 self._end(generation, WorkerError(f"No worker could be restarted. {cause}"))
 
     def _place(self, generation: Generation, command: bytes | None = None) -> None:
-        request_id = generation.request.request_id
-        ready = [worker for worker in self._workers if worker.state == "ready"]
-        if not ready:
-            self._unplaced[request_id] = generation
+        request = generation.request
+        if not self.is_ready:
+            self._unplaced[request.request_id] = generation
             return
-        worker = min(ready, key=lambda each: len(self._desks[each.id].running))
-        generation.worker_id = worker.id
+        demand = Demand(len(request.prompt.token_ids))
+        if self._routes_by_cache:
+            can_hit = self._engine.enable_prefix_caching
+            names = block_names(request, request.prompt.token_ids, self._engine.block_size) if can_hit else []
+            demand = Demand(demand.num_tokens, names, request.prompt.media)
+        worker = self._workers[self._router.route(request.request_id, demand, self._alike(generation))]
+        assert worker.info
+        generation.worker_id, generation.instruction_set = worker.id, worker.info.instruction_set
         if generation.num_lost_workers:
-            self._desks[worker.id].to_resume[request_id] = generation
+            self._desks[worker.id].to_resume[request.request_id] = generation
             worker.ping()
         else:
-            self._desks[worker.id].running[request_id] = generation
-            worker.send(command or messages.encode(Add(generation.request)))
+            self._desks[worker.id].running[request.request_id] = generation
+            worker.send(command or messages.encode(Add(request)))
+
+    def _alike(self, generation: Generation) -> list[int] | None:
+        """The workers that would go on with the very bits that a lost one began with, if there are any."""
+        if not generation.num_lost_workers:
+            return None
+        infos = {each.id: each.info for each in self._workers if each.state == "ready" and each.info}
+        return [each for each, info in infos.items() if info.instruction_set == generation.instruction_set] or None
 
     def _abort(self, generation: Generation) -> None:
         worker_id, request_id = generation.worker_id, generation.request.request_id
@@ -192,9 +229,6 @@ class Cluster:
         generation.end(error)
         del self._generations[request_id]
         self._unplaced.pop(request_id, None)
+        self._router.finish(request_id)
         if generation.worker_id is not None:
-            desk = self._desks[generation.worker_id]
-            desk.running.pop(request_id, None)
-            desk.to_resume.pop(request_id, None)
-            if desk.on_trial is generation:
-                desk.on_trial = None
+            self._desks[generation.worker_id].remove(generation)

@@ -18,6 +18,7 @@ class Generation:
         self.request = request
         self.tensors = tensors  # kept to the end: a preemption or another worker may need them again
         self.worker_id: int | None = None
+        self.instruction_set: str | None = None  # of that worker
         self.num_lost_workers = 0
         self._on_abort = on_abort
         self._token_ids = list(request.output_token_ids)

@@ -1,6 +1,7 @@
 """The front end's end of a worker's socket."""
 
 import asyncio
+import resource
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,17 @@ import zmq
 from whimbrel.cluster import messages
 from whimbrel.cluster.messages import Reply
 
+_SPARE_SOCKETS = 500
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+def make_room_for_sockets(context: zmq.Context[Any], num_sockets: int) -> None:
+    """By default ZeroMQ allows 1,023 sockets, and a process about as many descriptors, of which a socket takes two."""
+    context.set(zmq.MAX_SOCKETS, max(int(context.get(zmq.MAX_SOCKETS)), num_sockets + _SPARE_SOCKETS))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * (num_sockets + _SPARE_SOCKETS)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 class Link:
@@ -18,9 +29,15 @@ class Link:
     def __init__(self, address: str, on_reply: Callable[[Reply], None]) -> None:
         self._on_reply = on_reply
         self._loop = asyncio.get_running_loop()
-        self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
         self._socket.reconnect_ivl = 10  # milliseconds; the worker may not have bound its socket yet
+        self._socket.ipv6 = address.startswith("tcp://[")
+        # ZeroMQ would reconnect in silence, but messages may have been lost by then.
+        self.broken = asyncio.Event()
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._loop.add_reader(self._monitor.fileno(), self._check_connection)
+        self._check_connection()  # which arms the descriptor
         self._socket.connect(address)
         self._descriptor = self._socket.fileno()
         self._loop.add_reader(self._descriptor, self.drain)
@@ -38,7 +55,14 @@ class Link:
     def close(self) -> None:
         if not self._socket.closed:
             self._loop.remove_reader(self._descriptor)
+            self._loop.remove_reader(self._monitor.fileno())
+            self._socket.disable_monitor()
+            self._monitor.close()
             self._socket.close()
+
+    def _check_connection(self) -> None:
+        if self._monitor.poll(0):
+            self.broken.set()
 
     def _has_reply(self) -> bool:
         return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]

@@ -82,7 +82,8 @@ def media_frames(digest: str, tensors: MediaTensors) -> list[Any]:
 
 
 def media_tensors(media: Media, buffers: list[memoryview]) -> MediaTensors:
-    import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
+    if any(dtype == "bfloat16" for _, dtype, _ in media.layouts):
+        import ml_dtypes  # noqa: F401  (teaches numpy the name)
 
     return {
         name: np.require(np.frombuffer(buffer, dtype).reshape(shape), requirements=["ALIGNED", "WRITEABLE"])

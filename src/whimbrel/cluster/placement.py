@@ -8,10 +8,15 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import psutil
+
+from whimbrel.cluster.messages import Start
+from whimbrel.core.machine import usable_threads
+from whimbrel.core.settings import EngineSettings
 
 WORKER_COMMAND = [sys.executable, "-P", "-m", "whimbrel.cluster.worker"]
 _MAX_SOCKET_FOLDER_BYTES = 60  # a Unix socket's whole path must fit in about 100
@@ -23,8 +28,8 @@ class Process(Protocol):
     @property
     def pid(self) -> int | None: ...
 
-    async def address(self) -> str:
-        """Where its socket is, once it has been given a machine."""
+    async def prepare(self, start: Start) -> tuple[str, Start]:
+        """Wait for its machine. Returns its socket's address, and `start` fitted to its share. Raises ProcessEnded."""
 
     async def cpu_seconds(self) -> float:
         """The processor time it has used. Raises ProcessEnded."""
@@ -43,8 +48,8 @@ class ProcessEnded(Exception):
 
 
 class LocalProcess:
-    def __init__(self, address: str, cores: Sequence[int] = ()) -> None:
-        self._address = address
+    def __init__(self, address: str, cores: Sequence[int] = (), settings: EngineSettings | None = None) -> None:
+        self._address, self._settings = address, settings
         package_root = str(Path(__file__).parents[2])
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
         if Path(package_root).name not in ("site-packages", "dist-packages"):  # found by a change to sys.path, perhaps
@@ -57,8 +62,8 @@ class LocalProcess:
         )
         self.pid = self._popen.pid
 
-    async def address(self) -> str:
-        return self._address
+    async def prepare(self, start: Start) -> tuple[str, Start]:
+        return self._address, Start(start.checkpoint, self._settings or start.settings, start.wants_events)
 
     async def cpu_seconds(self) -> float:
         if (code := self._popen.poll()) is not None:
@@ -80,17 +85,24 @@ class LocalProcess:
 class LocalPlacement:
     """Workers on this machine, reached through sockets in a folder that only this user can enter."""
 
-    def __init__(self, num_workers: int) -> None:
+    def __init__(self, num_workers: int, engine: EngineSettings) -> None:
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
         self._folder = tempfile.mkdtemp(prefix="whimbrel-", dir=None if is_short else "/tmp")
         self._num_spawned = 0
-        can_pin = num_workers > 1 and hasattr(os, "sched_getaffinity")
-        self._cores = deal_cores(_physical_cores(), num_workers) if can_pin else [[]] * num_workers
+        self._settings = engine
+        self._cores: list[list[int]] = [[]] * num_workers
+        if num_workers > 1:
+            threads = engine.threads or max(usable_threads() // num_workers, 1)  # they share a cgroup's quota too
+            memory = max(engine.gpu_memory_utilization / num_workers, 0.01)
+            self._settings = replace(engine, threads=threads, gpu_memory_utilization=memory)
+            if hasattr(os, "sched_getaffinity"):
+                dealt = deal_cores(_physical_cores(), num_workers)
+                self._cores = dealt if threads <= min(map(len, dealt)) else self._cores
 
     def spawn(self, worker_id: int) -> LocalProcess:
         self._num_spawned += 1
         os.makedirs(self._folder, mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been here
-        return LocalProcess(f"ipc://{self._folder}/{self._num_spawned}", self._cores[worker_id])
+        return LocalProcess(f"ipc://{self._folder}/{self._num_spawned}", self._cores[worker_id], self._settings)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Protocol, TypeAlias
 
@@ -20,6 +21,7 @@ State: TypeAlias = Literal["starting", "ready", "restarting"]
 
 CHECK_SECONDS = 0.25
 _PING_AFTER_SECONDS = 0.5
+_EXIT_SECONDS = 0.05  # from a closed socket to an exit status, which names the cause better
 _LEAST_WORK_SECONDS = 0.03  # of processor time: three clock ticks, which a blocked process does not reach
 _START_PATIENCE = 12  # times the hang timeout, since a loading worker may wait for a slow disk
 _FIRST_BACK_OFF_SECONDS = 0.5
@@ -106,9 +108,10 @@ class Supervisor:
         try:
             if not self._is_spawned:
                 self._process, self._is_spawned = self._placement.spawn(self.id), True
-            self._link = Link(await self._process.address(), lambda reply: self._receive(reply, listener))
+            address, start = await self._process.prepare(start)
+            self._link = Link(address, lambda reply: self._receive(reply, listener))
             self.send(messages.encode(start))
-            return await self._watch()
+            return await self._watch(self._link)
         except ProcessEnded as end:
             return f"Worker {self.id} {end}."
         except OSError as error:
@@ -118,12 +121,18 @@ class Supervisor:
                 self._link.close()
                 self._link = None
 
-    async def _watch(self) -> str:
+    async def _watch(self, link: Link) -> str:
         """A slow step is silent too, but it uses the processor; a stopped or deadlocked worker does not."""
         idle_seconds = cpu_mark = 0.0
         while self._refusal is None:
-            await asyncio.sleep(CHECK_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CHECK_SECONDS):
+                    await link.broken.wait()
+            if link.broken.is_set():
+                await asyncio.sleep(_EXIT_SECONDS)
             cpu_seconds = await self._process.cpu_seconds()
+            if link.broken.is_set():
+                return f"Worker {self.id} lost its connection."
             if self._silent_seconds == 0 or cpu_seconds - cpu_mark >= _LEAST_WORK_SECONDS:
                 idle_seconds, cpu_mark = 0.0, cpu_seconds
             self._silent_seconds += CHECK_SECONDS

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import zmq
 
@@ -18,7 +19,9 @@ from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.core.events import CacheEvent
 from whimbrel.core.request import NewTokens
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from whimbrel.engine.engine import Engine
 
 # Each report wakes the front end, which takes a core from the kernels, so what nobody waits for is sent in bulk.
 REPORT_INTERVAL_SECONDS = 0.2
@@ -27,7 +30,7 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on the enums c
 
 
 class StepLoop:
-    def __init__(self, socket: zmq.Socket, engine: Engine, wants_events: bool) -> None:
+    def __init__(self, socket: zmq.Socket, engine: "Engine", wants_events: bool) -> None:
         self._socket = socket
         self._engine = engine
         self._wants_events = wants_events
@@ -110,7 +113,7 @@ def _exit_with_parent(parent_pid: int, address: str) -> None:
     os._exit(1)
 
 
-def main(make_engine: Callable[[Checkpoint, EngineSettings], Engine] = Engine) -> None:
+def main(make_engine: Callable[[Checkpoint, EngineSettings], "Engine"]) -> None:
     parser = argparse.ArgumentParser(description="One Whimbrel worker. The front end starts it.")
     parser.add_argument("address")
     parser.add_argument("parent_pid", type=int)
@@ -118,12 +121,14 @@ def main(make_engine: Callable[[Checkpoint, EngineSettings], Engine] = Engine) -
     args = parser.parse_args()
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the front end to decide
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it comes, with SIGCONT, to a paused orphan, which must still tidy up
     if args.cores:
         os.sched_setaffinity(0, args.cores)  # before any thread starts, so that all inherit it
     threading.Thread(target=_exit_with_parent, args=(args.parent_pid, args.address), daemon=True).start()
 
     socket = zmq.Context().socket(zmq.DEALER)
     socket.sndhwm = socket.rcvhwm = 0  # admission bounds the traffic, and no message may be dropped
+    socket.ipv6 = args.address.startswith("tcp://[")
     socket.bind(args.address)
     start = messages.decode_command(socket.recv())
     assert isinstance(start, Start)
@@ -138,4 +143,6 @@ def main(make_engine: Callable[[Checkpoint, EngineSettings], Engine] = Engine) -
 
 
 if __name__ == "__main__":
-    main()
+    from whimbrel.engine.engine import Engine
+
+    main(Engine)

@@ -1,0 +1,47 @@
+"""The requests of one worker, and which of them is to blame if it dies."""
+
+from collections.abc import Iterator
+
+from whimbrel.cluster.generation import Generation
+
+# Trials one by one would keep a long queue waiting for too long. After this, the rest go together.
+_TRIALS_SECONDS = 5.0
+
+
+class Desk:
+    """A lost worker's requests are resumed one at a time, each as soon as the one before has made a token.
+
+    If one of them is what kills workers, its second try thus shows which, and the others lose nothing.
+    """
+
+    def __init__(self) -> None:
+        self.running: dict[str, Generation] = {}  # by request id: what the worker has been sent
+        self.to_resume: dict[str, Generation] = {}
+        self._on_trial: set[Generation] = set()  # resumed, and no token yet
+        self._trials_end: float | None = None
+
+    def due(self, now: float) -> Iterator[Generation]:
+        """Move the requests whose turn has come to `running`."""
+        if not self.to_resume:
+            self._trials_end = None
+            return
+        self._trials_end = self._trials_end or now + _TRIALS_SECONDS
+        may_hurry = now > self._trials_end
+        for request_id, generation in list(self.to_resume.items()):
+            if not self._on_trial or (may_hurry and generation.num_lost_workers == 1):
+                self.running[request_id] = self.to_resume.pop(request_id)
+                self._on_trial.add(generation)
+                yield generation
+
+    def acquit(self, generation: Generation) -> None:
+        self._on_trial.discard(generation)
+
+    def remove(self, generation: Generation) -> None:
+        self.running.pop(generation.request.request_id, None)
+        self.to_resume.pop(generation.request.request_id, None)
+        self._on_trial.discard(generation)
+
+    def culprit(self) -> Generation | None:
+        """Once the worker is lost: the request that alone can be blamed for this loss and an earlier one."""
+        suspects = self._on_trial or {each for each in self.running.values() if each.num_lost_workers}
+        return next(iter(suspects)) if len(suspects) == 1 else None

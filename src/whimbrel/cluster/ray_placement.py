@@ -1,0 +1,147 @@
+"""Workers on a Ray cluster. An actor holds the CPUs and minds one ordinary worker process; requests bypass Ray."""
+
+import asyncio
+import logging
+import re
+import socket
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from whimbrel.cluster.messages import Start
+from whimbrel.cluster.placement import LocalProcess, ProcessEnded
+from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.core.errors import StartupError
+from whimbrel.core.machine import usable_threads
+from whimbrel.core.settings import EngineSettings
+
+try:
+    import ray
+except ImportError:
+    raise StartupError("--ray-address needs Ray; install Whimbrel with its extra [ray].") from None
+
+_CONNECT_TIMEOUT_SECONDS = 5
+_PLACEMENT_TIMEOUT_SECONDS = 60
+_HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/(\w+)$")
+
+
+class Minder:
+    """The actor. Its worker ends with it, as every worker does with its parent."""
+
+    def __init__(self) -> None:
+        host = ray.util.get_node_ip_address()
+        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            self._address = f"tcp://{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
+        self._process = LocalProcess(self._address)
+
+    def describe(self) -> tuple[str, int, float, int]:
+        """The worker's address and pid, the CPUs that Ray counts on this node, and the threads that suit it."""
+        node_id = ray.get_runtime_context().get_node_id()
+        node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
+        return self._address, self._process.pid, node["Resources"]["CPU"], usable_threads()
+
+    def find_model(self, folder: str, with_weights: bool) -> str:
+        """The checkpoint's folder on this node. A model from the hub is downloaded, at the front end's revision."""
+        path = Path(folder)
+        if (path / "config.json").exists() and (not with_weights or any(path.glob("*.safetensors"))):
+            return folder
+        if snapshot := _HUB_SNAPSHOT.search(folder):
+            return open_checkpoint(snapshot[1].replace("--", "/"), snapshot[2], with_weights).folder
+        raise ProcessEnded(f"found no model in {folder} at {self._address}; copy it to every node")
+
+    async def cpu_seconds(self) -> float:
+        return await self._process.cpu_seconds()
+
+    def stop(self) -> None:
+        self._process.kill()  # a stopped process would not notice that its parent has gone
+        ray.actor.exit_actor()
+
+
+class RayProcess:
+    def __init__(self, num_cpus: int) -> None:
+        self.pid: int | None = None
+        self._num_cpus = num_cpus
+        self._actor: Any = ray.remote(Minder).options(num_cpus=num_cpus, scheduling_strategy="SPREAD").remote()
+        self._cpu_seconds = 0.0
+        self._question: Any = None
+
+    async def prepare(self, start: Start) -> tuple[str, Start]:
+        try:
+            async with asyncio.timeout(_PLACEMENT_TIMEOUT_SECONDS):
+                address, self.pid, node_cpus, node_threads = await self._actor.describe.remote()
+            folder = await self._actor.find_model.remote(start.checkpoint.folder, start.settings.load_format != "dummy")
+        except TimeoutError:
+            raise ProcessEnded(f"found no Ray node with {self._num_cpus} free CPUs; see `ray status`") from None
+        except ray.exceptions.RayError as error:
+            raise _ended(error) from None
+        share = min(self._num_cpus / node_cpus, 1.0)
+        settings = replace(
+            start.settings,
+            threads=start.settings.threads or max(min(self._num_cpus, int(node_threads * share)), 1),
+            gpu_memory_utilization=max(start.settings.gpu_memory_utilization * share, 0.01),
+        )
+        return address, Start(msgspec.structs.replace(start.checkpoint, folder=folder), settings, start.wants_events)
+
+    async def cpu_seconds(self) -> float:
+        """The latest answer, without waiting: a lost node leaves a call open long after its silence has told."""
+        if self._question and self._question.done():
+            try:
+                self._cpu_seconds, self._question = self._question.result(), None
+            except ray.exceptions.RayError as error:
+                raise _ended(error) from None
+        self._question = self._question or self._actor.cpu_seconds.remote().future()
+        return self._cpu_seconds
+
+    def kill(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is not None and ray.is_initialized():
+            if self.pid is not None:
+                ray.wait([actor.stop.remote()], timeout=1)
+            ray.kill(actor)
+
+
+class RayPlacement:
+    def __init__(self, address: str, num_workers: int, engine: EngineSettings) -> None:
+        self._owns_connection = not ray.is_initialized()
+        if self._owns_connection:
+            _connect(address)
+        node_cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        sizes = [engine.threads] if engine.threads else range(max(node_cpus), 0, -1)
+        self._num_cpus = next((size for size in sizes if sum(cpus // size for cpus in node_cpus) >= num_workers), 0)
+        if not self._num_cpus:
+            self.close()
+            raise StartupError(
+                f"The Ray cluster's nodes have {node_cpus} CPUs, too few for {num_workers} workers of "
+                f"{engine.threads or 1} each. Add nodes, or lower --num-workers or --threads."
+            )
+
+    def spawn(self, worker_id: int) -> RayProcess:
+        return RayProcess(self._num_cpus)
+
+    def close(self) -> None:
+        if self._owns_connection:
+            self._owns_connection = False
+            ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if address != "auto" and not (host and port.isdecimal() and int(port) < 65536 and "/" not in host):
+        raise StartupError(f"--ray-address must be HOST:PORT of the cluster's head, or auto, not {address!r}.")
+    try:
+        if address != "auto":  # Ray itself would keep trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_SECONDS).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise StartupError(
+            f"The Ray cluster at {address} cannot be joined ({error}). Run `ray start` on this machine first."
+        ) from None
+
+
+def _ended(error: Exception) -> ProcessEnded:
+    cause = getattr(error, "cause", None)
+    if isinstance(cause, ProcessEnded):
+        return cause
+    return ProcessEnded(f"was lost on its Ray node: {str(cause or error).strip().splitlines()[-1].rstrip('.')}")
