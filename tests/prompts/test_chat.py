@@ -241,6 +241,11 @@ def test_token_ids_must_be_whole_numbers(text_builder, ids):
         asyncio.run(text_builder.from_token_ids(ids))
 
 
+def test_a_huge_text_is_refused_without_tokenizing_all_of_it(text_builder):
+    with pytest.raises(RequestError, match=r"tokens in the first 1048576 of its \d+ characters.* is 8192 tokens"):
+        chat(text_builder, user("word " * 4_000_000))
+
+
 def test_a_folder_without_a_tokenizer_takes_token_ids(smollm2, tmp_path):
     shutil.copy(smollm2 / "config.json", tmp_path)
     builder = make_builder(tmp_path)

@@ -32,6 +32,8 @@ class PromptBuilder:
     def __init__(self, checkpoint: Checkpoint, settings: PromptSettings, *, trusted: bool = False) -> None:
         """`trusted` is for the offline door, whose caller may name any local file."""
         self._settings = settings
+        text_config = checkpoint.config.get("text_config") or checkpoint.config
+        self._context_tokens: int = text_config.get("max_position_embeddings") or 2**17
         self.modalities: tuple[Modality, ...] = checkpoint.family.modalities
         self._tokenizer = CheckpointTokenizer(checkpoint) if has_tokenizer(checkpoint) else None
         # A `tokenizers.Tokenizer`; None if the folder has none, and then prompts of token ids still work.
@@ -46,7 +48,7 @@ class PromptBuilder:
             placeholders = {kind: mark for kind, mark in processor.placeholders.items() if kind in self.modalities}
             self.modalities = tuple(kind for kind in self.modalities if kind in placeholders)
             self._text.reserve([*placeholders.values(), *processor.reserved])
-            self._loader = MediaLoader(processor, settings, trusted)
+            self._loader = MediaLoader(processor, settings, trusted, self._context_tokens)
             variables |= processor.template_kwargs
         sources = find_templates(Path(checkpoint.folder), settings.chat_template)
         self._templates = {
@@ -139,6 +141,7 @@ class PromptBuilder:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     def _from_plain_text(self, text: str, add_special_tokens: bool) -> PreparedPrompt:
+        self._encoder("prompt").check_length(text, self._context_tokens)
         around = [self._encoder("prompt").encode(text, is_start=True)]
         return splice.join(self._processor, self._wrapped(around, add_special_tokens), [], unguarded(text))
 
@@ -151,6 +154,7 @@ class PromptBuilder:
         loaded = await self._loader.load([parts[at] for at in order])
 
         def assemble() -> PreparedPrompt:
+            processor.text.check_length(text, self._context_tokens)
             items = splice.placed(processor, loaded)
             around = self._wrapped(splice.encode_around(processor, texts, items), add_special_tokens)
             return splice.join(processor, around, items, unguarded(text))

@@ -55,7 +55,11 @@ class PromptSettings(Settings):
         None, "most frames taken from a video (default: the model's)", whole_number(1, 4096)
     )
     max_media_bytes: int = option(128 * 2**20, "largest encoded image, recording or clip", byte_size)
-    max_image_pixels: int = option(2**26, "largest image or video frame, in pixels", whole_number(1))
+    max_image_pixels: int = option(
+        2**26,
+        "largest image or video frame, in pixels",
+        whole_number(1, 178_956_970),  # Pillow takes no more
+    )
     max_media_seconds: float = option(3600.0, "longest recording or clip", number(0.001, 1e6))
     media_timeout_seconds: float = option(30.0, "time that fetching one URL may take", number(0.001, 86400))
     # Room for the images of one full SmolVLM context, so that no turn of a conversation processes one again.

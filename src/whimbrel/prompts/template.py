@@ -127,7 +127,7 @@ class ChatTemplate:
         for other in ("Hello", [_text("Hello")]):
             user, message = {"role": "user", "content": other}, {"role": role, "content": content}
             call = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}
-            messages = {
+            conversations: dict[str, list[Any]] = {
                 "user": [message],
                 "assistant": [user, message, user],
                 "tool": [
@@ -135,9 +135,9 @@ class ChatTemplate:
                     {"role": "assistant", "content": other, "tool_calls": [call]},
                     message | {"tool_call_id": call["id"], "name": "look"},
                 ],
-            }.get(role, [message, user])
+            }
             try:
-                text = self._render(messages, None, {}, False)
+                text = self._render(conversations.get(role, [message, user]), None, {}, False)
             except Exception:  # failing is one of the answers that are sought
                 continue
             is_dumped = any(dump(content) in text for dump in (str, json.dumps)) and form != "string"

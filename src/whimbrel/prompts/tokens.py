@@ -14,6 +14,9 @@ from whimbrel.core.errors import RequestError, StartupError
 # Put inside a special token that a user typed, so that nothing matches it until the text is tokenized.
 # Digits pass unchanged through every template filter, and nobody can type what nobody can guess.
 _BREAK = str(10**23 + secrets.randbelow(9 * 10**23))
+_PIECE_CHARACTERS = 2**20
+# Prompts up to this many times the model's own context are built, so the engine's refusal can give an exact count.
+CONTEXT_MARGIN = 4
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -43,7 +46,8 @@ class TextEncoder:
     def reserve(self, markers: Iterable[str]) -> None:
         """Guard these like special tokens. Call it before any text is encoded."""
         self._reserved = {marker for marker in self._special | set(markers) if len(marker) > 1}
-        self._reserved_ids = {id_ for id_, token in self._added.items() if token.content in self._reserved}
+        self._reserved_ids = {t.content: id_ for id_, t in self._added.items() if t.content in self._reserved}
+        self._tokens = re.compile(_any_of(self._reserved_ids))
         self._whole = re.compile(_any_of(self._reserved))
         self._starts = {marker[:end] for marker in self._reserved for end in range(1, len(marker))}
         # What is left of a token without its brackets, as "|end|" of "<|end|>" and "s" of "</s>".
@@ -87,12 +91,27 @@ class TextEncoder:
         """The ids of a piece of a prompt, with no BOS added."""
         lead = "" if is_start else self._anchor
         plain = unguarded(text)
-        if plain == text or len(self._whole.findall(plain)) == len(self._whole.findall(text)):
+        if plain == text or self._tokens.findall(plain) == self._tokens.findall(text):
             # The batch call is the one that releases the GIL.
             ids = self._backend.encode_batch_fast([lead + plain], add_special_tokens=False)[0].ids
         else:
             ids = self._encode_guarded(lead + text)
         return ids[1:] if lead else ids
+
+    def check_length(self, text: str, context_tokens: int) -> None:
+        """Refuse a text that is far too long, counting piece by piece: tokenizing it whole takes 100 times its size."""
+        if len(text) <= _PIECE_CHARACTERS:
+            return
+        plain = unguarded(text)
+        num_tokens = 0
+        for start in range(0, len(plain), _PIECE_CHARACTERS):
+            if num_tokens > CONTEXT_MARGIN * context_tokens:
+                raise RequestError(
+                    f"The prompt has {num_tokens} tokens in the first {start} of its {len(plain)} characters, "
+                    f"but the model's context is {context_tokens} tokens. Shorten the prompt.",
+                    "prompt",
+                )
+            num_tokens += len(self.encode(plain[start : start + _PIECE_CHARACTERS]))
 
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
@@ -106,13 +125,15 @@ class TextEncoder:
 
     def _encode_guarded(self, text: str) -> list[int]:
         """Keep the reserved tokens that are whole, and read all between them as ordinary text."""
-        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
         ids: list[int] = []
         position = 0
-        for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if id_ in self._reserved_ids and self._added[id_].content in text[start:end]:
-                ids += [*self._encode_plain(text[position:start], position == 0), id_]
-                position = end
+        for match in self._tokens.finditer(text):
+            token = self._added[id_ := self._reserved_ids[match[0]]]
+            between = text[position : match.start()]
+            ids += [*self._encode_plain(between.rstrip() if token.lstrip else between, position == 0), id_]
+            position = match.end()
+            while token.rstrip and text[position : position + 1].isspace():
+                position += 1
         return ids + self._encode_plain(text[position:], position == 0)
 
     def _encode_plain(self, text: str, is_start: bool) -> list[int]:
@@ -124,18 +145,16 @@ class TextEncoder:
     def _plain(self) -> Tokenizer:
         """A copy that knows no reserved token. It is made on first need, as it doubles the tokenizer's memory."""
         plain = Tokenizer.from_str(self._backend.to_str())
-        plain.add_special_tokens([self._added[id_].content for id_ in self._reserved_ids])
+        plain.add_special_tokens(list(self._reserved_ids))
         plain.add_tokens([AddedToken(_BREAK, normalized=False)])
         plain.encode_special_tokens = True
         return plain
 
 
 def _any_of(strings: Iterable[str]) -> str:
-    """A pattern in the shape of a trie, so that thousands of tokens cost no more than a few."""
+    """A pattern for the longest match, shaped as a trie so that thousands of tokens cost no more than a few."""
     tails: dict[str, list[str]] = {}
     for string in strings:
-        if not string:
-            return ""
-        tails.setdefault(string[0], []).append(string[1:])
-    branches = [re.escape(head) + _any_of(rest) for head, rest in sorted(tails.items())]
+        tails.setdefault(string[:1], []).append(string[1:])
+    branches = [head and re.escape(head) + _any_of(tails[head]) for head in sorted(tails, reverse=True)]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import av
 
@@ -15,8 +15,8 @@ _ADVICE = {"audio": "WAV, MP3, FLAC, Ogg, M4A or WebM", "video": "MP4, MOV, WebM
 
 
 @contextmanager
-def open_stream(content: Any, kind: str, max_pixels: int) -> Iterator[Any]:
-    """The main stream of that kind, "audio" or "video"."""
+def open_stream(content: Any, kind: Literal["audio", "video"], max_pixels: int) -> Iterator[Any]:
+    """The main stream of that kind."""
     file = open_encoded(content)
     assert file
     # Opening decodes a few frames, so the decoders get the cap too, with room for the margins that they add.

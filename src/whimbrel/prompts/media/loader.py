@@ -16,14 +16,13 @@ from whimbrel.prompts.messages import MediaPart
 from whimbrel.prompts.processors.base import ProcessedItem, Processor
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.prompts.splice import LoadedItem
+from whimbrel.prompts.tokens import CONTEXT_MARGIN
 
 _ITEMS_AT_ONCE = 4  # of one request, so that it cannot fill the memory or the queue ahead of the others
-# Prompts up to this many times the model's own context are built, so the engine's refusal can give an exact count.
-_CONTEXT_MARGIN = 4
 
 
 class MediaLoader:
-    def __init__(self, processor: Processor, settings: PromptSettings, trusted: bool) -> None:
+    def __init__(self, processor: Processor, settings: PromptSettings, trusted: bool, context_tokens: int) -> None:
         self._processor = processor
         self._settings = settings
         self._trusted = trusted
@@ -31,8 +30,7 @@ class MediaLoader:
         self._naming = ThreadPoolExecutor(4, "whimbrel-source")
         self._decoding = ThreadPoolExecutor(min(8, max(2, os.cpu_count() or 1)), "whimbrel-media")
         self._cache = ItemCache(settings.processor_cache_memory, self._decoding)
-        config = processor.checkpoint.config
-        self._context_tokens = (config.get("text_config") or config).get("max_position_embeddings", 2**17)
+        self._context_tokens = context_tokens
 
     async def load(self, parts: Sequence[MediaPart]) -> list[LoadedItem]:
         loaded: dict[int, LoadedItem] = {}
@@ -42,7 +40,7 @@ class MediaLoader:
         async def work() -> None:
             nonlocal num_rows
             for at, part in queue:
-                if num_rows > _CONTEXT_MARGIN * self._context_tokens:
+                if num_rows > CONTEXT_MARGIN * self._context_tokens:
                     raise RequestError(
                         f"The first {len(loaded)} of the prompt's {len(parts)} media items have {num_rows} tokens, "
                         f"but the model's context is {self._context_tokens} tokens. Send fewer.",

@@ -49,7 +49,7 @@ def read_source(source: Any, modality: Modality, settings: PromptSettings, trust
         if file.size > settings.max_media_bytes and not (trusted and modality != "image"):
             raise too_large(settings.max_media_bytes)
         return file
-    elif isinstance(source, io.IOBase):
+    elif isinstance(source, io.BufferedIOBase | io.RawIOBase):
         if source.seekable():
             source.seek(0)
         source = source.read(settings.max_media_bytes + 1)
@@ -71,14 +71,14 @@ class LocalFile:
             self._state = _state(file)
         self.size = self._state[0]
 
-    def open(self) -> BinaryIO:
+    def open(self) -> io.BufferedReader:
         file = self._open()
         if _state(file) != self._state:
             file.close()
             raise RequestError("The file changed while it was read; send the request again.")
         return file
 
-    def _open(self) -> BinaryIO:
+    def _open(self) -> io.BufferedReader:
         try:
             if not self._path.is_file():  # opening a pipe or a device could block for ever
                 raise RequestError(f"There is no file {str(self._path)!r:.200}.")
@@ -109,7 +109,7 @@ def fingerprint(content: Any) -> bytes:
         return hashlib.sha256(content).digest()
     if isinstance(content, LocalFile):
         with content.open() as file:
-            return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").digest()
     if isinstance(content, Image.Image):
         from whimbrel.prompts.media.images import describe_image
 

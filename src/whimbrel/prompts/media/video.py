@@ -70,7 +70,8 @@ def open_clip(content: Any, max_pixels: int, max_seconds: float, default_fps: fl
 class _GivenClip(Clip):
     def __init__(self, content: Any, max_pixels: int, default_fps: float) -> None:
         has_metadata = isinstance(content, list | tuple) and len(content) == 2 and isinstance(content[1], Mapping)
-        frames, metadata = content if has_metadata else (content, {})
+        frames = content[0] if has_metadata else content
+        metadata: Mapping[str, Any] = content[1] if has_metadata else {}
         self._given = frames if isinstance(frames, list | tuple) else as_array(frames)
         self._max_pixels = max_pixels
         if len(self._given) == 0 or getattr(self._given, "ndim", 4) != 4:
