@@ -13,7 +13,7 @@ from whimbrel.models.config import Config
 from whimbrel.models.model import Model
 from whimbrel.models.parts import Parts
 from whimbrel.models.weights import DummyWeights, SafetensorsWeights, Weights
-from whimbrel.ops.interface import Ops, Precision
+from whimbrel.ops.interface import Ops, Origin, Precision
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,6 @@ def load_model(checkpoint: Checkpoint, settings: EngineSettings, ops: Ops) -> Lo
     parts = Parts(ops, weights, settings, settings.quantization)
     model = checkpoint.family.model_class()(parts, Config(checkpoint.config))
     weights.check_all_claimed()
-    ops.finish_loading(partial(content_digest, weights.files) if weights.files else None)
+    origin = Origin(checkpoint.folder, parts.precision, partial(content_digest, weights.files))
+    ops.finish_loading(origin if weights.files else None)
     return LoadedModel(model, parts.cache_groups, parts.precision)

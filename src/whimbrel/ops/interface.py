@@ -34,6 +34,15 @@ class Matrix:
     read: Callable[[int, int], np.ndarray]  # rows [start, end), in any float type
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a model's weights come from, for a backend that keeps them on disk between starts."""
+
+    label: str
+    precision: Precision
+    content_digest: Callable[[], str]
+
+
 class Draw(NamedTuple):
     """How to choose one token from one row of logits."""
 
@@ -76,8 +85,8 @@ class Ops(Protocol):
     def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
         """`precision` is a float type: a lookup reads too little to gain from quantizing."""
 
-    def finish_loading(self, content_name: Callable[[], str] | None) -> None:
-        """Make every handle usable. Weights with a content name may be kept on disk for the next start."""
+    def finish_loading(self, origin: Origin | None) -> None:
+        """Make every handle usable."""
 
     def free_memory_bytes(self) -> int:
         """What is left for KV pages once the weights are in."""

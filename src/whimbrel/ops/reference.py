@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from whimbrel.core.errors import StartupError
 from whimbrel.core.machine import free_memory_bytes
-from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Precision, Scores
+from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Origin, Precision, Scores
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -48,7 +48,7 @@ class ReferenceOps:
             raise StartupError("--device reference does not quantize; leave out --quantization.")
         return torch.from_numpy(matrix.read(0, matrix.num_outputs).astype(np.float32))
 
-    def finish_loading(self, content_name: Callable[[], str] | None) -> None:
+    def finish_loading(self, origin: Origin | None) -> None:
         """Nothing is left to do: each matrix was read when it was named."""
 
     def free_memory_bytes(self) -> int:

@@ -1,0 +1,42 @@
+// Dense layers.
+#include "products.h"
+
+namespace whimbrel {
+
+Matrix linear(Team& team, const Matrix& x, const Weight* weight, const Matrix& bias, Activation activation,
+              const Matrix& norm_weight, const Matrix& norm_bias, float eps, const Matrix& residual) {
+  const Norm norm{norm_weight, norm_bias, eps};
+  norm.check(x.width);
+  require(weight->data, "a weight is used before loading has finished");
+  require(x.holds_floats(x.rows, weight->num_inputs), "a linear layer's input has the wrong width");
+  require(!bias || (bias.holds_floats(1, weight->num_outputs) && !weight->is_gated), "a linear layer's bias does not fit");
+  require(!residual || residual.holds_floats(x.rows, weight->num_outputs), "a residual does not fit its layer's output");
+  const Matrix out = Matrix::empty(x.rows, weight->num_outputs);
+  const Product product{weight, 0, x.rows};
+  run_products(team, {{&product, 1}, x, nullptr, norm, bias, activation, residual, out});
+  return out;
+}
+
+// In place: the largest logits of a quantized head are computed again, from its unrounded rows.
+Matrix rescore(Team& team, const Matrix& logits, const Matrix& x, const Table* exact, int64_t count) {
+  require(exact->data && logits.owner && logits.holds_floats(x.rows, exact->rows) && x.holds_floats(x.rows, exact->width),
+          "the logits do not fit the head");
+  const Matrix buffers = scratch(team.size(), x.width);
+  team.for_each(x.rows, [&](int64_t row, int thread) {
+    std::vector<Candidate> best;
+    find_largest(logits[row], logits.width, count, best);
+    const int64_t row_bytes = exact->num_bytes() / exact->rows;
+    for (const Candidate& candidate : best) {
+      for (int64_t i = 0; i < row_bytes; i += 64) prefetch(exact->data + candidate.id * row_bytes + i);
+    }
+    for (const Candidate& candidate : best) {
+      exact->read(candidate.id, buffers[thread]);
+      Vec sum = splat(0);
+      for (int64_t i = 0; i < x.width; i += kLanes) sum = fma(load(x[row] + i, x.width - i), load(buffers[thread] + i, x.width - i), sum);
+      logits[row][candidate.id] = lane_sum(sum);
+    }
+  });
+  return logits;
+}
+
+}  // namespace whimbrel

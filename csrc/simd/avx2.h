@@ -1,0 +1,67 @@
+// AVX2 with FMA and F16C.
+#pragma once
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace whimbrel::reg {
+
+using Float = __m256;
+using Int = __m256i;
+constexpr int kLanes = 8;
+constexpr int kAccumulators = 12;  // of 16 registers; the others hold the operands
+constexpr int kSpareRows = 6;      // one tile: a second would widen every weight again
+
+inline Float splat(float x) { return _mm256_set1_ps(x); }
+inline Int splat(int32_t x) { return _mm256_set1_epi32(x); }
+inline Float load(const float* p) { return _mm256_loadu_ps(p); }
+inline Int load_words(const void* p) { return _mm256_loadu_si256(static_cast<const Int*>(p)); }
+inline Float load_f16(const void* p) { return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(p))); }
+inline void store(float* p, Float x) { _mm256_storeu_ps(p, x); }
+inline void store_i8(int8_t* p, Int x) {
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(halves, halves));
+}
+inline Float add(Float a, Float b) { return _mm256_add_ps(a, b); }
+inline Float sub(Float a, Float b) { return _mm256_sub_ps(a, b); }
+inline Float mul(Float a, Float b) { return _mm256_mul_ps(a, b); }
+inline Float div(Float a, Float b) { return _mm256_div_ps(a, b); }
+inline Float fma(Float a, Float b, Float c) { return _mm256_fmadd_ps(a, b, c); }
+inline Float max(Float a, Float b) { return _mm256_max_ps(a, b); }
+inline Float min(Float a, Float b) { return _mm256_min_ps(a, b); }
+inline Float abs(Float a) { return _mm256_andnot_ps(splat(-0.f), a); }
+inline uint32_t greater(Float a, Float b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)); }
+inline Float if_less(Float a, Float b, Float yes, Float no) {
+  return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
+}
+inline Int to_int(Float x) { return _mm256_cvtps_epi32(x); }
+inline Float to_float(Int x) { return _mm256_cvtepi32_ps(x); }
+inline Float as_float(Int x) { return _mm256_castsi256_ps(x); }
+inline Int as_int(Float x) { return _mm256_castps_si256(x); }
+inline Int bit_and(Int a, Int b) { return _mm256_and_si256(a, b); }
+template <int kBits> Int shift_left(Int x) { return _mm256_slli_epi32(x, kBits); }
+template <int kDistance> Float swap_lanes(Float x) {
+  if constexpr (kDistance <= 2) return _mm256_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);
+  else return _mm256_permute2f128_ps(x, x, 1);
+}
+
+// The byte product saturates on full-range weights, so they are widened: even bytes first, then odd ones.
+// The levels of int4 take 7 bits, which it can multiply as they are.
+constexpr int kBytePhases = 2, kByteZero = 128, kNibbleZero = 64;
+inline Int byte_weights(Int raw, int phase) { return phase ? _mm256_srli_epi16(raw, 8) : bit_and(raw, splat(0x00FF00FF)); }
+inline Int dot_bytes(Int sum, Int weights, Int inputs) {
+  sum = _mm256_add_epi32(sum, _mm256_madd_epi16(weights, inputs));
+#ifdef __GNUC__
+  asm("" : "+x"(sum));  // or the compiler regroups the sums, and runs out of registers
+#endif
+  return sum;
+}
+inline Int nibble_weights(Int raw, int phase, const int8_t* levels) {
+  const Int table = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(levels)));
+  return _mm256_shuffle_epi8(table, bit_and(phase ? _mm256_srli_epi32(raw, 4) : raw, splat(0x0F0F0F0F)));
+}
+inline Int dot_nibbles(Int sum, Int weights, Int inputs) {
+  return dot_bytes(sum, _mm256_maddubs_epi16(weights, inputs), splat(0x00010001));
+}
+
+}  // namespace whimbrel::reg

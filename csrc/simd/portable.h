@@ -1,0 +1,66 @@
+// Plain C++, one lane a register. It also says what each operation means.
+#pragma once
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+namespace whimbrel::reg {
+
+using Float = float;
+using Int = uint32_t;
+constexpr int kLanes = 1;
+constexpr int kAccumulators = 32;
+constexpr int kSpareRows = 2;  // arithmetic is the limit even for one row
+
+inline Float splat(float x) { return x; }
+inline Int splat(int32_t x) { return Int(x); }
+inline Float load(const float* p) { return *p; }
+inline Int load_words(const void* p) {
+  Int word;
+  std::memcpy(&word, p, 4);
+  return word;
+}
+inline Float load_f16(const void* p) {
+  uint16_t half;
+  std::memcpy(&half, p, 2);
+  const Int sign = Int(half & 0x8000) << 16, rest = Int(half & 0x7FFF) << 13;
+  if (rest >= 0x0F800000) return std::bit_cast<float>(sign | rest | 0x7F800000);  // infinity or NaN
+  return std::bit_cast<float>(sign | rest) * 0x1p112f;
+}
+inline void store(float* p, Float x) { *p = x; }
+inline void store_i8(int8_t* p, Int x) { *p = int8_t(x); }
+inline Float add(Float a, Float b) { return a + b; }
+inline Float sub(Float a, Float b) { return a - b; }
+inline Float mul(Float a, Float b) { return a * b; }
+inline Float div(Float a, Float b) { return a / b; }
+inline Float fma(Float a, Float b, Float c) { return a * b + c; }
+inline Float max(Float a, Float b) { return a > b ? a : b; }  // b, if a is NaN
+inline Float min(Float a, Float b) { return a < b ? a : b; }
+inline Float abs(Float a) { return std::fabs(a); }
+inline uint32_t greater(Float a, Float b) { return a > b; }  // one bit a lane
+inline Float if_less(Float a, Float b, Float yes, Float no) { return a < b ? yes : no; }
+inline Int to_int(Float x) { return std::bit_cast<Int>(x + 0x1.8p23f) - 0x4B400000; }  // nearest, for |x| < 2^22
+inline Float to_float(Int x) { return float(int32_t(x)); }
+inline Float as_float(Int x) { return std::bit_cast<float>(x); }
+inline Int as_int(Float x) { return std::bit_cast<Int>(x); }
+inline Int bit_and(Int a, Int b) { return a & b; }
+template <int kBits> Int shift_left(Int x) { return x << kBits; }
+template <int kDistance> Float swap_lanes(Float x);  // lane i with lane i ^ kDistance
+
+// A lane holds four weights of int8 (plus 128) or eight of int4, and meets one word of inputs in each phase.
+// The products see each weight plus its "zero", which the sums start by taking off.
+constexpr int kBytePhases = 1, kByteZero = 128, kNibbleZero = 64;
+inline Int byte_weights(Int raw, int) { return raw; }
+inline Int dot_bytes(Int sum, Int weights, Int inputs) {
+  for (int bit = 0; bit < 32; bit += 8) sum += Int(int16_t(uint8_t(weights >> bit) * int8_t(inputs >> bit)));
+  return sum;
+}
+inline Int nibble_weights(Int raw, int phase, const int8_t* levels) {
+  Int weights = 0;
+  for (int bit = 0; bit < 32; bit += 8) weights |= Int(uint8_t(levels[raw >> (bit + 4 * phase) & 15])) << bit;
+  return weights;
+}
+inline Int dot_nibbles(Int sum, Int weights, Int inputs) { return dot_bytes(sum, weights, inputs); }
+
+}  // namespace whimbrel::reg

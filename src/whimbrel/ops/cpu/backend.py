@@ -1,0 +1,218 @@
+"""`Ops` on the native core. An op that is not part of a recording is a program of one step."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from whimbrel.core.machine import free_memory_bytes, usable_threads
+from whimbrel.ops.cpu.memory import fresh_memory
+from whimbrel.ops.cpu.native import chosen_instruction_set, load_core
+from whimbrel.ops.cpu.pack_file import attach_entries
+from whimbrel.ops.cpu.packing import FLOAT_TYPES, Entry, Packer
+from whimbrel.ops.cpu.recording import Op, Recording, Rows
+from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Origin, Precision, Scores
+
+# A quantized head has this many of its largest logits computed again from 16-bit rows.
+_RESCORED_LOGITS = 64
+_NO_NORM = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
+
+
+class CpuOps:
+    device = "cpu"
+
+    def __init__(
+        self,
+        num_threads: int | None = None,
+        eager: bool = False,
+        exact: bool = False,
+        instruction_set: str | None = None,
+    ) -> None:
+        """`exact` keeps keys and values in float32."""
+        self.instruction_set = instruction_set or chosen_instruction_set()
+        self.core = load_core(self.instruction_set)
+        self.num_threads = num_threads or usable_threads()
+        self.num_spare_rows = self.core.num_spare_rows
+        self.team = self.core.Team(self.num_threads)
+        self.eager = eager
+        self.kv_precision = self.core.Precision["float32" if exact else "bfloat16"]
+        self.packer = Packer(self.core, self.team)
+        self.entries: dict[str, Entry] = {}
+        self.mapped_bytes = 0
+        self.noted: list[Op] | None = None  # while a function is being recorded
+
+    # Loading
+
+    def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
+        return self._enter(self.packer.weight(matrix, precision, gate)), None
+
+    def load_head(self, matrix: Matrix, precision: Precision) -> Handle:
+        exact = None if precision in FLOAT_TYPES else self.load_embedding(matrix, "bfloat16")
+        return self._enter(self.packer.weight(matrix, precision)), exact
+
+    def load_experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Precision
+    ) -> Handle:
+        return (
+            [self._enter(self.packer.weight(up, precision, gate)) for gate, up in zip(gates, ups, strict=True)],
+            [self._enter(self.packer.weight(down, precision)) for down in downs],
+        )
+
+    def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
+        return self._enter(self.packer.table(matrix, precision))
+
+    def finish_loading(self, origin: Origin | None) -> None:
+        self.mapped_bytes += attach_entries(list(self.entries.values()), origin)
+        self.entries = {}
+
+    def free_memory_bytes(self) -> int:
+        # The system counts a mapped file as free. If the weights cannot all stay in memory, KV still needs some.
+        free = free_memory_bytes()
+        return max(free - self.mapped_bytes, free // 8)
+
+    def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
+        return self.core.Pages(self.kv_precision, 1, 16, num_heads, head_dim).num_bytes // 16
+
+    def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
+        pages = self.core.Pages(self.kv_precision, num_blocks, block_size, num_heads, head_dim)
+        pages.attach(fresh_memory(pages.num_bytes))
+        return pages
+
+    def _enter(self, entry: Entry) -> Handle:
+        return self.entries.setdefault(entry.name, entry).handle
+
+    # Running
+
+    def upload(self, array: np.ndarray) -> Rows:
+        return Rows(self, np.ascontiguousarray(array))
+
+    def download(self, x: Rows) -> np.ndarray:
+        if x.array is None:
+            raise TypeError("A tensor has no values while it is being recorded.")
+        return x.array
+
+    def record(self, function: Callable[..., Rows]) -> Callable[..., Rows]:
+        recording: Recording | None = None
+
+        def call(*inputs: Rows | np.ndarray) -> Rows:
+            nonlocal recording
+            if self.eager or self.noted is not None:
+                return function(*(x if isinstance(x, Rows) else self.upload(x) for x in inputs))
+            recording = recording or self._record(function, len(inputs))
+            arrays = [self.download(x) if isinstance(x, Rows) else x for x in inputs]
+            return Rows(self, recording.replay(self.team, arrays))
+
+        return call
+
+    def _record(self, function: Callable[..., Rows], num_inputs: int) -> Recording:
+        inputs = [Rows(self) for _ in range(num_inputs)]
+        self.noted = []
+        try:
+            result = function(*inputs)
+            return Recording(self.core, inputs, self.noted, result)
+        finally:
+            self.noted = None
+
+    def _op(self, name: str, **args: Any) -> Rows:
+        op = Op(name, Rows(self), args)
+        if self.noted is None:
+            return Rows(self, Recording(self.core, [], [op], op.out).replay(self.team, []))
+        self.noted.append(op)
+        return op.out
+
+    # Products
+
+    def linear(self, x: Rows, weight: Handle, bias: Rows | None = None, activation: Activation | None = None) -> Rows:
+        packed, exact = weight
+        kind = self.core.Activation[activation or "none"]
+        y = self._op("linear", x=x, weight=packed, bias=bias, activation=kind, **_NO_NORM, residual=None)
+        return y if exact is None else self._op("rescore", logits=y, x=x, exact=exact, count=_RESCORED_LOGITS)
+
+    def route(self, logits: Rows, top_k: int, renormalize: bool) -> tuple[Rows, Rows]:
+        ids = self._op("top_ids", logits=logits, count=top_k)
+        return ids, self._op("softmax_shares", logits=logits, ids=ids, renormalize=renormalize)
+
+    def experts(self, x: Rows, ids: Rows, shares: Rows, weights: Handle, activation: Activation) -> Rows:
+        kind = self.core.Activation[activation]
+        return self._op("experts", x=x, ids=ids, shares=shares, ups=weights[0], downs=weights[1], activation=kind)
+
+    # Rows and columns
+
+    def embed(self, ids: Rows, table: Handle) -> Rows:
+        return self._op("embed", ids=ids, table=table)
+
+    def take_rows(self, x: Rows, indices: Rows) -> Rows:
+        return self._op("take_rows", x=x, indices=indices)
+
+    def put_rows(self, x: Rows, indices: Rows, rows: Rows) -> Rows:
+        return self._op("put_rows", x=x, indices=indices, rows=rows)
+
+    def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
+        return [
+            self._op("columns", x=x, start=end - width, width=width)
+            for end, width in zip(accumulate(widths), widths, strict=True)
+        ]
+
+    def join(self, parts: Sequence[Rows]) -> Rows:
+        return reduce(lambda left, right: self._op("join", left=left, right=right), parts)
+
+    def reshape(self, x: Rows, width: int) -> Rows:
+        return self._op("reshape", x=x, width=width)
+
+    # Element by element
+
+    def combine(self, op: str, left: Rows, right: Rows | float) -> Rows:
+        return self._op(
+            op, left=left, right=right if isinstance(right, Rows) else self.upload(np.full((1, 1), right, np.float32))
+        )
+
+    def activate(self, x: Rows, activation: Activation) -> Rows:
+        return self._op("activate", x=x, activation=self.core.Activation[activation])
+
+    def clamp(self, x: Rows, lowest: float, highest: float) -> Rows:
+        return self._op("clamp", x=x, lowest=lowest, highest=highest)
+
+    def rms_norm(self, x: Rows, weight: Rows, eps: float) -> Rows:
+        return self._op("norm", x=x, norm_weight=weight, norm_bias=None, eps=eps)
+
+    def layer_norm(self, x: Rows, weight: Rows, bias: Rows, eps: float) -> Rows:
+        return self._op("norm", x=x, norm_weight=weight, norm_bias=bias, eps=eps)
+
+    # Attention
+
+    def rotation(self, positions: Rows, frequencies: Rows, scale: float = 1.0) -> Rows:
+        return self._op("rotation", positions=positions, frequencies=frequencies, scale=scale)
+
+    def rotate(self, x: Rows, rotation: Rows, pair_distance: int) -> Rows:
+        return self._op("rotate", x=x, rotation=rotation, pair_distance=pair_distance, **_NO_NORM)
+
+    def write_kv(self, pages: Handle, keys: Rows, values: Rows, slots: Rows) -> None:
+        self._op("write_kv", pages=pages, keys=keys, values=values, slots=slots)
+
+    def paged_attention(self, queries: Rows, pages: Handle, table: Rows, views: Rows, scale: float) -> Rows:
+        return self._op("paged_attention", queries=queries, pages=pages, table=table, views=views, scale=scale)
+
+    def attention(self, queries: Rows, keys: Rows, values: Rows, ranges: Rows, head_dim: int, scale: float) -> Rows:
+        return self._op(
+            "attention",
+            queries=queries,
+            keys=keys,
+            values=values,
+            ranges=ranges,
+            head_dim=head_dim,
+            scale=scale,
+            precision=self.kv_precision,
+        )
+
+    # Choosing tokens
+
+    def sample(self, logits: Rows, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        return self.team.sample(logits.array, rows, draws)
+
+    def score(self, logits: Rows, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
+        ids = np.zeros((len(rows), 1 + num_top), np.int32)
+        ids[:, 0] = token_ids
+        logprobs = self.team.score(logits.array, rows, ids, LOGPROB_FLOOR)
+        return Scores(logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])

@@ -1,0 +1,34 @@
+"""Large mappings, whose pages cost nothing until they are touched."""
+
+import mmap
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from whimbrel.core.errors import StartupError
+
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def fresh_memory(num_bytes: int) -> np.ndarray:
+    try:
+        if sys.platform == "win32":
+            return _with_huge_pages(mmap.mmap(-1, num_bytes))
+        return _with_huge_pages(mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE))
+    except (OSError, OverflowError) as error:
+        raise StartupError(
+            f"{num_bytes / 2**30:.1f} GiB cannot be reserved ({error}); lower --kv-cache-memory."
+        ) from None
+
+
+def mapped_file(path: Path) -> np.ndarray:
+    with path.open("rb") as stream:
+        return _with_huge_pages(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _with_huge_pages(mapping: mmap.mmap) -> np.ndarray:
+    with suppress(AttributeError, OSError):  # advice that only some kernels take
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)

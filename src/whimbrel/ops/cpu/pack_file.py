@@ -1,0 +1,153 @@
+"""Keep packed weights in one mapped file, so that a second start skips packing and workers share one copy.
+
+A file is a header of 4,096 bytes (JSON, padded with spaces) and then the entries, each at a multiple of 64 bytes.
+Its name is a hash of the checkpoint's content, the layout version and every entry's name, so a file that is stale
+is never opened. The header has a digest of the rest, which each start checks.
+"""
+
+import json
+import logging
+import mmap
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from filelock import FileLock, Timeout
+
+from whimbrel.core.errors import StartupError
+from whimbrel.core.machine import free_memory_bytes
+from whimbrel.core.store import cache_folder, file_digest
+from whimbrel.ops.cpu.memory import fresh_memory, mapped_file
+from whimbrel.ops.cpu.packing import LAYOUT_VERSION, Entry, as_bytes
+from whimbrel.ops.interface import Origin
+
+logger = logging.getLogger(__name__)
+
+_HEADER_BYTES = 4096
+_WRITE_BYTES = 2**21  # whole huge pages, which lets the file's cache be made of them
+
+
+def pack_folder() -> Path:
+    return cache_folder() / "packs"
+
+
+def read_header(path: Path) -> dict[str, object]:
+    """Empty if the file is missing or is no pack."""
+    with suppress(OSError, ValueError), path.open("rb") as stream:
+        if isinstance(header := json.loads(stream.read(_HEADER_BYTES)), dict):
+            return header
+    return {}
+
+
+def remove_packs() -> int:
+    """Returns the bytes freed. A server that has a pack mapped keeps running, and one being written is left."""
+    num_bytes = 0
+    for path in [*pack_folder().glob("*.pack"), *pack_folder().glob("*.partial")]:
+        with suppress(Timeout, FileNotFoundError), FileLock(path.with_suffix(".lock"), timeout=0):
+            num_bytes += path.stat().st_size
+            path.unlink()
+    return num_bytes
+
+
+def attach_entries(entries: Sequence[Entry], origin: Origin | None) -> int:
+    """Give every entry's handle its bytes. Returns how many of them lie in a mapped file."""
+    offsets = list(accumulate((_aligned(entry.handle.num_bytes) for entry in entries), initial=0))
+    num_bytes = offsets.pop()
+    fits = num_bytes <= free_memory_bytes()
+    mapped = _mapped_pack(entries, origin, num_bytes) if origin else None
+    if mapped is not None:
+        memory = mapped
+        if not fits:
+            logger.warning(
+                f"The weights ({num_bytes / 2**30:.1f} GiB) exceed the free memory, so steps will wait for the disk."
+            )
+    elif fits:
+        memory, end = fresh_memory(num_bytes), 0
+        for piece in _pieces(entries):
+            memory[end : end + len(piece)] = piece
+            end += len(piece)
+    else:
+        raise StartupError(
+            f"The model is too large for memory: its weights take {num_bytes / 2**30:.1f} GiB, and "
+            f"{free_memory_bytes() / 2**30:.1f} GiB is free. Use --quantization"
+            + (", or set WHIMBREL_CACHE_DIR to a disk with room for them." if origin else ".")
+        )
+    for entry, offset in zip(entries, offsets, strict=True):
+        own = memory[offset : offset + entry.handle.num_bytes]
+        entry.handle.attach(own)
+        if fits and entry.is_streamed:
+            own[:: mmap.PAGESIZE].max()  # so that the first request meets no page faults
+    return 0 if mapped is None else num_bytes
+
+
+def _mapped_pack(entries: Sequence[Entry], origin: Origin, num_bytes: int) -> np.ndarray | None:
+    path = _pack_path(entries, origin)
+    try:
+        _ensure(path, entries, origin, num_bytes)
+        return mapped_file(path)[_HEADER_BYTES:]
+    except OSError as error:
+        logger.warning(f"Packed weights cannot be kept in {path.parent} ({error}), so each start packs them again.")
+        return None
+
+
+def _aligned(num_bytes: int) -> int:
+    return -(-num_bytes // 64) * 64
+
+
+def _pieces(entries: Sequence[Entry]) -> Iterator[np.ndarray]:
+    for entry in entries:
+        yield from map(as_bytes, entry.pieces())
+        yield np.zeros(_aligned(entry.handle.num_bytes) - entry.handle.num_bytes, np.uint8)
+
+
+def _pack_path(entries: Sequence[Entry], origin: Origin) -> Path:
+    facts = "\n".join([origin.content_digest(), str(LAYOUT_VERSION), *(entry.name for entry in entries)])
+    return pack_folder() / f"{xxhash.xxh3_128_hexdigest(facts.encode())}.pack"
+
+
+def _is_whole(path: Path, num_bytes: int) -> bool:
+    header = read_header(path)
+    if header.get("name") != path.stem or path.stat().st_size != _HEADER_BYTES + num_bytes:
+        return False
+    return header.get("digest") == file_digest(path, _HEADER_BYTES)
+
+
+def _ensure(path: Path, entries: Sequence[Entry], origin: Origin, num_bytes: int) -> None:
+    if _is_whole(path, num_bytes):
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # of workers that start together, one packs and the others wait
+        if _is_whole(path, num_bytes):
+            return
+        if path.exists():
+            logger.warning(f"The packed weights in {path} are damaged, and are made again.")
+            path.unlink()
+        draft = path.with_suffix(".partial")
+        draft.unlink(missing_ok=True)
+        if shutil.disk_usage(path.parent).free < num_bytes + 2**28:
+            raise OSError(f"its disk has no room for {num_bytes / 2**30:.1f} GiB")
+        try:
+            _write(draft, entries, {"name": path.stem, "model": origin.label[-500:], "precision": origin.precision})
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _write(path: Path, entries: Sequence[Entry], header: dict[str, object]) -> None:
+    digest, pending = xxhash.xxh3_128(), bytearray(_HEADER_BYTES)
+    with path.open("wb") as stream:
+        for piece in _pieces(entries):
+            digest.update(piece.data)
+            pending += piece.data
+            whole = len(pending) // _WRITE_BYTES * _WRITE_BYTES
+            stream.write(memoryview(pending)[:whole])
+            del pending[:whole]
+        stream.write(pending)
+        stream.seek(0)
+        stream.write(
+            json.dumps(header | {"layout": LAYOUT_VERSION, "digest": digest.hexdigest()}).encode().ljust(_HEADER_BYTES)
+        )
