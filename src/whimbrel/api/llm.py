@@ -1,6 +1,7 @@
 """The offline door: a model as a Python object."""
 
 import asyncio
+import copy
 import logging
 import os
 import threading
@@ -19,7 +20,7 @@ from whimbrel.api.service import Service, find_checkpoint
 from whimbrel.api.settings import UNNEEDED_OPTIONS
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.cluster.settings import ClusterSettings
-from whimbrel.core.errors import RequestError, StartupError, WorkerError
+from whimbrel.core.errors import RequestError, StartupError, WhimbrelError, WorkerError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, Settings
 from whimbrel.prompts.settings import PromptSettings
@@ -163,6 +164,9 @@ class _Runtime:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
+            if isinstance(error := future.exception(), WhimbrelError):
+                # The original is part of reference cycles, which would keep the caller's LLM alive past its `del`.
+                raise copy.copy(error)
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, this aborts the requests and leaves the LLM usable
