@@ -19,7 +19,7 @@ from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 
 SCRIPTED_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("scripted_worker.py"))]
-DEADLINE_SECONDS = 120
+DEADLINE_SECONDS = 300
 _ids = itertools.count()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import zmq
 
 from whimbrel.cluster import messages
-from whimbrel.cluster.messages import Reply
+from whimbrel.cluster.messages import Endpoint, Reply
 
 _SPARE_SOCKETS = 500
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -26,19 +26,22 @@ def make_room_for_sockets(context: zmq.Context[Any], num_sockets: int) -> None:
 class Link:
     """Sends never block, and replies reach a callback in order, with no task or future a message."""
 
-    def __init__(self, address: str, on_reply: Callable[[Reply], None]) -> None:
+    def __init__(self, endpoint: Endpoint, on_reply: Callable[[Reply], None]) -> None:
         self._on_reply = on_reply
         self._loop = asyncio.get_running_loop()
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket: Any = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
         self._socket.reconnect_ivl = 10  # milliseconds; the worker may not have bound its socket yet
-        self._socket.ipv6 = address.startswith("tcp://[")
+        self._socket.ipv6 = endpoint.address.startswith("tcp://[")
+        if endpoint.public_key:
+            self._socket.curve_serverkey = endpoint.public_key
+            self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
         # ZeroMQ would reconnect in silence, but messages may have been lost by then.
         self.broken = asyncio.Event()
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._loop.add_reader(self._monitor.fileno(), self._check_connection)
         self._check_connection()  # which arms the descriptor
-        self._socket.connect(address)
+        self._socket.connect(endpoint.address)
         self._descriptor = self._socket.fileno()
         self._loop.add_reader(self._descriptor, self.drain)
 
@@ -65,4 +68,4 @@ class Link:
             self.broken.set()
 
     def _has_reply(self) -> bool:
-        return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+        return bool(self._socket.get(_EVENTS) & _POLLIN)

@@ -11,6 +11,15 @@ from whimbrel.core.events import CacheEvent, EngineLoad
 from whimbrel.core.request import EngineInfo, MediaTensors, NewTokens, Request
 from whimbrel.core.settings import EngineSettings
 
+SECRET_KEY_VARIABLE = "_WHIMBREL_WORKER_KEY"
+
+
+class Endpoint(Struct, frozen=True):
+    """A worker's socket. Over TCP it is encrypted, and only those who were told its public key can shake hands."""
+
+    address: str
+    public_key: bytes | None = None
+
 
 class Start(Struct, frozen=True, tag=True):
     checkpoint: Checkpoint

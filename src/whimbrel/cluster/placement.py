@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Protocol
 
 import psutil
+import zmq
 
-from whimbrel.cluster.messages import Start
+from whimbrel.cluster.messages import SECRET_KEY_VARIABLE, Endpoint, Start
 from whimbrel.core.machine import usable_threads
 from whimbrel.core.settings import EngineSettings
 
@@ -28,8 +29,8 @@ class Process(Protocol):
     @property
     def pid(self) -> int | None: ...
 
-    async def prepare(self, start: Start) -> tuple[str, Start]:
-        """Wait for its machine. Returns its socket's address, and `start` fitted to its share. Raises ProcessEnded."""
+    async def prepare(self, start: Start) -> tuple[Endpoint, Start]:
+        """Wait for its machine. Returns its socket, and `start` fitted to its share. Raises ProcessEnded."""
 
     async def cpu_seconds(self) -> float:
         """The processor time it has used. Raises ProcessEnded."""
@@ -49,11 +50,14 @@ class ProcessEnded(Exception):
 
 class LocalProcess:
     def __init__(self, address: str, cores: Sequence[int] = (), settings: EngineSettings | None = None) -> None:
-        self._address, self._settings = address, settings
+        self.endpoint, self._settings = Endpoint(address), settings
         package_root = str(Path(__file__).parents[2])
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
         if Path(package_root).name not in ("site-packages", "dist-packages"):  # found by a change to sys.path, perhaps
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
+        if address.startswith("tcp://"):
+            public_key, secret_key = zmq.curve_keypair()
+            self.endpoint, environment[SECRET_KEY_VARIABLE] = Endpoint(address, public_key), secret_key.decode()
         self._popen = subprocess.Popen(
             [*WORKER_COMMAND, address, str(os.getpid()), *map(str, cores)],
             env=environment,
@@ -62,8 +66,8 @@ class LocalProcess:
         )
         self.pid = self._popen.pid
 
-    async def prepare(self, start: Start) -> tuple[str, Start]:
-        return self._address, Start(start.checkpoint, self._settings or start.settings, start.wants_events)
+    async def prepare(self, start: Start) -> tuple[Endpoint, Start]:
+        return self.endpoint, Start(start.checkpoint, self._settings or start.settings, start.wants_events)
 
     async def cpu_seconds(self) -> float:
         if (code := self._popen.poll()) is not None:
@@ -78,8 +82,8 @@ class LocalProcess:
         self._popen.kill()  # a worker holds nothing that is worth a gentler end
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(2)
-        if self._address.startswith("ipc://"):
-            Path(self._address.removeprefix("ipc://")).unlink(missing_ok=True)
+        if (address := self.endpoint.address).startswith("ipc://"):
+            Path(address.removeprefix("ipc://")).unlink(missing_ok=True)
 
 
 class LocalPlacement:

@@ -4,13 +4,16 @@ import asyncio
 import logging
 import re
 import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from whimbrel.cluster.messages import Start
+from whimbrel.cluster.messages import Endpoint, Start
 from whimbrel.cluster.placement import LocalProcess, ProcessEnded
 from whimbrel.core.checkpoint import open_checkpoint
 from whimbrel.core.errors import StartupError
@@ -27,6 +30,18 @@ _PLACEMENT_TIMEOUT_SECONDS = 60
 _HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/(\w+)$")
 
 
+# A call into Ray after `ray.shutdown` would connect anew, or even start a cluster; and kills come from other threads.
+_CONNECTION = threading.RLock()
+
+
+@contextmanager
+def _connected() -> Iterator[None]:
+    with _CONNECTION:
+        if not ray.is_initialized():
+            raise ProcessEnded("lost its connection to Ray")
+        yield
+
+
 class Minder:
     """The actor. Its worker ends with it, as every worker does with its parent."""
 
@@ -36,11 +51,11 @@ class Minder:
             self._address = f"tcp://{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
         self._process = LocalProcess(self._address)
 
-    def describe(self) -> tuple[str, int, float, int]:
-        """The worker's address and pid, the CPUs that Ray counts on this node, and the threads that suit it."""
+    def describe(self) -> tuple[Endpoint, int, float, int]:
+        """The worker's socket and pid, the CPUs that Ray counts on this node, and the threads that suit it."""
         node_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
-        return self._address, self._process.pid, node["Resources"]["CPU"], usable_threads()
+        return self._process.endpoint, self._process.pid, node["Resources"]["CPU"], usable_threads()
 
     def find_model(self, folder: str, with_weights: bool) -> str:
         """The checkpoint's folder on this node. A model from the hub is downloaded, at the front end's revision."""
@@ -56,22 +71,22 @@ class Minder:
 
     def stop(self) -> None:
         self._process.kill()  # a stopped process would not notice that its parent has gone
-        ray.actor.exit_actor()
 
 
 class RayProcess:
     def __init__(self, num_cpus: int) -> None:
         self.pid: int | None = None
         self._num_cpus = num_cpus
-        self._actor: Any = ray.remote(Minder).options(num_cpus=num_cpus, scheduling_strategy="SPREAD").remote()
+        with _connected():
+            self._actor: Any = ray.remote(Minder).options(num_cpus=num_cpus, scheduling_strategy="SPREAD").remote()
         self._cpu_seconds = 0.0
         self._question: Any = None
 
-    async def prepare(self, start: Start) -> tuple[str, Start]:
+    async def prepare(self, start: Start) -> tuple[Endpoint, Start]:
         try:
             async with asyncio.timeout(_PLACEMENT_TIMEOUT_SECONDS):
-                address, self.pid, node_cpus, node_threads = await self._actor.describe.remote()
-            folder = await self._actor.find_model.remote(start.checkpoint.folder, start.settings.load_format != "dummy")
+                endpoint, self.pid, node_cpus, node_threads = await self._call("describe")
+            folder = await self._call("find_model", start.checkpoint.folder, start.settings.load_format != "dummy")
         except TimeoutError:
             raise ProcessEnded(f"found no Ray node with {self._num_cpus} free CPUs; see `ray status`") from None
         except ray.exceptions.RayError as error:
@@ -82,7 +97,7 @@ class RayProcess:
             threads=start.settings.threads or max(min(self._num_cpus, int(node_threads * share)), 1),
             gpu_memory_utilization=max(start.settings.gpu_memory_utilization * share, 0.01),
         )
-        return address, Start(msgspec.structs.replace(start.checkpoint, folder=folder), settings, start.wants_events)
+        return endpoint, Start(msgspec.structs.replace(start.checkpoint, folder=folder), settings, start.wants_events)
 
     async def cpu_seconds(self) -> float:
         """The latest answer, without waiting: a lost node leaves a call open long after its silence has told."""
@@ -91,15 +106,22 @@ class RayProcess:
                 self._cpu_seconds, self._question = self._question.result(), None
             except ray.exceptions.RayError as error:
                 raise _ended(error) from None
-        self._question = self._question or self._actor.cpu_seconds.remote().future()
+        self._question = self._question or self._call("cpu_seconds").future()
         return self._cpu_seconds
 
     def kill(self) -> None:
-        actor, self._actor = self._actor, None
-        if actor is not None and ray.is_initialized():
+        with suppress(ProcessEnded), _connected():
             if self.pid is not None:
-                ray.wait([actor.stop.remote()], timeout=1)
-            ray.kill(actor)
+                self._call("stop")
+            elif self._actor is not None:
+                ray.kill(self._actor)
+            self._actor = None  # Ray ends an actor whose handle is gone, once its calls are done
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        with _connected():
+            if self._actor is None:
+                raise ProcessEnded("was stopped")
+            return getattr(self._actor, method).remote(*arguments)
 
 
 class RayPlacement:
@@ -121,9 +143,10 @@ class RayPlacement:
         return RayProcess(self._num_cpus)
 
     def close(self) -> None:
-        if self._owns_connection:
-            self._owns_connection = False
-            ray.shutdown()
+        with _CONNECTION:
+            if self._owns_connection:
+                self._owns_connection = False
+                ray.shutdown()
 
 
 def _connect(address: str) -> None:
@@ -134,7 +157,7 @@ def _connect(address: str) -> None:
         if address != "auto":  # Ray itself would keep trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_SECONDS).close()
         ray.init(address, logging_level=logging.WARNING)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise StartupError(
             f"The Ray cluster at {address} cannot be joined ({error}). Run `ray start` on this machine first."
         ) from None

@@ -108,8 +108,8 @@ class Supervisor:
         try:
             if not self._is_spawned:
                 self._process, self._is_spawned = self._placement.spawn(self.id), True
-            address, start = await self._process.prepare(start)
-            self._link = Link(address, lambda reply: self._receive(reply, listener))
+            endpoint, start = await self._process.prepare(start)
+            self._link = Link(endpoint, lambda reply: self._receive(reply, listener))
             self.send(messages.encode(start))
             return await self._watch(self._link)
         except ProcessEnded as end:

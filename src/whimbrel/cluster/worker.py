@@ -129,6 +129,8 @@ def main(make_engine: Callable[[Checkpoint, EngineSettings], "Engine"]) -> None:
     socket = zmq.Context().socket(zmq.DEALER)
     socket.sndhwm = socket.rcvhwm = 0  # admission bounds the traffic, and no message may be dropped
     socket.ipv6 = args.address.startswith("tcp://[")
+    if secret_key := os.environ.pop(messages.SECRET_KEY_VARIABLE, None):
+        socket.curve_server, socket.curve_secretkey = True, secret_key.encode()
     socket.bind(args.address)
     start = messages.decode_command(socket.recv())
     assert isinstance(start, Start)
