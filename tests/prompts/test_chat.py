@@ -89,6 +89,10 @@ def test_text_parts_are_lines_for_a_template_that_wants_a_string(text_builder):
     assert chat(text_builder, user("one", "two")).prompt == chat(text_builder, user("one\ntwo")).prompt
 
 
+def test_no_part_is_lost_to_a_template_that_shows_only_the_first(with_template):
+    assert "one\ntwo" in chat(with_template(MIXED), user("one", "two")).text
+
+
 def test_tools_and_calls_render_as_in_transformers_and_null_content_as_nothing(with_template, reference):
     tools = [{"type": "function", "function": {"name": "météo", "parameters": {"a": "<b>"}}}]
     sent = {"role": "assistant", "content": None, "tool_calls": [call("météo", '{"city": "Köln"}')]}

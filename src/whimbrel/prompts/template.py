@@ -101,29 +101,31 @@ class ChatTemplate:
         role = message["role"]
         if role == "developer" and not ("developer" in self.source and self._shows_text(role)):
             role = "system"
-        if not self._shows_text(role) and role != "tool":  # a tool's answer may need its call to be shown
+        # A tool's answer may be shown only beside its own call, which no probe can know.
+        if self._shows_text(role) is False and role != "tool":
             raise RequestError(f"The model's chat template has no place for a {role} message.", "messages")
-        parts = [
-            part
-            if part["type"] == "text" or self._shows(role, part["type"])
-            else _text(self._placeholders[part["type"]])
-            for part in message["content"]
-        ]
-        is_one_text = len(parts) == 1 and parts[0]["type"] == "text"
-        if self._shows(role, "text") and not (is_one_text and self._shows(role, "string")):
-            return message | {"role": role, "content": parts}
+        parts = message["content"]
         texts = [part["text"] if part["type"] == "text" else self._placeholders[part["type"]] for part in parts]
-        return message | {"role": role, "content": "\n".join(texts)}
+        content: Any = "\n".join(texts)
+        if (len(parts) > 1 or parts[0]["type"] != "text") and self._shows(role, "parts"):
+            pairs = zip(parts, texts, strict=True)
+            content = [part if self._shows(role, part["type"]) else _text(text) for part, text in pairs]
+        elif self._shows(role, "text") and not self._shows(role, "string"):
+            content = [_text(content)]
+        return message | {"role": role, "content": content}
 
-    def _shows_text(self, role: str) -> bool:
-        # A template that fails even for the user's probe wants something we cannot guess, so it is left to judge.
-        return any(self._shows(role, form) for form in ("string", "text")) or not (
-            self._shows("user", "string") or self._shows("user", "text")
-        )
+    def _shows_text(self, role: str) -> bool | None:
+        verdicts = {self._shows(role, "string"), self._shows(role, "text")} - {None}
+        return any(verdicts) if verdicts else None
 
-    def _probe(self, role: str, form: str) -> bool:
-        """Whether the template shows content that is a "string", a "text" part, or a part of some modality."""
-        content = _PROBE if form == "string" else [_text(_PROBE) if form == "text" else {"type": form}]
+    def _probe(self, role: str, form: str) -> bool | None:
+        """Whether the template shows a "string", one "text" part, the last of several "parts", or a modality's part.
+
+        None if it fails on the probe, which may lack something that real messages have.
+        """
+        forms = {"string": _PROBE, "text": [_text(_PROBE)], "parts": [_text("Hello"), _text(_PROBE)]}
+        content = forms.get(form, [{"type": form}])
+        verdict = None
         for other in ("Hello", [_text("Hello")]):
             user, message = {"role": "user", "content": other}, {"role": role, "content": content}
             call = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}
@@ -143,7 +145,8 @@ class ChatTemplate:
             is_dumped = any(dump(content) in text for dump in (str, json.dumps)) and form != "string"
             if self._placeholders.get(form, _PROBE) in text and not is_dumped:
                 return True
-        return False
+            verdict = False
+        return verdict
 
 
 def _text(text: str) -> dict[str, str]:
