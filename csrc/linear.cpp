@@ -10,7 +10,9 @@ Matrix linear(Team& team, const Matrix& x, const Weight* weight, const Matrix& b
   require(weight->data, "a weight is used before loading has finished");
   require(x.holds_floats(x.rows, weight->num_inputs), "a linear layer's input has the wrong width");
   require(!bias || (bias.holds_floats(1, weight->num_outputs) && !weight->is_gated), "a linear layer's bias does not fit");
-  require(!residual || residual.holds_floats(x.rows, weight->num_outputs), "a residual does not fit its layer's output");
+  if (residual && !residual.holds_floats(x.rows, weight->num_outputs)) {  // the product is to be broadcast
+    return add(team, residual, linear(team, x, weight, bias, activation, norm_weight, norm_bias, eps, {}));
+  }
   const Matrix out = Matrix::empty(x.rows, weight->num_outputs);
   const Product product{weight, 0, x.rows};
   run_products(team, {{&product, 1}, x, nullptr, norm, bias, activation, residual, out});

@@ -32,12 +32,14 @@ Matrix view_of(const Array& array) {
   return {nullptr, const_cast<void*>(array.data()), int64_t(array.shape(0)), int64_t(array.shape(1)), array.stride(0), is_integer};
 }
 
+Matrix copy_of(const Matrix& matrix) {
+  const Matrix copy = Matrix::empty(matrix.rows, matrix.width, matrix.is_integer);
+  for (int64_t row = 0; row < matrix.rows; ++row) std::memcpy(copy[row], matrix[row], 4 * matrix.width);
+  return copy;
+}
+
 nb::ndarray<nb::numpy> array_of(Matrix matrix) {
-  if (!matrix.owner) {  // a view of an input, which the caller may drop
-    const Matrix copy = Matrix::empty(matrix.rows, matrix.width, matrix.is_integer);
-    for (int64_t row = 0; row < matrix.rows; ++row) std::memcpy(copy[row], matrix[row], 4 * matrix.width);
-    matrix = copy;
-  }
+  if (!matrix.owner) matrix = copy_of(matrix);  // a view of an input, which the caller may drop
   const nb::capsule owner(new Matrix(matrix), [](void* kept) noexcept { delete static_cast<Matrix*>(kept); });
   return {matrix.data, {size_t(matrix.rows), size_t(matrix.width)}, owner, {matrix.stride, 1},
           matrix.is_integer ? nb::dtype<int32_t>() : nb::dtype<float>()};
@@ -60,6 +62,12 @@ template <class T, class Byte> void attach(T& target, Flat<Byte> bytes) {
 
 template <class... Args> void def_op(nb::class_<Program>& programs, const char* name, Matrix (*op)(Team&, Args...)) {
   programs.def(name, [=](Program& program, int out, Program::Kept<Args>... args) { program.append(name, op, out, args...); });
+}
+
+Matrix call_host(Team&, const Matrix& x, nb::handle function) {
+  const nb::gil_scoped_acquire held;
+  const nb::object result = function(array_of(x));
+  return copy_of(view_of(nb::cast<Array>(result)));
 }
 
 // The instruction sets that this CPU runs, best first.
@@ -135,7 +143,7 @@ void define_program(nb::module_& module) {
   OP(linear), OP(rescore), OP(top_ids), OP(softmax_shares), OP(experts);
   OP(embed), OP(take_rows), OP(put_rows), OP(columns), OP(join), OP(reshape);
   OP(add), OP(multiply), OP(activate), OP(clamp), OP(norm), OP(rotation), OP(rotate);
-  OP(write_kv), OP(paged_attention), OP(attention);
+  OP(write_kv), OP(paged_attention), OP(attention), OP(call_host);
   // Returns the seconds that each op took since the last call.
   module.def("profile", [](bool goes_on) { return Program::is_profiling = goes_on, std::exchange(Program::seconds_by_op, {}); });
 }

@@ -110,6 +110,13 @@ class Ops(Protocol):
         It takes tensors (or arrays, which are uploaded) whose widths never change, and may not branch on them.
         """
 
+    def call_host(self, function: Callable[[Any], Any], x: Tensor) -> Tensor:
+        """A step that every replay hands back to Python, such as an all-reduce.
+
+        `function` takes x as the backend holds it (an array on a CPU, else a torch tensor), leaves it unchanged,
+        uses no op, and returns a new one of the same kind.
+        """
+
     # Products
 
     def linear(

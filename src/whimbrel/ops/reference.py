@@ -69,6 +69,9 @@ class ReferenceOps:
     def record(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *inputs: function(*(self.upload(x) if isinstance(x, np.ndarray) else x for x in inputs))
 
+    def call_host(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return function(x)
+
     def linear(
         self, x: Tensor, weight: Handle, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Tensor:

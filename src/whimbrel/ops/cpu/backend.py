@@ -106,6 +106,9 @@ class CpuOps:
 
         return call
 
+    def call_host(self, function: Callable[[np.ndarray], np.ndarray], x: Rows) -> Rows:
+        return self._op("call_host", x=x, function=function)
+
     def _record(self, function: Callable[..., Rows], num_inputs: int) -> Recording:
         inputs = [Rows(self) for _ in range(num_inputs)]
         self.noted = []
