@@ -34,9 +34,20 @@ class Prompt(Struct, frozen=True):
     spans: tuple[tuple[int, int], ...] = ()
 
 
+class AdapterInfo(Struct, frozen=True):
+    """A verified LoRA adapter. Its tensors stay in its folder, where each worker reads them."""
+
+    name: str
+    path: str  # absolute
+    digest: str  # SHA-256 in hex, of its tensors and of each module's own scale
+    num_modules: int
+    num_tensors: int
+    num_nonzero_tensors: int
+
+
 class AdapterUse(Struct, frozen=True):
     digest: str  # of the adapter's content
-    scale: float
+    scale: float  # multiplies the adapter's own
 
 
 class Request(Struct, frozen=True):
@@ -87,6 +98,7 @@ class EngineInfo(Struct, frozen=True):
     max_num_seqs: int
     block_size: int
     kv_capacity_tokens: int  # the longest sequence that the KV pool can hold
+    adapters: tuple[AdapterInfo, ...] = ()  # those of `EngineSettings.adapter_paths`, in its order
 
     @property
     def context_tokens(self) -> int:

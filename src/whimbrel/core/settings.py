@@ -1,14 +1,17 @@
 """Settings. Each field made with `option` is a flag, a WHIMBREL_ variable and an argument of `LLM`."""
 
+import json
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
 from whimbrel.core.errors import StartupError
 
+MAX_LORA_SCALE = 100
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
@@ -83,6 +86,33 @@ def byte_size(value: Any) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def absolute_path(value: Any) -> str:
+    """A worker that restarts finds the same place, even if the working folder has changed since."""
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise ValueError("must be a path")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _named_paths(value: Any) -> tuple[str, ...]:
+    """Takes a mapping, or entries that are NAME=PATH or, as in vLLM, JSON with a name and a path."""
+    try:
+        entries = [value] if isinstance(value, str) else value
+        pairs = value.items() if isinstance(value, Mapping) else [_name_and_path(entry) for entry in entries]
+        if all(name and "=" not in name for name, _ in pairs) and len(dict(pairs)) == len(pairs):
+            return tuple(f"{name}={absolute_path(path)}" for name, path in pairs)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        pass
+    raise ValueError("must be NAME=PATH entries, each with a name of its own")
+
+
+def _name_and_path(entry: str) -> tuple[str, str]:
+    if entry.startswith("{"):
+        described = json.loads(entry)
+        return described["name"], described["path"]
+    name, _, path = entry.partition("=")
+    return name, path
+
+
 def _dtype(value: Any) -> str:
     name = str(value).lower().removeprefix("torch.")
     return one_of("auto", "bfloat16", "float16", "float32")({"half": "float16", "float": "float32"}.get(name, name))
@@ -124,3 +154,16 @@ class EngineSettings(Settings):
         "auto", "auto or off: guess tokens from the prompt, with the same bits", one_of("auto", "off")
     )
     tensor_parallel_size: int = option(1, "ranks that share one model", whole_number(1, 64), ("-tp",))
+    max_cpu_memory: int | None = option(
+        None, "memory that weights may take, such as 8GiB; the rest are read from disk", byte_size
+    )
+    offload_dir: str | None = option(None, "folder for the packed weights (default: Whimbrel's cache)", absolute_path)
+    lora_modules: tuple[str, ...] = option((), "PEFT adapters as NAME=PATH, each served as a model", _named_paths)
+    lora: str | None = option(None, "folder of a PEFT adapter to apply to every request", absolute_path)
+    lora_scale: float = option(1.0, "multiplies the own scale of --lora", number(-MAX_LORA_SCALE, MAX_LORA_SCALE))
+
+    @property
+    def adapter_paths(self) -> list[tuple[str, str]]:
+        """(name, folder) of each adapter that is loaded at the start: `lora` first, named after its folder."""
+        named = [entry.partition("=")[::2] for entry in self.lora_modules]
+        return [(os.path.basename(self.lora), self.lora), *named] if self.lora else named

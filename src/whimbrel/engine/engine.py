@@ -3,7 +3,7 @@
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.events import CacheEvent, EncodingStored, EngineLoad
-from whimbrel.core.request import EngineInfo, MediaTensors, NewTokens, Prompt, Request
+from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.encoder_cache import EncoderCache
@@ -70,6 +70,10 @@ class Engine:
         info = self.info
         self.scheduler.add(Sequence(request, info.context_tokens, info.eos_token_ids, len(self.kv_cache.pools)))
         self._waits_for_media = False
+
+    def load_adapter(self, adapter: AdapterInfo) -> None:
+        """Let requests use one more adapter. Raises RequestError, and then nothing has changed."""
+        raise RequestError(f"The adapter {adapter.name} cannot be loaded by this engine.", "lora")
 
     def abort(self, request_id: str) -> None:
         """Free a request's work; an unknown id is one that has just finished."""
