@@ -17,7 +17,7 @@ from whimbrel.core.hashing import block_names, overlapping
 from whimbrel.core.request import EngineInfo, NewTokens
 
 CRASH, DEADLOCK, SPIN, SLOW_STEP, BAD_MEDIA = range(9001, 9006)
-SLOW_STEP_SECONDS = 3
+SLOW_STEP_SECONDS = 4
 
 
 class ScriptedEngine:

@@ -1,15 +1,28 @@
 import os
 import signal
+from contextlib import ExitStack, closing
 
 import ml_dtypes
 import numpy as np
 import psutil
 import pytest
+import zmq
 
-from tests.cluster.factories import counting, make_image, make_request, scripted_cluster, tokens_of, until
+from tests.cluster.factories import (
+    SCRIPTED_COMMAND,
+    counting,
+    free_ports,
+    make_image,
+    make_request,
+    scripted_cluster,
+    tokens_of,
+    until,
+)
 from tests.cluster.scripted_worker import BAD_MEDIA
-from whimbrel.cluster import messages
-from whimbrel.cluster.placement import deal_cores
+from whimbrel.cluster import messages, placement
+from whimbrel.cluster.link import Link
+from whimbrel.cluster.placement import LocalProcess, deal_cores
+from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError, WorkerError
 from whimbrel.core.settings import EngineSettings
 
@@ -105,3 +118,21 @@ def test_workers_get_whole_cores_of_their_own_while_there_are_enough():
     assert deal_cores(cores, 2) == [[0, 4, 1, 5], [2, 6, 3, 7]]
     assert deal_cores(cores, 3) == [[0, 4], [1, 5], [2, 6, 3, 7]]
     assert deal_cores([[0], [1]], 3) == [[0], [1], [0]]
+
+
+async def test_a_worker_on_tcp_obeys_only_whoever_has_its_key(monkeypatch):
+    monkeypatch.setattr(placement, "WORKER_COMMAND", SCRIPTED_COMMAND)
+    process, replies = LocalProcess(f"tcp://127.0.0.1:{free_ports(1)}"), []
+    start = messages.encode(messages.Start(Checkpoint("/nonexistent", {}, {}), EngineSettings(), False))
+    with ExitStack() as stack:
+        stack.callback(process.kill)
+        for key in (None, zmq.curve_keypair()[0]):
+            stranger = stack.enter_context(
+                closing(Link(messages.Endpoint(process.endpoint.address, key), replies.append))
+            )
+            stranger.send(start)
+            await until(stranger.broken.is_set)
+        assert replies == []
+        stack.enter_context(closing(Link(process.endpoint, replies.append))).send(start)
+        await until(lambda: replies)
+        assert isinstance(replies[0], messages.Ready)

@@ -100,7 +100,7 @@ async def test_a_step_that_never_ends_ends_in_an_error(cue, flag):
 
 
 async def test_neither_a_slow_step_nor_idleness_is_taken_for_a_hang():
-    async with scripted_cluster(num_workers=2, hang_timeout=1.5) as cluster:
+    async with scripted_cluster(num_workers=2, hang_timeout=2) as cluster:
         pids = [worker.pid for worker in cluster.workers()]
         assert await tokens_of(cluster.submit(make_request([SLOW_STEP], 1), {})) == [SLOW_STEP]
         assert [worker.pid for worker in cluster.workers()] == pids
@@ -135,6 +135,15 @@ def test_a_long_queue_is_not_resumed_one_by_one_for_ever():
     assert desk.culprit() is generations[1]
     assert list(desk.due(110)) == [generations[2], generations[4]]
     assert desk.culprit() is None
+
+
+def test_a_request_that_has_gone_on_is_blamed_for_a_later_loss_only_if_it_ran_alone():
+    desk, (survivor, newcomer) = Desk(), (Generation(make_request([1]), {}, print) for _ in range(2))
+    survivor.num_lost_workers = 1
+    desk.running = {each.request.request_id: each for each in (survivor, newcomer)}
+    assert desk.culprit() is None
+    desk.remove(newcomer)
+    assert desk.culprit() is survivor
 
 
 async def test_a_request_goes_on_with_the_instruction_set_it_began_with(hold):

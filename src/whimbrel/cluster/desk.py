@@ -43,5 +43,5 @@ class Desk:
 
     def culprit(self) -> Generation | None:
         """Once the worker is lost: the request that alone can be blamed for this loss and an earlier one."""
-        suspects = self._on_trial or {each for each in self.running.values() if each.num_lost_workers}
-        return next(iter(suspects)) if len(suspects) == 1 else None
+        suspects = list(self._on_trial or self.running.values())
+        return suspects[0] if len(suspects) == 1 and suspects[0].num_lost_workers else None

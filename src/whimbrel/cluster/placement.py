@@ -65,6 +65,7 @@ class LocalProcess:
             process_group=0,  # out of reach of the terminal's Ctrl-C
         )
         self.pid = self._popen.pid
+        self._observed = psutil.Process(self.pid)
 
     async def prepare(self, start: Start) -> tuple[Endpoint, Start]:
         return self.endpoint, Start(start.checkpoint, self._settings or start.settings, start.wants_events)
@@ -73,7 +74,7 @@ class LocalProcess:
         if (code := self._popen.poll()) is not None:
             raise ProcessEnded(f"exited with status {code}" if code >= 0 else f"ended: {signal.strsignal(-code)}")
         try:
-            times = psutil.Process(self.pid).cpu_times()
+            times = self._observed.cpu_times()
         except psutil.Error:
             raise ProcessEnded("exited") from None
         return times.user + times.system

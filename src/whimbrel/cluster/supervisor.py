@@ -19,8 +19,8 @@ logger = logging.getLogger("whimbrel.cluster")
 
 State: TypeAlias = Literal["starting", "ready", "restarting"]
 
-CHECK_SECONDS = 0.25
-_PING_AFTER_SECONDS = 0.5
+_CHECK_SECONDS = 0.5
+_PING_AFTER_SECONDS = 1.0  # of silence; a multiple of the above
 _EXIT_SECONDS = 0.05  # from a closed socket to an exit status, which names the cause better
 _LEAST_WORK_SECONDS = 0.03  # of processor time: three clock ticks, which a blocked process does not reach
 _START_PATIENCE = 12  # times the hang timeout, since a loading worker may wait for a slow disk
@@ -126,17 +126,17 @@ class Supervisor:
         idle_seconds = cpu_mark = 0.0
         while self._refusal is None:
             with suppress(TimeoutError):
-                async with asyncio.timeout(CHECK_SECONDS):
+                async with asyncio.timeout(_CHECK_SECONDS):
                     await link.broken.wait()
             if link.broken.is_set():
                 await asyncio.sleep(_EXIT_SECONDS)
             cpu_seconds = await self._process.cpu_seconds()
             if link.broken.is_set():
                 return f"Worker {self.id} lost its connection."
-            if self._silent_seconds == 0 or cpu_seconds - cpu_mark >= _LEAST_WORK_SECONDS:
+            if self._silent_seconds < _PING_AFTER_SECONDS or cpu_seconds - cpu_mark >= _LEAST_WORK_SECONDS:
                 idle_seconds, cpu_mark = 0.0, cpu_seconds
-            self._silent_seconds += CHECK_SECONDS
-            idle_seconds += CHECK_SECONDS
+            self._silent_seconds += _CHECK_SECONDS
+            idle_seconds += _CHECK_SECONDS
             is_ready = self.state == "ready"
             if idle_seconds > self._settings.hang_timeout * (1 if is_ready else _START_PATIENCE):
                 return f"Worker {self.id} neither answered nor computed for {idle_seconds:.0f} s (--hang-timeout)."
