@@ -1,0 +1,44 @@
+"""The pieces that Gemma 4's decoder and towers have in common."""
+
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from whimbrel.models.layers import RMSNorm
+from whimbrel.models.parts import Parts
+from whimbrel.ops.interface import Ops, Tensor
+
+
+def weightless_norm(ops: Ops, width: int, eps: float) -> RMSNorm:
+    return RMSNorm(ops, ops.upload(np.ones((1, width), np.float32)), eps)
+
+
+def sum_of_runs(ops: Ops, x: Tensor, count: int, width: int) -> Tensor:
+    """From [rows, count * width] to [rows, width]."""
+    return reduce(add, ops.split(x, [width] * count))
+
+
+class ClippedLinear:
+    """A tower's product. The E-series was trained with its inputs and outputs held within learned bounds."""
+
+    def __init__(self, parts: Parts, num_inputs: int, num_outputs: int, is_clipped: bool) -> None:
+        self.ops, self.linear = parts.ops, parts.linear("linear", num_inputs, num_outputs)
+        names = ("input_min", "input_max", "output_min", "output_max") if is_clipped else ()
+        self.bounds = [float(parts.array(name)) for name in names]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self.bounds:
+            return self.linear(x)
+        return self.ops.clamp(self.linear(self.ops.clamp(x, *self.bounds[:2])), *self.bounds[2:])
+
+
+class MediaEmbedder:
+    """From a tower's rows to the decoder's width."""
+
+    def __init__(self, parts: Parts, width: int, text_width: int, eps: float) -> None:
+        self.norm = weightless_norm(parts.ops, width, eps)
+        self.embedding_projection = parts.linear("embedding_projection", width, text_width)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self.embedding_projection(self.norm(rows))
