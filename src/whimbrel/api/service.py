@@ -57,12 +57,11 @@ class Service:
         finally:
             starting.cancel()
             loading.cancel()
-        if prompts.tokenizer is None:
+        if prompts.backend is None:
             _logger.warning(
                 "%s has no tokenizer: prompts must be token ids, and answers have no text.", checkpoint.folder
             )
-        backend = None if prompts.tokenizer is None else prompts.tokenizer.backend_tokenizer
-        return cls(checkpoint, info, cluster, prompts, Vocabulary(backend))
+        return cls(checkpoint, info, cluster, prompts, Vocabulary(prompts.backend))
 
     def submit(
         self,
@@ -76,7 +75,7 @@ class Service:
         for prepared in prompts:
             self.info.check(prepared.prompt, sampling)
         _check_salt(cache_salt)
-        if sampling.stop and self.prompts.tokenizer is None:
+        if sampling.stop and self.prompts.backend is None:
             raise RequestError("The model's folder has no tokenizer, so use stop_token_ids in place of stop.", "stop")
         reply = Reply(uuid.uuid4().hex, prompts, sampling)
         is_watched = is_streamed or bool(sampling.stop)
