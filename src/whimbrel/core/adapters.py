@@ -18,6 +18,8 @@ from whimbrel.core.request import AdapterInfo, AdapterUse
 from whimbrel.core.settings import MAX_LORA_SCALE, number
 
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4"), "F64": np.dtype("<f8")}
+# Rows of other requests pass through an adapter with a scale of zero, which an overflow would turn into NaN.
+_MAX_VALUE = 1e6
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<part>lora_A|lora_B|base_layer)(?:\.default)?\.weight")
 
 # Options that are read here, or that matter only to training. Any other that is switched on is refused, so that a
@@ -73,6 +75,14 @@ def read_adapter(name: str, path: str) -> Adapter:
     return Adapter(AdapterInfo(name, str(folder), digest.hexdigest(), len(modules), len(tensors), num_nonzero), modules)
 
 
+def read_again(info: AdapterInfo) -> Adapter:
+    """Read what another process has verified. Raises StartupError."""
+    adapter = read_adapter(info.name, info.path)
+    if adapter.info.digest != info.digest:
+        raise StartupError(f"The adapter in {info.path} has changed since it was first read; load it again.")
+    return adapter
+
+
 def adapter_uses(scales: Iterable[tuple[str, Any]]) -> tuple[AdapterUse, ...]:
     """From (digest, scale) pairs to the one form of `Request.adapters`, so that equal requests share their caches."""
     totals: dict[str, float] = {}
@@ -122,8 +132,8 @@ def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
         tensors[key] = np.frombuffer(stored["data"], _DTYPES[stored["dtype"]]).reshape(stored["shape"])
     if not tensors:
         raise ValueError(f"{file.name} is empty, so no module is adapted")
-    if damaged := [key for key, tensor in tensors.items() if not np.isfinite(tensor).all()]:
-        raise ValueError(f"there are infinities or NaNs in {listed(damaged)}")
+    if damaged := [key for key, tensor in tensors.items() if not (abs(tensor.astype(np.float64)) < _MAX_VALUE).all()]:
+        raise ValueError(f"there are NaNs or huge values in {listed(damaged)}")
     return tensors
 
 
@@ -162,6 +172,6 @@ def _setting_of(module: str, config: dict[str, Any], option: str, patterns_optio
     except re.error as error:
         raise ValueError(f"{patterns_option} has a key that is no regular expression ({error})") from None
     value = overrides[0] if overrides else config.get(option, 8)  # PEFT's default for both
-    if not isinstance(value, int | float) or not abs(value) < 1e9:
+    if not isinstance(value, int | float) or not abs(value) < _MAX_VALUE:
         raise ValueError(f"{patterns_option if overrides else option} must be a number, not {value!r:.60}")
     return value

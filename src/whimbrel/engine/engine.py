@@ -1,5 +1,6 @@
-"""One model on one device: requests in, token ids out."""
+"""One model: requests in, token ids out."""
 
+from whimbrel.core.adapters import Adapter, read_adapter, read_again
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.events import CacheEvent, EncodingStored, EngineLoad
@@ -10,13 +11,13 @@ from whimbrel.engine.encoder_cache import EncoderCache
 from whimbrel.engine.kv_cache import KVCacheManager
 from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.pool_sizes import PoolSize, longest_sequence, size_pools
+from whimbrel.engine.rank import Rank
 from whimbrel.engine.runner import Runner
 from whimbrel.engine.scheduler import Budgets, Scheduler
 from whimbrel.engine.sequence import Sequence
 from whimbrel.engine.towers import Towers
-from whimbrel.models.loader import LoadedModel, load_model
+from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend
-from whimbrel.ops.interface import Ops
 
 # A tower's layer is about as wide as a decoder's, and a decoder has some 30: so this is a quarter of a full step.
 _ENCODER_ROWS_PER_TOKEN = 8
@@ -25,21 +26,33 @@ _ENCODER_ROWS_PER_TOKEN = 8
 class Engine:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         """Load the model and warm it up. Raises StartupError."""
-        if settings.tensor_parallel_size != 1:
-            raise StartupError("--tensor-parallel-size must be 1: a model runs on one device.")
-        ops = open_backend(settings)
-        loaded = load_model(checkpoint, settings, ops)
-        model = loaded.model
+        adapters = [read_adapter(name, path) for name, path in settings.adapter_paths]  # before the long wait
+        self.rank = _open_rank(checkpoint, settings)
+        try:
+            self._start(checkpoint, settings, adapters)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End the processes of the other ranks, if any. The end of this process does that too."""
+        self.rank.close()
+
+    def _start(self, checkpoint: Checkpoint, settings: EngineSettings, adapters: list[Adapter]) -> None:
+        rank = self.rank
+        ops, loaded, model = rank.ops, rank.loaded, rank.model
         max_model_len = settings.max_model_len or model.max_positions
         if max_model_len > model.max_positions:
             raise StartupError(
                 f"--max-model-len is {max_model_len}, but the model has {model.max_positions} positions."
             )
-        sizes = _size_pools(ops, loaded, settings, max_model_len)
+        for adapter in adapters:
+            rank.attach(adapter)
+        sizes = _size_pools(rank, settings, max_model_len)
         self.info = EngineInfo(
             device=ops.device,
             instruction_set=ops.instruction_set,
-            num_threads=ops.num_threads,
+            num_threads=rank.num_threads,
             precision=loaded.precision,
             vocab_size=model.vocab_size,
             eos_token_ids=tuple(token_id for token_id in checkpoint.eos_token_ids if 0 <= token_id < model.vocab_size),
@@ -47,6 +60,7 @@ class Engine:
             max_num_seqs=settings.max_num_seqs,
             block_size=settings.block_size,
             kv_capacity_tokens=longest_sequence(sizes, settings.block_size),
+            adapters=tuple(adapter.info for adapter in adapters),
         )
         self._events: list[CacheEvent] = []
         self._failures: list[tuple[str, str]] = []
@@ -58,13 +72,14 @@ class Engine:
         self.encoder_cache = EncoderCache(settings.encoder_cache_memory, self._events)
         self.scheduler = Scheduler(budgets, self.kv_cache, self.encoder_cache)
         self.towers = Towers(model, self.encoder_cache)
-        self.runner = Runner(ops, loaded, sizes, settings.block_size, self.encoder_cache)
+        self.runner = Runner(rank, sizes, settings.block_size, self.encoder_cache)
         self._warm_up()
 
     def add(self, request: Request) -> None:
         """Queue a request. Raises RequestError if it can never run."""
         self.info.check(request.prompt, request.sampling)
         self._check_media(request.prompt)
+        self._check_adapters(request)
         if request.request_id in self.scheduler.sequences:
             raise RequestError(f"The request {request.request_id} is already running.")
         info = self.info
@@ -73,7 +88,11 @@ class Engine:
 
     def load_adapter(self, adapter: AdapterInfo) -> None:
         """Let requests use one more adapter. Raises RequestError, and then nothing has changed."""
-        raise RequestError(f"The adapter {adapter.name} cannot be loaded by this engine.", "lora")
+        if adapter.digest not in self.rank.adapters.digests:
+            try:
+                self.rank.attach(read_again(adapter))
+            except StartupError as error:
+                raise RequestError(str(error), "lora") from None
 
     def abort(self, request_id: str) -> None:
         """Free a request's work; an unknown id is one that has just finished."""
@@ -136,6 +155,11 @@ class Engine:
             num_encoder_misses=totals["encoder_misses"],
         )
 
+    def _check_adapters(self, request: Request) -> None:
+        for use in request.adapters:
+            if use.digest not in self.rank.adapters.digests:
+                raise RequestError(f"The adapter {use.digest[:12]} is not loaded; its files may have changed.", "lora")
+
     def _check_media(self, prompt: Prompt) -> None:
         if (
             longest := max((end - start for start, end in prompt.spans), default=0)
@@ -145,7 +169,8 @@ class Engine:
             for group in self.kv_cache.media_groups:
                 if item.num_rows > (room := self.kv_cache.pools[group].num_blocks * self.info.block_size):
                     raise RequestError(
-                        f"The {item.modality} needs {item.num_rows} KV entries, but the cache holds {room} (--kv-cache-memory)."
+                        f"The {item.modality} needs {item.num_rows} KV entries, "
+                        f"but the cache holds {room} (--kv-cache-memory)."
                     )
             count = prompt.token_ids[item.start : item.end].count(item.placeholder_id)
             if self.runner.has_placeholders and count != item.num_rows:
@@ -180,7 +205,17 @@ def _num_confirmed(draft: list[int], token_ids: list[int]) -> int:
     return next((index for index, guess in enumerate(draft) if guess != token_ids[index]), len(draft))
 
 
-def _size_pools(ops: Ops, loaded: LoadedModel, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
+def _open_rank(checkpoint: Checkpoint, settings: EngineSettings) -> Rank:
+    if settings.tensor_parallel_size > 1:
+        from whimbrel.engine.leader import Leader
+
+        return Leader(checkpoint, settings)
+    ops = open_backend(settings)
+    return Rank(ops, load_model(checkpoint, settings, ops))
+
+
+def _size_pools(rank: Rank, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
+    ops, loaded = rank.ops, rank.loaded
     block_bytes = {
         group.kind: group.num_layers
         * settings.block_size
@@ -189,7 +224,7 @@ def _size_pools(ops: Ops, loaded: LoadedModel, settings: EngineSettings, max_mod
     }
     memory_bytes = settings.kv_cache_memory
     if memory_bytes is None:
-        memory_bytes = int(settings.gpu_memory_utilization * ops.free_memory_bytes())
+        memory_bytes = int(settings.gpu_memory_utilization * rank.free_memory_bytes())
     return size_pools(
         block_bytes,
         memory_bytes,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from whimbrel.core.hashing import overlapping
+from whimbrel.core.request import AdapterUse
 from whimbrel.engine.encoder_cache import EncoderCache
 from whimbrel.engine.plan import Chunk
 from whimbrel.models.batch import CacheKind
@@ -34,6 +35,15 @@ def positions(chunks: list[Chunk], num_axes: int) -> np.ndarray:
             shift = chunk.sequence.output_position_shift
             values.extend([axis[slot] if slot < len(axis) else slot + shift for slot in slots for axis in given])
     return column(values, num_axes)
+
+
+def scales(uses_by_run: list[tuple[AdapterUse, ...]], lengths: list[int]) -> dict[str, np.ndarray]:
+    """A column for each adapter that some run of rows uses. By digest, so updates add up in one order in any batch."""
+    runs = [{use.digest: use.scale for use in uses} for uses in uses_by_run]
+    return {
+        digest: np.array([run.get(digest, 0) for run in runs], np.float32).repeat(lengths)[:, None]
+        for digest in sorted({digest for run in runs for digest in run})
+    }
 
 
 def media(chunks: list[Chunk], encoder_cache: EncoderCache, width: int) -> tuple[np.ndarray, np.ndarray]:

@@ -22,14 +22,14 @@ class SelfAttention:
     def __init__(
         self, parts: Parts, config: Config, *, qkv_bias: bool, out_bias: bool, qk_norm: bool, window: int | None = None
     ) -> None:
-        width, head_dim, num_kv_heads = config.hidden_size, head_dim_of(config), config.num_key_value_heads
-        q_width, kv_width = config.num_attention_heads * head_dim, num_kv_heads * head_dim
-        self.qkv_proj = parts.fused_linear(width, qkv_bias, q_proj=q_width, k_proj=kv_width, v_proj=kv_width)
-        self.o_proj = parts.linear("o_proj", q_width, width, out_bias)
+        width, head_dim = config.hidden_size, head_dim_of(config)
+        q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        self.qkv_proj = parts.fused_linear(width, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
+        self.o_proj = parts.linear("o_proj", q, width, out_bias)
         self.q_norm = parts.rms_norm("q_norm", head_dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = parts.rms_norm("k_norm", head_dim, config.rms_norm_eps) if qk_norm else None
         self.cache = parts.kv_cache(
-            CacheKind(num_kv_heads, head_dim, "window" if window else "everything", window or 0)
+            CacheKind(len(kv) // head_dim, head_dim, "window" if window else "everything", window or 0)
         )
         self.scale = head_dim**-0.5
 
@@ -43,8 +43,9 @@ class SelfAttention:
 
 class GatedMLP:
     def __init__(self, parts: Parts, width: int, inner_width: int, activation: Activation) -> None:
-        self.gate_up_proj = parts.gated_linear("gate_proj", "up_proj", width, inner_width, activation)
-        self.down_proj = parts.linear("down_proj", inner_width, width)
+        inner = parts.share(inner_width)
+        self.gate_up_proj = parts.gated_linear("gate_proj", "up_proj", width, inner, activation)
+        self.down_proj = parts.linear("down_proj", inner, width)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self.gate_up_proj(hidden))

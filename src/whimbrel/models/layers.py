@@ -1,9 +1,19 @@
 """The smallest pieces of a model: an op with its weights. `Parts` makes them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from whimbrel.models.batch import Batch
+from whimbrel.models.lora import Site
 from whimbrel.ops.interface import Activation, Handle, Ops, Tensor
+
+Collective: TypeAlias = Callable[[Any], Any]
+"""Makes a layer's whole result out of each rank's part of it."""
+
+
+def _whole(ops: Ops, collective: Collective | None, part: Tensor) -> Tensor:
+    return ops.call_host(collective, part) if collective else part
 
 
 @dataclass(frozen=True)
@@ -12,9 +22,25 @@ class Linear:
     weight: Handle
     bias: Tensor | None = None
     activation: Activation | None = None
+    site: Site | None = None
+    collective: Collective | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.weight, self.bias, self.activation)
+        bias = self.site.add_updates(x, self.bias) if self.site else self.bias
+        return _whole(self.ops, self.collective, self.ops.linear(x, self.weight, bias, self.activation))
+
+
+@dataclass(frozen=True)
+class Head:
+    """It takes no bias, since a quantized head computes its largest logits anew."""
+
+    ops: Ops
+    weight: Handle
+    site: Site
+    collective: Collective | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _whole(self.ops, self.collective, self.site.add_updates(x, self.ops.linear(x, self.weight)))
 
 
 @dataclass(frozen=True)
@@ -33,9 +59,10 @@ class Experts:
     ops: Ops
     weights: Handle
     activation: Activation
+    collective: Collective | None = None
 
     def __call__(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-        return self.ops.experts(x, ids, shares, self.weights, self.activation)
+        return _whole(self.ops, self.collective, self.ops.experts(x, ids, shares, self.weights, self.activation))
 
 
 @dataclass(frozen=True)
@@ -45,6 +72,17 @@ class Embedding:
 
     def __call__(self, ids: Tensor) -> Tensor:
         return self.ops.embed(ids, self.table)
+
+
+@dataclass(frozen=True)
+class ShardedEmbedding(Embedding):
+    """A rank's table has its own rows and then one of zeros, which all other ids look up."""
+
+    own_rows: Tensor  # [ids, 1]
+    add_up: Collective
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self.ops.call_host(self.add_up, super().__call__(self.ops.take_rows(self.own_rows, ids)))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.core.store import content_digest
 from whimbrel.models.batch import CacheGroup
 from whimbrel.models.config import Config
+from whimbrel.models.lora import Adapters
 from whimbrel.models.model import Model
 from whimbrel.models.parts import Parts
+from whimbrel.models.sharding import Peers
 from whimbrel.models.weights import DummyWeights, SafetensorsWeights, Weights
 from whimbrel.ops.interface import Ops, Origin, Precision
 
@@ -21,18 +23,26 @@ class LoadedModel:
     model: Model
     cache_groups: list[CacheGroup]
     precision: Precision
+    adapters: Adapters
 
 
-def load_model(checkpoint: Checkpoint, settings: EngineSettings, ops: Ops) -> LoadedModel:
+def load_model(checkpoint: Checkpoint, settings: EngineSettings, ops: Ops, peers: Peers | None = None) -> LoadedModel:
     if checkpoint.config.get("quantization_config"):
         raise StartupError("This checkpoint is already quantized; use the ordinary one, with --quantization.")
     weights: Weights = (
         DummyWeights() if settings.load_format == "dummy" else SafetensorsWeights(Path(checkpoint.folder))
     )
     weights.ignore("rotary_emb.inv_freq")  # old checkpoints store what the config implies
-    parts = Parts(ops, weights, settings, settings.quantization)
+    adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
+    parts = Parts(ops, weights, settings, settings.quantization, adapters, peers)
     model = checkpoint.family.model_class()(parts, Config(checkpoint.config))
     weights.check_all_claimed()
-    origin = Origin(checkpoint.folder, parts.precision, partial(content_digest, weights.files))
+    origin = Origin(
+        checkpoint.folder,
+        parts.precision,
+        partial(content_digest, weights.files),
+        folder=settings.offload_dir,
+        max_resident_bytes=settings.max_cpu_memory,
+    )
     ops.finish_loading(origin if weights.files else None)
-    return LoadedModel(model, parts.cache_groups, parts.precision)
+    return LoadedModel(model, parts.cache_groups, parts.precision, adapters)

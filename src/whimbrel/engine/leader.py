@@ -1,0 +1,141 @@
+"""Rank 0 of tensor parallelism: it starts the other ranks, and has them run whatever it runs."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, cast
+
+import numpy as np
+
+from whimbrel.core.adapters import Adapter
+from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.core.errors import StartupError
+from whimbrel.core.machine import free_memory_bytes, usable_threads
+from whimbrel.core.settings import EngineSettings
+from whimbrel.engine import orders
+from whimbrel.engine.rank import Rank, Task
+from whimbrel.models.loader import load_model
+from whimbrel.ops.backends import open_backend
+from whimbrel.ops.interface import Tensor
+
+logger = logging.getLogger(__name__)
+
+
+class Followers:
+    """The processes of ranks 1 and up."""
+
+    def __init__(self) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._inputs: list[IO[bytes]] = []
+        self._is_ending = False
+
+    def start(self, load: orders.Load) -> None:
+        environment = dict(os.environ)
+        package_root = Path(__file__).parents[2]
+        if package_root.name not in ("site-packages", "dist-packages"):  # found by a change to sys.path, perhaps
+            paths = [os.environ.get("PYTHONPATH"), str(package_root)]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        command = [sys.executable, "-P", "-m", "whimbrel.engine.follower", str(os.getpid())]
+        self.processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        self._inputs.append(cast(IO[bytes], self.processes[-1].stdin))
+        with suppress(BrokenPipeError):  # `wait_until_loaded` says so
+            orders.send(load, self._inputs[-1])
+
+    def wait_until_loaded(self) -> list[int]:
+        """Returns the memory that each has left. From here on, the end of one is the end of this process."""
+        free = []
+        for rank, process in enumerate(self.processes, 1):
+            reply = orders.receive(cast(IO[bytes], process.stdout))
+            if not isinstance(reply, orders.Loaded):
+                raise StartupError(f"Rank {rank} ended with status {process.wait()} while it loaded the model.")
+            if reply.failure:
+                raise StartupError(reply.failure)
+            free.append(reply.free_memory_bytes)
+        for rank, process in enumerate(self.processes, 1):
+            threading.Thread(target=self._exit_with, args=(rank, process), daemon=True).start()
+        return free
+
+    def send(self, order: orders.Message) -> None:
+        orders.send(order, *self._inputs)
+
+    def end(self) -> None:
+        self._is_ending = True
+        for process in self.processes:
+            process.kill()  # a follower holds nothing that is worth a gentler end
+        for process in self.processes:
+            with suppress(BrokenPipeError), process:  # closes its pipes and waits for it
+                pass
+
+    def _exit_with(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        status = process.wait()
+        if not self._is_ending:
+            # Its share of every request's KV is gone. Requests resume on another worker, or on this one's successor.
+            logger.error(f"Rank {rank} ended with status {status}, so its worker ends too.")
+            self.end()
+            os._exit(1)
+
+
+class Leader(Rank):
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
+        size = settings.tensor_parallel_size
+        settings = replace(
+            settings,
+            threads=max((settings.threads or usable_threads()) // size, 1),
+            max_cpu_memory=settings.max_cpu_memory and settings.max_cpu_memory // size,
+        )
+        ops = open_backend(settings)
+        self.followers = Followers()
+        self._end_followers = weakref.finalize(self, self.followers.end)
+        try:
+            for rank in range(1, size):
+                self.followers.start(orders.Load(checkpoint, settings, rank))
+            from whimbrel.engine.collectives import Collectives  # every rank imports torch at the same time
+
+            self.peers = Collectives(0, size, ops.device)
+            super().__init__(ops, load_model(checkpoint, settings, ops, self.peers))
+            self._free_bytes_of_followers = self.followers.wait_until_loaded()
+            with tempfile.TemporaryDirectory(prefix="whimbrel-") as folder:  # which only this user can enter
+                rendezvous_file = os.path.join(folder, "rendezvous")
+                self.followers.send(orders.Connect(rendezvous_file))
+                self.peers.connect(rendezvous_file)
+        except BaseException:
+            self.close()
+            raise
+        self.num_threads = size * ops.num_threads
+
+    def free_memory_bytes(self) -> int:
+        """For each rank's pages."""
+        own = super().free_memory_bytes()
+        if self.peers.on_gpu:
+            return min(own, *self._free_bytes_of_followers)
+        # All draw on one memory, and each has set aside as much for its weights as this one has.
+        machine = free_memory_bytes()
+        return max(machine // self.peers.size - (machine - own), machine // self.peers.size // 8)
+
+    def allocate(self, num_blocks: Sequence[int], block_size: int) -> None:
+        super().allocate(num_blocks, block_size)
+        self.followers.send(orders.Allocate(list(num_blocks), block_size))
+
+    def attach(self, adapter: Adapter) -> None:
+        super().attach(adapter)  # first, so that followers never hear of an adapter that does not fit
+        self.followers.send(orders.Attach(adapter.info))
+
+    def run(self, task: Task, arrays: list[np.ndarray], scales: dict[str, np.ndarray]) -> Tensor:
+        pack = orders.Array.of
+        self.followers.send(orders.Run(task, [*map(pack, arrays)], {key: pack(each) for key, each in scales.items()}))
+        self.peers.is_in_step = True
+        try:
+            return super().run(task, arrays, scales)
+        finally:
+            self.peers.is_in_step = False
+
+    def close(self) -> None:
+        self._end_followers()
