@@ -4,18 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from whimbrel.api.adapters import LoRARequest
     from whimbrel.api.llm import LLM
     from whimbrel.api.outputs import CompletionOutput, RequestOutput
     from whimbrel.core.errors import WhimbrelError
     from whimbrel.core.sampling import SamplingParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "WhimbrelError"]
+__all__ = ["LLM", "CompletionOutput", "LoRARequest", "RequestOutput", "SamplingParams", "WhimbrelError"]
 
 # Imported on first use, since every worker and every `--help` passes through this file.
 _MODULES = {
     "LLM": "api.llm",
     "CompletionOutput": "api.outputs",
+    "LoRARequest": "api.adapters",
     "RequestOutput": "api.outputs",
     "SamplingParams": "core.sampling",
     "WhimbrelError": "core.errors",

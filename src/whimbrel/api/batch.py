@@ -13,6 +13,7 @@ from whimbrel.api.outputs import RequestOutput, request_output
 from whimbrel.api.reply import Usage
 from whimbrel.api.service import Service
 from whimbrel.core.errors import RequestError
+from whimbrel.core.request import AdapterUse
 from whimbrel.core.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Job:
     prepare: Callable[[], Awaitable["PreparedPrompt"]]
     sampling: SamplingParams
     cache_salt: str | None = None
+    adapters: tuple[AdapterUse, ...] | None = None
 
 
 async def run_jobs(service: Service, jobs: Sequence[Job], show_progress: bool) -> list[RequestOutput]:
@@ -68,7 +70,7 @@ class _Batch:
     async def _answer(self, place: int, job: Job, prepared: "PreparedPrompt") -> RequestOutput:
         async with self._places:
             with self._blaming(place):
-                reply = self._service.submit([prepared], job.sampling, cache_salt=job.cache_salt)
+                reply = self._service.submit([prepared], job.sampling, cache_salt=job.cache_salt, adapters=job.adapters)
                 try:
                     answers = await reply.whole()
                 finally:

@@ -8,19 +8,22 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from difflib import get_close_matches
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from whimbrel.api.adapters import AdapterFolders, LoRARequest
 from whimbrel.api.batch import Job, run_jobs
 from whimbrel.api.outputs import RequestOutput
 from whimbrel.api.service import Service, find_checkpoint
 from whimbrel.api.settings import UNNEEDED_OPTIONS
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.cluster.settings import ClusterSettings
+from whimbrel.core.adapters import adapter_uses
 from whimbrel.core.errors import RequestError, StartupError, WhimbrelError, WorkerError
+from whimbrel.core.request import AdapterUse
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, Settings
 from whimbrel.prompts.settings import PromptSettings
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
 
@@ -47,6 +51,7 @@ class LLM:
         engine, prompts = _pick(EngineSettings, options), _pick(PromptSettings, options)
         # The queue's bound guards a server from its clients; a batch paces itself.
         workers = _pick(ClusterSettings, options | {"max_queued_requests": 2**31 - 1})
+        self._adapter_folders = AdapterFolders()
         self._runtime = _Runtime(Cluster(engine, workers))
         self._finalizer = weakref.finalize(self, self._runtime.close)
         try:
@@ -58,18 +63,20 @@ class LLM:
             self.close()
             raise
 
-    def generate(self, prompts: Any, sampling_params: Params = None, use_tqdm: bool = True) -> list[RequestOutput]:
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, use_tqdm: bool = True, *, lora_request: Adapters = None
+    ) -> list[RequestOutput]:
         """Complete one prompt or a list of them, and return the results in the same order.
 
         A prompt is a string, a list of token ids, or a dict with "prompt" or "prompt_token_ids" and, if wanted,
-        "multi_modal_data", "mm_processor_kwargs" and "cache_salt".
+        "multi_modal_data", "mm_processor_kwargs" and "cache_salt". `lora_request` is one for all, or one each.
         """
         listed = _list_prompts(prompts)
         jobs = [
             self._job(prompt, sampling)
             for prompt, sampling in zip(listed, _one_each(sampling_params, len(listed)), strict=True)
         ]
-        return self._runtime.run(run_jobs(self._runtime.service, jobs, use_tqdm))
+        return self._run(jobs, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -77,6 +84,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        lora_request: Adapters = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -102,7 +110,7 @@ class LLM:
                 conversations, _one_each(sampling_params, len(conversations)), strict=True
             )
         ]
-        return self._runtime.run(run_jobs(self._runtime.service, jobs, use_tqdm))
+        return self._run(jobs, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""
@@ -117,6 +125,26 @@ class LLM:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _run(self, jobs: list[Job], lora_request: Adapters, use_tqdm: bool) -> list[RequestOutput]:
+        service = self._runtime.service
+        requests = lora_request if isinstance(lora_request, list | tuple) else [lora_request] * len(jobs)
+        if len(requests) != len(jobs):
+            raise RequestError(
+                f"There are {len(jobs)} prompts and {len(requests)} LoRARequests; give one, or one each.", "lora"
+            )
+        jobs = [
+            job if request is None else replace(job, adapters=self._adapters(request))
+            for job, request in zip(jobs, requests, strict=True)
+        ]
+        return self._runtime.run(run_jobs(service, jobs, use_tqdm))
+
+    def _adapters(self, request: Any) -> tuple[AdapterUse, ...]:
+        """The requested adapter, on top of the `lora` option's."""
+        service, info = self._runtime.service, self._adapter_folders.read(request)
+        service.cluster.add_adapter(info)
+        scales = {use.digest: use.scale for use in service.adapters.choose()} | {info.digest: 1.0}
+        return adapter_uses(scales.items())
 
     def _job(self, prompt: Any, sampling: SamplingParams) -> Job:
         if not isinstance(prompt, Mapping):

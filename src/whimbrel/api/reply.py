@@ -1,12 +1,14 @@
 """The answers to one call, while they are being made."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from whimbrel.cluster.cluster import Generation
+from whimbrel.core.request import FinishReason
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.replies.answer import Answer, Piece, join
 
@@ -29,9 +31,14 @@ class Reply:
         self.prompts = prompts
         self.sampling = sampling
         self._children: list[tuple[Generation, Answer]] = []
+        # Seconds on the monotonic clock: of the call, and of each piece of each answer.
+        self.started_at = time.monotonic()
+        self.arrivals: list[list[float]] = []
+        self.finish_reasons: list[FinishReason] = []  # of the answers that have ended
 
     def add(self, generation: Generation, answer: Answer) -> None:
         self._children.append((generation, answer))
+        self.arrivals.append([])
 
     def prompt_of(self, index: int) -> "PreparedPrompt":
         return self.prompts[index // self.sampling.n]
@@ -49,9 +56,20 @@ class Reply:
             num_output_tokens=sum(answer.num_tokens for answer in answers),
         )
 
+    @property
+    def prompt_seconds(self) -> float:
+        """Until the first token, the wait in the queue included."""
+        return min((times[0] for times in self.arrivals if times), default=self.started_at) - self.started_at
+
+    @property
+    def output_seconds(self) -> float:
+        """From the first token to the latest."""
+        known = [times for times in self.arrivals if times]
+        return max(times[-1] for times in known) - min(times[0] for times in known) if known else 0.0
+
     def pieces(self) -> AsyncGenerator[Piece, None]:
         """Each answer's pieces come in order; those of different answers interleave."""
-        return _read(*self._children[0]) if len(self._children) == 1 else self._interleave()
+        return self._read(*self._children[0]) if len(self._children) == 1 else self._interleave()
 
     async def whole(self) -> list[Piece]:
         by_answer: list[list[Piece]] = [[] for _ in self._children]
@@ -69,7 +87,7 @@ class Reply:
 
         async def forward(generation: Generation, answer: Answer) -> None:
             try:
-                async for piece in _read(generation, answer):
+                async for piece in self._read(generation, answer):
                     arrivals.put_nowait(piece)
             except Exception as error:
                 arrivals.put_nowait(error)
@@ -87,12 +105,13 @@ class Reply:
             for reader in readers:
                 reader.cancel()
 
-
-async def _read(generation: Generation, answer: Answer) -> AsyncGenerator[Piece, None]:
-    async for new in generation:
-        piece = answer.read(new)
-        if piece.finish_reason:
-            generation.abort()  # after a stop string, the worker would go on
+    async def _read(self, generation: Generation, answer: Answer) -> AsyncGenerator[Piece, None]:
+        async for new in generation:
+            piece = answer.read(new)
+            self.arrivals[piece.index].append(time.monotonic())
+            if piece.finish_reason:
+                generation.abort()  # after a stop string, the worker would go on
+                self.finish_reasons.append(piece.finish_reason)
+                yield piece
+                return
             yield piece
-            return
-        yield piece

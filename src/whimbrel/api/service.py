@@ -5,17 +5,19 @@ import logging
 import secrets
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from whimbrel.api.adapters import ServedAdapters
 from whimbrel.api.reply import Reply
+from whimbrel.api.settings import GENERATION_KEYS
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.core.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.hashing import content_name
-from whimbrel.core.request import EngineInfo, Request
+from whimbrel.core.request import AdapterUse, EngineInfo, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
@@ -38,6 +40,7 @@ class Service:
     cluster: Cluster
     prompts: "PromptBuilder"
     vocabulary: Vocabulary
+    adapters: ServedAdapters
 
     @classmethod
     async def start(
@@ -61,7 +64,8 @@ class Service:
             _logger.warning(
                 "%s has no tokenizer: prompts must be token ids, and answers have no text.", checkpoint.folder
             )
-        return cls(checkpoint, info, cluster, prompts, Vocabulary(prompts.backend))
+        adapters = ServedAdapters(cluster._engine, info.adapters)
+        return cls(checkpoint, info, cluster, prompts, Vocabulary(prompts.backend), adapters)
 
     def submit(
         self,
@@ -70,8 +74,11 @@ class Service:
         *,
         is_streamed: bool = False,
         cache_salt: str | None = None,
+        adapters: tuple[AdapterUse, ...] | None = None,
     ) -> Reply:
-        """Start `sampling.n` answers to each prompt: all of them, or none."""
+        """Start `sampling.n` answers to each prompt: all of them, or none. Without `adapters`, --lora applies."""
+        if adapters is None:
+            adapters = self.adapters.choose()
         for prepared in prompts:
             self.info.check(prepared.prompt, sampling)
         _check_salt(cache_salt)
@@ -83,9 +90,7 @@ class Service:
             for index in range(len(prompts) * sampling.n):
                 prepared = reply.prompt_of(index)
                 child = replace(sampling, n=1, stop=(), seed=_child_seed(sampling.seed, index % sampling.n))
-                request = Request(
-                    f"{reply.id}-{index}", prepared.prompt, child, cache_salt=cache_salt, is_watched=is_watched
-                )
+                request = Request(f"{reply.id}-{index}", prepared.prompt, child, adapters, cache_salt, is_watched)
                 answer = Answer(index, self.vocabulary, sampling, self.info.eos_token_ids)
                 reply.add(self.cluster.submit(request, prepared.tensors), answer)
         except BaseException:
@@ -98,17 +103,21 @@ def find_checkpoint(model: str, revision: str | None, engine: EngineSettings) ->
     return open_checkpoint(model, revision, with_weights=engine.load_format != "dummy")
 
 
-def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The arguments of SamplingParams that the checkpoint's generation config sets."""
-    config = checkpoint.generation_config | {"max_tokens": checkpoint.generation_config.get("max_new_tokens")}
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
-    defaults: dict[str, Any] = {name: config[name] for name in names if config.get(name) is not None}
-    if config.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise StartupError(f"Mend generation_config.json in {checkpoint.folder}: {error}") from None
+def sampling_defaults(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The arguments of SamplingParams that the checkpoint's generation config sets, and then `overrides`."""
+    own = checkpoint.generation_config | {"max_tokens": None}  # not a key of transformers'
+    if overrides and (overrides.get("do_sample") or overrides.get("temperature")):
+        own["do_sample"] = True
+    defaults: dict[str, Any] = {}
+    sources = {f"generation_config.json in {checkpoint.folder}": own, "--override-generation-config": overrides or {}}
+    for source, config in sources.items():
+        defaults |= {name: config[key] for key, name in GENERATION_KEYS.items() if config.get(key) is not None}
+        if config.get("do_sample") is False:
+            defaults["temperature"] = 0.0
+        try:
+            SamplingParams(**defaults)
+        except RequestError as error:
+            raise StartupError(f"Mend {source}: {error}") from None
     return defaults
 
 

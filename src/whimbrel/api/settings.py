@@ -1,9 +1,10 @@
 """The server's own settings."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
-from whimbrel.core.settings import Settings, byte_size, number, option, switch, whole_number
+from whimbrel.core.settings import Settings, absolute_path, byte_size, number, option, switch, whole_number
 
 # vLLM's options that have nothing to set here. Both doors take them, with a notice. True if it takes a value.
 UNNEEDED_OPTIONS = {
@@ -24,6 +25,31 @@ UNNEEDED_OPTIONS = {
     "trust_remote_code": False,
     "uvicorn_log_level": True,
 }
+# The keys of a generation config that set a default, and the argument of SamplingParams that each stands for.
+GENERATION_KEYS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "max_tokens")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+    "max_new_tokens": "max_tokens",
+}
+
+
+def _object(value: Any) -> dict[str, Any]:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("must be a JSON object")
+    return value
+
+
+def _generation_config(value: Any) -> dict[str, Any]:
+    config = _object(value)
+    if not config.keys() <= {*GENERATION_KEYS, "do_sample"}:
+        raise ValueError(f"must have only the keys do_sample, {', '.join(GENERATION_KEYS)}")
+    if not isinstance(config.get("do_sample", True), bool):
+        raise ValueError("must have true or false for do_sample")
+    return config
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -42,6 +68,14 @@ class ServerSettings(Settings):
     host: str = option("127.0.0.1", "address to listen on; 0.0.0.0 is every interface")
     port: int = option(8000, "port to listen on; 0 takes a free one", whole_number(0, 65535), ("--http-port",))
     stream_by_default: bool = option(False, "stream the replies to requests that have no `stream` field", switch)
+    system_prompt_file: str | None = option(None, "file of a system prompt for every conversation", absolute_path)
+    override_generation_config: dict[str, Any] | None = option(  # noqa: RUF009
+        None, """defaults of requests, such as '{"temperature": 0, "max_new_tokens": 256}'""", _generation_config
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
+        None, """defaults for the chat template, such as '{"enable_thinking": false}'""", _object
+    )
+    strict_max_tokens: bool = option(False, "refuse a request whose prompt and max_tokens exceed the context", switch)
     max_body_size: int = option(128 * 2**20, "largest request body, such as 64MiB", byte_size)
     shutdown_timeout: float = option(60.0, "seconds that requests get to finish after SIGTERM", number(0, 86400))
 

@@ -4,7 +4,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from whimbrel.api.http.state import state_of
-from whimbrel.api.http.wire import JsonResponse, error_response
+from whimbrel.api.http.wire import JsonResponse, error_response, read_json_value
 from whimbrel.core.errors import RequestError
 
 router = APIRouter()
@@ -27,3 +27,19 @@ async def health(request: Request) -> Response:
         status = "draining" if state.is_draining else "loading"
         return error_response(error, status=status, workers=workers)
     return JsonResponse({"status": "ok", "workers": workers})
+
+
+@router.get("/lora-adapters")
+async def adapters(request: Request) -> Response:
+    served = state_of(request).ready_service().adapters
+    return JsonResponse(
+        [{"id": at, "path": info.path, "scale": served.scales.get(at, 0.0)} for at, info in enumerate(served.infos)]
+    )
+
+
+@router.post("/lora-adapters")
+async def set_adapter_scales(request: Request) -> Response:
+    state = state_of(request)
+    served = state.ready_service().adapters
+    served.scales = served.read_scales(await read_json_value(request, state.settings.max_body_size))
+    return JsonResponse({"success": True})

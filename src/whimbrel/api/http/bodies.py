@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictBool, ValidationError, field_validator
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import MAX_LOGPROBS, SamplingParams
@@ -32,7 +32,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "lora": ([],),
     "mirostat": (0,),
     "modalities": (["text"],),
     "multi_modal_data": ({},),
@@ -54,6 +53,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "web_search_options": (),
     "xtc_probability": (0,),
 }
+_NEVER_NULL = {"use_default_system_prompt"}  # it could be meant as either answer
 _SAMPLING_FIELDS = {entry.name for entry in fields(SamplingParams)}
 
 
@@ -104,10 +104,11 @@ class GenerationBody(BaseModel):
     return_token_ids: bool = False
     cache_salt: str | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    lora: list[Any] | None = None
 
     @classmethod
     def read(cls, content: Mapping[str, Any]) -> Self:
-        given = {name: value for name, value in content.items() if value is not None}
+        given = {name: value for name, value in content.items() if value is not None or name in _NEVER_NULL}
         for name, value in given.items():
             if name in _UNSUPPORTED and name not in cls.model_fields and value not in _UNSUPPORTED[name]:
                 raise RequestError(f"{name} is not supported; leave it out.", name)
@@ -135,7 +136,15 @@ class ChatBody(GenerationBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    enable_thinking: bool | None = None
+    enable_thinking: StrictBool | None = None
+    use_default_system_prompt: StrictBool = True
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _thinking_is_boolean(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(arguments.get("enable_thinking"), bool | None):  # to a template, "false" is true
+            raise ValueError("must have true or false for enable_thinking")
+        return {name: value for name, value in arguments.items() if (name, value) != ("enable_thinking", None)}
 
     @property
     def template_arguments(self) -> dict[str, Any]:

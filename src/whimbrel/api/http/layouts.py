@@ -24,22 +24,35 @@ class Layout:
         self.reply = reply
         self._body = body
         self._vocabulary = vocabulary
+        self.notes: Json = {}  # more fields for the whole reply, or for the last chunk
+        self.received_at = reply.started_at  # on the monotonic clock
         self._head = {"id": f"{self.id_prefix}-{reply.id}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> Json:
         choices = [self._choice(answer) for answer in await self.reply.whole()]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(),
+            **self._closing(),
+        }
 
     async def chunks(self) -> AsyncGenerator[list[Json], None]:
         include_usage = self._body.stream_options.include_usage
         head = {**self._head, "object": self.chunk_object, **({"usage": None} if include_usage else {})}
+        num_unfinished = len(self.reply.prompts) * self.reply.sampling.n
         async with aclosing(self.reply.pieces()) as pieces:
             async for piece in pieces:
                 is_silent = not (piece.text or piece.logprobs or self._body.return_token_ids)
                 if piece.is_first or piece.finish_reason or not is_silent:
-                    yield [{**head, "choices": [choice]} for choice in self._streamed_choices(piece)]
+                    chunks = [{**head, "choices": [choice]} for choice in self._streamed_choices(piece)]
+                    num_unfinished -= piece.finish_reason is not None
+                    if not (num_unfinished or include_usage):
+                        chunks[-1] |= self._closing()
+                    yield chunks
         if include_usage:
-            yield [{**head, "choices": [], "usage": self._usage()}]
+            yield [{**head, "choices": [], "usage": self._usage(), **self._closing()}]
 
     def _choice(self, piece: Piece) -> Json:
         raise NotImplementedError
@@ -65,6 +78,16 @@ class Layout:
             ]
         return extras
 
+    def _closing(self) -> Json:
+        """`timings` are llama.cpp's."""
+        reply, usage = self.reply, self.reply.usage
+        timings = {
+            "cache_n": usage.num_cached_tokens,
+            **_speed("prompt", usage.num_prompt_tokens - usage.num_cached_tokens, reply.prompt_seconds),
+            **_speed("predicted", usage.num_output_tokens, reply.output_seconds),
+        }
+        return {"timings": timings, "timing": {"elapsed_seconds": time.monotonic() - self.received_at}, **self.notes}
+
     def _usage(self) -> Json:
         usage = self.reply.usage
         return {
@@ -73,6 +96,15 @@ class Layout:
             "total_tokens": usage.num_prompt_tokens + usage.num_output_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
         }
+
+
+def _speed(phase: str, num_tokens: int, seconds: float) -> Json:
+    return {
+        f"{phase}_n": num_tokens,
+        f"{phase}_ms": 1000 * seconds,
+        f"{phase}_per_token_ms": 1000 * seconds / num_tokens if num_tokens else 0.0,
+        f"{phase}_per_second": num_tokens / seconds if seconds else 0.0,
+    }
 
 
 class ChatLayout(Layout):

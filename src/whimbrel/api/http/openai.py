@@ -1,5 +1,6 @@
 """OpenAI's routes."""
 
+import time
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +24,15 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    state = state_of(request)
+    state, received_at = state_of(request), time.monotonic()
     service = state.ready_service()
     body = ChatBody.read(await read_json(request, state.settings.max_body_size))
     sampling = body.sampling(state.sampling_defaults)
+    model, adapters = state.model_name(body.model), service.adapters.choose(body.model, body.lora)
     opens_turn = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
-    preparing = service.prompts.from_messages(
+    preparing = state.chat_prompt(
         body.messages,
+        with_system_prompt=body.use_default_system_prompt,
         add_generation_prompt=opens_turn,
         continue_final_message=body.continue_final_message,
         chat_template_kwargs=body.template_arguments,
@@ -37,17 +40,22 @@ async def chat_completions(request: Request) -> Response:
     )
     prompts = [await while_connected(request.receive, preparing)]
     is_streamed = _is_streamed(state, body)
-    reply = service.submit(prompts, sampling, is_streamed=is_streamed, cache_salt=body.cache_salt)
-    layout = ChatLayout(reply, body, state.model_name(body.model), service.vocabulary)
+    state.check_room(prompts, sampling)
+    reply = service.submit(prompts, sampling, is_streamed=is_streamed, cache_salt=body.cache_salt, adapters=adapters)
+    layout = ChatLayout(reply, body, model, service.vocabulary)
+    injected = state.system_prompt if body.use_default_system_prompt else None
+    layout.notes["system_prompt"] = {"default_injected": injected is not None, "sha256": injected and injected.sha256}
+    layout.received_at = received_at
     return await _respond(request, layout, is_streamed)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    state = state_of(request)
+    state, received_at = state_of(request), time.monotonic()
     service = state.ready_service()
     body = CompletionBody.read(await read_json(request, state.settings.max_body_size))
     sampling = body.sampling(state.sampling_defaults)
+    model, adapters = state.model_name(body.model), service.adapters.choose(body.model, body.lora)
     given = body.prompts
     if len(given) * sampling.n > MAX_ANSWERS:
         raise RequestError(f"One request may ask for {MAX_ANSWERS} answers (prompts times n); split it.", "prompt")
@@ -57,21 +65,23 @@ async def completions(request: Request) -> Response:
 
     prompts = await while_connected(request.receive, prepare_all())
     is_streamed = _is_streamed(state, body)
-    reply = service.submit(prompts, sampling, is_streamed=is_streamed, cache_salt=body.cache_salt)
-    layout = CompletionLayout(reply, body, state.model_name(body.model), service.vocabulary)
+    state.check_room(prompts, sampling)
+    reply = service.submit(prompts, sampling, is_streamed=is_streamed, cache_salt=body.cache_salt, adapters=adapters)
+    layout = CompletionLayout(reply, body, model, service.vocabulary)
+    layout.received_at = received_at
     return await _respond(request, layout, is_streamed)
 
 
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
     state = state_of(request)
-    return JsonResponse({"object": "list", "data": [_model_card(state, name) for name in state.settings.names]})
+    return JsonResponse({"object": "list", "data": [_model_card(state, name) for name in state.model_names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
     state = state_of(request)
-    if name not in state.settings.names:
+    if name not in state.model_names:
         raise RequestError(f"No model is named {name!r}; /v1/models lists the names.", "model", 404)
     return JsonResponse(_model_card(state, name))
 
@@ -87,7 +97,7 @@ def _is_streamed(state: ServerState, body: GenerationBody) -> bool:
 
 
 async def _respond(request: Request, layout: Layout, is_streamed: bool) -> Response:
-    reply = layout.reply
+    reply = request.state.reply = layout.reply  # for the log line and the metrics
     if is_streamed:
         return EventStream(layout.chunks(), _headers(reply), on_close=reply.abort)
     try:
@@ -108,5 +118,6 @@ def _model_card(state: ServerState, name: str) -> Json:
         "object": "model",
         "created": state.started_at,
         "owned_by": "whimbrel",
+        "parent": None if name in state.settings.names else state.settings.names[0],
         "max_model_len": state.ready_service().info.context_tokens,
     }

@@ -13,10 +13,9 @@ import uvicorn
 
 from whimbrel.api.http.app import create_app
 from whimbrel.api.http.state import ServerState
-from whimbrel.api.service import Service, find_checkpoint, in_background, sampling_defaults
+from whimbrel.api.service import Service
 from whimbrel.api.settings import ServerSettings
 from whimbrel.cluster.cluster import Cluster
-from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 
@@ -91,21 +90,11 @@ class Server(uvicorn.Server):
         self._stop_soon.set()
 
     async def _load(self) -> Service:
-        state, settings = self._state, self._state.settings
-        checkpoint = await in_background(
-            lambda: find_checkpoint(str(settings.model), settings.revision, self._engine_settings)
-        )
-        model_type = checkpoint.config.get("model_type")
-        if settings.model_type not in (None, model_type):
-            raise StartupError(
-                f"--model-type is {settings.model_type}, but {settings.model} is a {model_type} model; leave it out."
-            )
-        state.sampling_defaults = sampling_defaults(checkpoint)
-        state.service = await Service.start(checkpoint, state.cluster, self._prompt_settings)
+        service = await self._state.load(self._engine_settings, self._prompt_settings)
         # The imports made millions of objects that live for ever; a collection that walked them would stall streams.
         gc.freeze()
         gc.enable()
-        return state.service
+        return service
 
     async def _drain(self) -> None:
         """New requests get 503 while those under way finish."""

@@ -19,7 +19,14 @@ Json = dict[str, Any]
 
 _logger = logging.getLogger("whimbrel")
 _encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-_ERROR_TYPES = {404: "not_found_error", 429: "rate_limit_error", 500: "server_error", 503: "unavailable_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
 
 
 def encode(content: object) -> bytes:
@@ -37,6 +44,13 @@ class JsonResponse(Response):
 
 
 async def read_json(request: Request, max_bytes: int) -> Json:
+    content = await read_json_value(request, max_bytes)
+    if not isinstance(content, dict):
+        raise RequestError("The body must be a JSON object.")
+    return content
+
+
+async def read_json_value(request: Request, max_bytes: int) -> Any:
     """The body is JSON whatever its Content-Type says, with or without a BOM, in UTF-8 or UTF-16."""
     too_large = RequestError(f"The body is larger than {max_bytes} bytes (--max-body-size).", status=413)
     if int(request.headers.get("content-length", 0)) > max_bytes:
@@ -47,12 +61,9 @@ async def read_json(request: Request, max_bytes: int) -> Json:
         if len(body) > max_bytes:
             raise too_large
     try:
-        content = json.loads(body, strict=False)
+        return json.loads(body, strict=False)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise RequestError("The body must be a JSON object.")
-    return content
 
 
 def describe_error(error: Exception) -> Json:
