@@ -1,8 +1,9 @@
 """How a request chooses its tokens, and when it stops."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
@@ -34,6 +35,41 @@ _OPTIONAL = {"max_tokens", "seed", "logprobs", "prompt_logprobs"}
 
 
 @dataclass(frozen=True)
+class Shape:
+    """What an answer must look like. Exactly one field is set; a worker is given `grammar`, in Lark."""
+
+    json: str | None = None  # a JSON schema, as text
+    regex: str | None = None
+    choice: tuple[str, ...] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    @classmethod
+    def read(cls, given: Any, param: str = "structured_outputs") -> "Shape | None":
+        """From the fields of vLLM's `structured_outputs`."""
+        if given is None or isinstance(given, Shape):
+            return given
+        kinds = [*(entry.name for entry in fields(cls)), "json_object"]
+        if not isinstance(given, Mapping):
+            raise RequestError(f"{param} must be an object with one of {', '.join(kinds)}.", param)
+        named = {key: value for key, value in given.items() if value is not None and value is not False}
+        if not named:
+            return None
+        (kind, value), *others = named.items()
+        if others or kind not in kinds:
+            found = ", ".join(map(str, named))
+            raise RequestError(f"{param} takes exactly one of {', '.join(kinds)}, not {found:.80}.", param)
+        if kind in ("json", "json_object"):
+            return cls(json=_schema_text(value if kind == "json" else {"type": "object"}, param))
+        if kind == "choice":
+            if not (isinstance(value, list | tuple) and value and all(isinstance(each, str) for each in value)):
+                raise RequestError(f"{param}: choice must be a list of at least one string.", param)
+            return cls(choice=tuple(value))
+        if not (isinstance(value, str) and value):
+            raise RequestError(f"{param}: {kind} must be a string that is not empty.", param)
+        return cls(**{kind: value})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     """Every value is checked here, so a worker never meets one out of range.
 
@@ -60,12 +96,14 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: Shape | None = None  # given as a dict, such as {"json": schema} or {"regex": "a+"}
 
     def __post_init__(self) -> None:
         tidy: dict[str, Any] = {
             "stop": _stop_strings(self.stop),
             "stop_token_ids": _token_ids("stop_token_ids", self.stop_token_ids),
             "logit_bias": _logit_bias(self.logit_bias),
+            "structured_outputs": Shape.read(self.structured_outputs),
         }
         for name, limits in _RANGES.items():
             if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
@@ -82,6 +120,19 @@ class SamplingParams:
             )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).", "min_tokens")
+        if self.ignore_eos and self.structured_outputs:
+            raise RequestError("An answer that is held to a shape must be able to end; drop ignore_eos.", "ignore_eos")
+
+
+def _schema_text(schema: Any, param: str) -> str:
+    if hasattr(schema, "model_json_schema"):  # a pydantic model
+        schema = schema.model_json_schema()
+    if not isinstance(schema, str | Mapping | bool):
+        raise RequestError(f"{param}: a JSON schema must be an object, not {schema!r:.60}.", param)
+    try:
+        return schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{param}: the schema is not JSON ({error}).", param) from None
 
 
 def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> Any:

@@ -63,7 +63,12 @@ def draw_for(row: WantedRow) -> Draw:
         uniform(sampling.seed or 0, num_outputs),
     )
     biases = list(sampling.logit_bias.items())
-    if num_outputs < sampling.min_tokens:
+    must_end = False
+    if sequence.guide:
+        num_guesses = row.slot + 1 - len(sequence.token_ids)
+        mask, must_end = sequence.guide.allowed(sequence.token_ids, row.chunk.draft, num_guesses)
+        draw = draw._replace(mask=mask)
+    if num_outputs < sampling.min_tokens and not must_end:
         biases += [(token_id, -np.inf) for token_id in sequence.stop_token_ids]
     penalizes_outputs = sampling.frequency_penalty or sampling.presence_penalty
     if not (biases or penalizes_outputs or sampling.repetition_penalty != 1):

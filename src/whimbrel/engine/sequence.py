@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from whimbrel.core.request import MediaItem, Request, TokenLogprobs
+from whimbrel.engine.grammar import Guide
 from whimbrel.engine.speculation import Drafter
 
 
@@ -34,6 +35,7 @@ class Sequence:
         self.block_names: list[bytes] = []
         self.num_published_blocks = 0
         self.drafter = Drafter()
+        self.guide: Guide | None = None  # set before it is scheduled, if it has a grammar
         is_scored = sampling.prompt_logprobs is not None and not request.output_token_ids
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if is_scored else None
 

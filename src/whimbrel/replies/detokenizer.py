@@ -1,7 +1,7 @@
 """Tokens to whole characters."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from whimbrel.replies.vocabulary import Vocabulary
 
@@ -9,9 +9,11 @@ from whimbrel.replies.vocabulary import Vocabulary
 class Detokenizer:
     """Holds the bytes of a character until it is whole. One that the last token leaves unfinished is never shown."""
 
-    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool, kept_ids: Set[int] = frozenset()) -> None:
         self._vocabulary = vocabulary
         self._skipped_ids = vocabulary.special_ids if skip_special_tokens else frozenset()
+        if kept_ids:
+            self._skipped_ids -= kept_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token_id: int) -> str:

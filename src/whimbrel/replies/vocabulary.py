@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from whimbrel.replies.lark import Marker
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -27,6 +29,7 @@ class Vocabulary:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._spellings = {token_id: token.content.encode() for token_id, token in added.items() if token.special}
         self._added_ids = frozenset(added)
+        self._added_ids_by_text = {token.content: token_id for token_id, token in added.items()}
         self._is_byte_level = self._decode_piece("\u0120\u010a") == " \n"
         self._has_byte_tokens = self._decode_piece("<0x41>") == "A"
 
@@ -43,6 +46,9 @@ class Vocabulary:
             return spelling.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    def marker(self, text: str) -> Marker:
+        return Marker(text, self._added_ids_by_text.get(text))
 
     def _look_up(self, token_id: int) -> bytes:
         piece = self._backend.id_to_token(token_id) if self._backend else None

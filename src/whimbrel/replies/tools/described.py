@@ -1,0 +1,72 @@
+"""For a model whose chat template has no place for tools: they are described in its system message."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from whimbrel.core.errors import RequestError
+from whimbrel.replies.tools.base import calls_of
+from whimbrel.replies.tools.hermes import Hermes
+
+_INSTRUCTIONS = """You can call these tools:
+{tools}
+
+To call one, answer in this form:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>"""
+
+
+class Described(Hermes):
+    @staticmethod
+    def is_in(template: str) -> bool:
+        return True
+
+    def for_template(self, messages: list[Any], tools: list[Any] | None) -> tuple[list[Any], None]:
+        """Calls and their results become text. What is malformed is left for the reader of messages to refuse."""
+        plain: list[Any] = []
+        follows_result = False
+        for message in messages:
+            is_result = isinstance(message, Mapping) and message.get("role") in ("tool", "function")
+            if is_result:
+                parts = ["<tool_response>", *_parts(message), "</tool_response>"]
+                earlier = plain.pop()["content"] if follows_result else []  # templates want the roles to alternate
+                message = {"role": "user", "content": _joined(earlier + parts)}
+            elif calls := calls_of(message):
+                message = message | {"content": _joined([*_parts(message), *map(_call, calls)]), "tool_calls": None}
+            plain.append(message)
+            follows_result = is_result
+        if tools and plain:
+            text = _INSTRUCTIONS.format(tools="\n".join(_dumped(tool["function"]) for tool in tools))
+            has_system = isinstance(plain[0], Mapping) and plain[0].get("role") in ("system", "developer")
+            own = _parts(plain.pop(0)) if has_system else []
+            plain.insert(0, {"role": "system", "content": _joined([*own, text])})
+        return plain, None
+
+
+def _parts(message: Mapping[str, Any]) -> list[Any]:
+    content = message.get("content")
+    return content if isinstance(content, list) else [content] if content else []
+
+
+def _joined(parts: list[Any]) -> list[Any]:
+    """Templates put different things between two parts, so neighbouring strings become one."""
+    joined: list[Any] = []
+    for part in parts:
+        if joined and isinstance(part, str) and isinstance(joined[-1], str):
+            part = f"{joined.pop()}\n{part}"
+        joined.append(part)
+    return joined
+
+
+def _call(call: Any) -> str:
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            arguments = function.get("arguments") or {}
+            text = arguments if isinstance(arguments, str) else _dumped(arguments)
+            return f'<tool_call>\n{{"name": {_dumped(name)}, "arguments": {text}}}\n</tool_call>'
+    raise RequestError("Each of a message's tool_calls must have a function with a name.", "messages")
+
+
+def _dumped(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,60 @@
+"""Gemma 4: <|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>"""
+
+import json
+import re
+from collections.abc import Collection
+
+from whimbrel.replies.lark import literal
+from whimbrel.replies.tape import Reading, Tape, Write
+from whimbrel.replies.tools.base import ToolFormat, Writer
+from whimbrel.replies.tools.json_call import copy_string
+from whimbrel.replies.tools.request import is_name_character
+
+_QUOTE = '<|"|>'
+_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the template prints them
+
+
+class Gemma4(ToolFormat):
+    marker_texts = ("<|tool_call>", "<tool_call|>", _QUOTE)
+
+    @staticmethod
+    def is_in(template: str) -> bool:
+        return "<|tool_call>" in template
+
+    def call_rule(self, name: str, arguments: str) -> str:
+        """Arguments that are held to a schema are plain JSON, which the reader takes too."""
+        return f"{literal(f'call:{name}')} {arguments}"
+
+    def read_call(self, tape: Tape, writer: Writer, names: Collection[str]) -> Reading[bool]:
+        if not (yield from tape.take("call:")):
+            return False
+        name = yield from tape.take_while(is_name_character)
+        if not name or (yield from tape.peek()) != "{":
+            return False
+        writer.call(name)
+        yield from _copy_as_json(tape, writer.arguments)
+        return True
+
+
+def _copy_as_json(tape: Tape, write: Write) -> Reading[None]:
+    depth = 0
+    while character := (yield from tape.peek()):
+        if character == '"':
+            yield from copy_string(tape, write)
+        elif (yield from tape.take(_QUOTE)):
+            write('"')
+            if (yield from tape.copy_until(_QUOTE, lambda text: write(literal(text)[1:-1]), keep_space=True)):
+                write('"')
+        elif character == "<":
+            return
+        elif character in "{}[],:" or character.isspace():
+            write((yield from tape.next()))
+            depth += (character in "[{") - (character in "]}")
+            if not depth:
+                return
+        else:
+            word = (yield from tape.take_while(lambda character: character not in '{}[],:<"')).strip()
+            value = _PYTHON_WORDS.get(word, word)
+            if following := (yield from tape.peek()):
+                write(value if following != ":" and _SCALAR.fullmatch(value) else json.dumps(word, ensure_ascii=False))

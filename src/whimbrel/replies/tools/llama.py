@@ -1,0 +1,58 @@
+"""Llama 3 and 4: an answer that is {"name": "f", "parameters": {"a": 1}}, or several of them."""
+
+from collections.abc import Collection
+from typing import Any
+
+from whimbrel.replies.lark import literal
+from whimbrel.replies.tape import Reading, Tape
+from whimbrel.replies.tools.base import ToolFormat, Writer, calls_of
+from whimbrel.replies.tools.json_call import read_json_call
+
+_TAGS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")  # a model may put these around its calls
+
+
+class Llama(ToolFormat):
+    marker_texts = ()
+
+    @staticmethod
+    def is_in(template: str) -> bool:
+        return "ipython" in template and '"parameters"' in template.replace("\\", "")
+
+    def call_rule(self, name: str, arguments: str) -> str:
+        before = literal(f'{{"name": "{name}", "parameters": ')
+        return f'{before} {arguments} "}}"'
+
+    def read_call(self, tape: Tape, writer: Writer, names: Collection[str]) -> Reading[bool]:
+        # Only the name tells a call from any other answer in JSON.
+        return read_json_call(tape, writer, names.__contains__)
+
+    def for_template(self, messages: list[Any], tools: list[Any] | None) -> tuple[list[Any], list[Any] | None]:
+        """Llama 3's template refuses a message with two calls."""
+        split = []
+        for message in messages:
+            split += [message | {"tool_calls": [call]} for call in calls_of(message)] or [message]
+        return split, tools
+
+    def rules(self, is_parallel: bool) -> str:
+        more = '("; " call)*' if is_parallel else ""
+        return f"calls: call {more}\nfree: PROSE? | calls\nPROSE: /\\s*[^{{\\s](?s:.*)/"
+
+    def read(self, tape: Tape, writer: Writer, names: Collection[str], is_parallel: bool) -> Reading[None]:
+        start = tape.place
+        yield from _skip_gap(tape)
+        while (yield from self.read_call(tape, writer, names)):
+            if not is_parallel:
+                return
+            yield from _skip_gap(tape)
+            start = tape.place
+        tape.place = start
+        yield from tape.copy_rest(writer.content)
+
+
+def _skip_gap(tape: Tape) -> Reading[None]:
+    start = None
+    while start != tape.place:
+        start = tape.place
+        yield from tape.take_while(lambda character: character in ";," or character.isspace())
+        for tag in _TAGS:
+            yield from tape.take(tag)
