@@ -129,8 +129,11 @@ class EngineSettings(Settings):
     )
     device: str = option(
         "auto",
-        "auto or cpu; reference runs the slow torch ops that tests compare with",
-        one_of("auto", "cpu", "reference"),
+        "auto, cpu or cuda; reference runs the slow torch ops that tests compare with",
+        one_of("auto", "cpu", "cuda", "reference"),
+    )
+    deterministic: bool = option(
+        False, "on a GPU, give the same bits in any batch, at some cost in speed (a CPU always does)", switch
     )
     threads: int | None = option(
         None, "compute threads (default: what affinity, quota and cores allow)", whole_number(1, 1024)
@@ -154,6 +157,9 @@ class EngineSettings(Settings):
         "auto", "auto or off: guess tokens from the prompt, with the same bits", one_of("auto", "off")
     )
     tensor_parallel_size: int = option(1, "ranks that share one model", whole_number(1, 64), ("-tp",))
+    max_gpu_memory: int | None = option(
+        None, "the most GPU memory to use, such as 14GiB; weights beyond it stay in host memory", byte_size
+    )
     max_cpu_memory: int | None = option(
         None, "memory that weights may take, such as 8GiB; the rest are read from disk", byte_size
     )

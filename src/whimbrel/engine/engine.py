@@ -8,6 +8,7 @@ from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewToke
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.encoder_cache import EncoderCache
+from whimbrel.engine.grammar import Grammars
 from whimbrel.engine.kv_cache import KVCacheManager
 from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.pool_sizes import PoolSize, longest_sequence, size_pools
@@ -73,6 +74,7 @@ class Engine:
         self.scheduler = Scheduler(budgets, self.kv_cache, self.encoder_cache)
         self.towers = Towers(model, self.encoder_cache)
         self.runner = Runner(rank, sizes, settings.block_size, self.encoder_cache)
+        self.grammars = Grammars(checkpoint.folder, self.info)
         self._warm_up()
 
     def add(self, request: Request) -> None:
@@ -80,10 +82,11 @@ class Engine:
         self.info.check(request.prompt, request.sampling)
         self._check_media(request.prompt)
         self._check_adapters(request)
-        if request.request_id in self.scheduler.sequences:
+        if request.request_id in self.scheduler.sequences or request.request_id in self.grammars.pending:
             raise RequestError(f"The request {request.request_id} is already running.")
         info = self.info
-        self.scheduler.add(Sequence(request, info.context_tokens, info.eos_token_ids, len(self.kv_cache.pools)))
+        sequence = Sequence(request, info.context_tokens, info.eos_token_ids, len(self.kv_cache.pools))
+        (self.grammars if request.sampling.structured_outputs else self.scheduler).add(sequence)
         self._waits_for_media = False
 
     def load_adapter(self, adapter: AdapterInfo) -> None:
@@ -96,6 +99,7 @@ class Engine:
 
     def abort(self, request_id: str) -> None:
         """Free a request's work; an unknown id is one that has just finished."""
+        self.grammars.remove(request_id)
         self.scheduler.remove(request_id)
         self._waits_for_media = False
         # An item that was asked for through this request alone may never come; whoever needs it asks anew.
@@ -114,10 +118,13 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Whether a step would do anything. False too while all requests wait for media."""
-        return bool(self.scheduler.sequences) and not self._waits_for_media
+        return bool(self.grammars.pending) or (bool(self.scheduler.sequences) and not self._waits_for_media)
 
     def step(self) -> list[NewTokens]:
         """Advance every running request as far as one token budget allows."""
+        if self.grammars.pending:
+            for sequence in self.grammars.take_ready(is_idle=self._waits_for_media or not self.scheduler.sequences):
+                self.scheduler.add(sequence)
         plan = self.scheduler.plan()
         self._waits_for_media = bool(plan.to_encode) and not plan.chunks and not self.towers.encodings
         sampled = self.runner.run(plan)
@@ -144,7 +151,7 @@ class Engine:
         scheduler, totals = self.scheduler, self.scheduler.totals
         return EngineLoad(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
+            num_waiting=len(scheduler.waiting) + len(self.grammars.pending),
             num_pending_tokens=sum(s.num_pending_tokens for s in scheduler.sequences.values() if not s.is_decoding),
             kv_cache_usage=self.kv_cache.usage,
             num_prompt_tokens=totals["prompt_tokens"],
@@ -180,7 +187,7 @@ class Engine:
 
     def _drop_failed(self, plan: Plan, sampled: list[Sampled], causes_by_digest: dict[str, str]) -> None:
         causes = {
-            chunk.sequence.request.request_id: "The model gave no finite logit to any token that the request allows."
+            chunk.sequence.request.request_id: _why_no_token(chunk.sequence)
             for chunk, result in zip(plan.chunks, sampled, strict=True)
             if -1 in result.token_ids[: 1 + _num_confirmed(chunk.draft, result.token_ids)]
         }
@@ -199,6 +206,11 @@ class Engine:
         if failures := self.take_failures():
             raise StartupError(f"{failures[0][1]} Its weights may be damaged; download them again.")
         self.scheduler.totals.clear()
+
+
+def _why_no_token(sequence: Sequence) -> str:
+    failure = sequence.guide.failure if sequence.guide else None
+    return failure or "The model gave no finite logit to any token that the request allows."
 
 
 def _num_confirmed(draft: list[int], token_ids: list[int]) -> int:
@@ -222,14 +234,15 @@ def _size_pools(rank: Rank, settings: EngineSettings, max_model_len: int) -> lis
         * ops.kv_bytes_per_token(group.kind.num_heads, group.kind.head_dim)
         for group in loaded.cache_groups
     }
+    max_step_tokens = max(settings.max_num_batched_tokens, loaded.model.max_span_tokens)
     memory_bytes = settings.kv_cache_memory
     if memory_bytes is None:
-        memory_bytes = int(settings.gpu_memory_utilization * rank.free_memory_bytes())
+        memory_bytes = int(settings.gpu_memory_utilization * rank.free_memory_bytes(max_step_tokens))
     return size_pools(
         block_bytes,
         memory_bytes,
         block_size=settings.block_size,
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
-        max_step_tokens=max(settings.max_num_batched_tokens, loaded.model.max_span_tokens),
+        max_step_tokens=max_step_tokens,
     )

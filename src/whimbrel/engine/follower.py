@@ -27,9 +27,9 @@ def follow(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         peers = Collectives(load.rank, load.settings.tensor_parallel_size, ops.device)
         rank = Rank(ops, load_model(load.checkpoint, load.settings, ops, peers))
     except WhimbrelError as error:
-        orders.send(orders.Loaded(failure=str(error)), outgoing)
+        orders.send(orders.Reply(str(error)), outgoing)
         return
-    orders.send(orders.Loaded(rank.free_memory_bytes()), outgoing)
+    orders.send(orders.Reply(), outgoing)
     peers.is_in_step = True
     while order := orders.receive(incoming):
         match order:
@@ -37,6 +37,8 @@ def follow(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
                 rank.run(task, [each.unpack() for each in arrays], {key: each.unpack() for key, each in scales.items()})
             case orders.Connect(rendezvous_file):
                 peers.connect(rendezvous_file)
+            case orders.Measure(max_step_tokens):
+                orders.send(orders.Reply(free_memory_bytes=rank.free_memory_bytes(max_step_tokens)), outgoing)
             case orders.Allocate(num_blocks, block_size):
                 rank.allocate(num_blocks, block_size)
             case orders.Attach(adapter):

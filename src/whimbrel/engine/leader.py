@@ -7,8 +7,8 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, cast
@@ -46,22 +46,24 @@ class Followers:
         command = [sys.executable, "-P", "-m", "whimbrel.engine.follower", str(os.getpid())]
         self.processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         self._inputs.append(cast(IO[bytes], self.processes[-1].stdin))
-        with suppress(BrokenPipeError):  # `wait_until_loaded` says so
+        with suppress(BrokenPipeError):  # `replies` says so
             orders.send(load, self._inputs[-1])
 
-    def wait_until_loaded(self) -> list[int]:
-        """Returns the memory that each has left. From here on, the end of one is the end of this process."""
-        free = []
+    def replies(self) -> list[orders.Reply]:
+        replies = []
         for rank, process in enumerate(self.processes, 1):
             reply = orders.receive(cast(IO[bytes], process.stdout))
-            if not isinstance(reply, orders.Loaded):
-                raise StartupError(f"Rank {rank} ended with status {process.wait()} while it loaded the model.")
+            if not isinstance(reply, orders.Reply):
+                raise StartupError(f"Rank {rank} ended with status {process.wait()} while the model was loading.")
             if reply.failure:
                 raise StartupError(reply.failure)
-            free.append(reply.free_memory_bytes)
+            replies.append(reply)
+        return replies
+
+    def watch(self) -> None:
+        """From here on, the end of a follower is the end of this process."""
         for rank, process in enumerate(self.processes, 1):
             threading.Thread(target=self._exit_with, args=(rank, process), daemon=True).start()
-        return free
 
     def send(self, order: orders.Message) -> None:
         orders.send(order, *self._inputs)
@@ -101,7 +103,8 @@ class Leader(Rank):
 
             self.peers = Collectives(0, size, ops.device)
             super().__init__(ops, load_model(checkpoint, settings, ops, self.peers))
-            self._free_bytes_of_followers = self.followers.wait_until_loaded()
+            self.followers.replies()
+            self.followers.watch()
             with tempfile.TemporaryDirectory(prefix="whimbrel-") as folder:  # which only this user can enter
                 rendezvous_file = os.path.join(folder, "rendezvous")
                 self.followers.send(orders.Connect(rendezvous_file))
@@ -111,14 +114,15 @@ class Leader(Rank):
             raise
         self.num_threads = size * ops.num_threads
 
-    def free_memory_bytes(self) -> int:
-        """For each rank's pages."""
-        own = super().free_memory_bytes()
+    def free_memory_bytes(self, max_step_tokens: int) -> int:
+        with self._together(orders.Measure(max_step_tokens)):
+            own = super().free_memory_bytes(max_step_tokens)
+        least = min(own, *(reply.free_memory_bytes for reply in self.followers.replies()))
         if self.peers.on_gpu:
-            return min(own, *self._free_bytes_of_followers)
-        # All draw on one memory, and each has set aside as much for its weights as this one has.
+            return least
+        # All draw on one memory, and each has set aside about as much for its weights.
         machine = free_memory_bytes()
-        return max(machine // self.peers.size - (machine - own), machine // self.peers.size // 8)
+        return max(machine // self.peers.size - (machine - least), machine // self.peers.size // 8)
 
     def allocate(self, num_blocks: Sequence[int], block_size: int) -> None:
         super().allocate(num_blocks, block_size)
@@ -130,12 +134,17 @@ class Leader(Rank):
 
     def run(self, task: Task, arrays: list[np.ndarray], scales: dict[str, np.ndarray]) -> Tensor:
         pack = orders.Array.of
-        self.followers.send(orders.Run(task, [*map(pack, arrays)], {key: pack(each) for key, each in scales.items()}))
-        self.peers.is_in_step = True
-        try:
+        with self._together(orders.Run(task, [*map(pack, arrays)], {key: pack(each) for key, each in scales.items()})):
             return super().run(task, arrays, scales)
-        finally:
-            self.peers.is_in_step = False
 
     def close(self) -> None:
         self._end_followers()
+
+    @contextmanager
+    def _together(self, order: orders.Message) -> Iterator[None]:
+        self.followers.send(order)
+        self.peers.is_in_step = True
+        try:
+            yield
+        finally:
+            self.peers.is_in_step = False

@@ -18,11 +18,15 @@ class Load(Struct, frozen=True, tag=True):
     rank: int
 
 
-class Loaded(Struct, frozen=True, tag=True):
-    """The only thing that a follower ever says."""
+class Measure(Struct, frozen=True, tag=True):
+    max_step_tokens: int
 
-    free_memory_bytes: int = 0
+
+class Reply(Struct, frozen=True, tag=True):
+    """A follower's answer to `Load` and to `Measure`. It answers nothing else."""
+
     failure: str | None = None
+    free_memory_bytes: int = 0
 
 
 class Connect(Struct, frozen=True, tag=True):
@@ -57,7 +61,7 @@ class Run(Struct, frozen=True, tag=True):
     scales: dict[str, Array]
 
 
-Message: TypeAlias = Load | Loaded | Connect | Allocate | Attach | Run
+Message: TypeAlias = Load | Measure | Reply | Connect | Allocate | Attach | Run
 _DECODER = msgspec.msgpack.Decoder(Message)
 
 

@@ -15,6 +15,8 @@ from whimbrel.ops.interface import Handle, Ops, Tensor
 
 Task: TypeAlias = Literal["forward", "logits", "store_media", "survey"]
 
+# Logits are made this many rows at a time: 512 rows of a large vocabulary would take half a gigabyte.
+LOGIT_ROWS = 64
 # A step is recorded for each set of adapters that meet in it, so it pays for those and not for all that are loaded.
 _MAX_RECORDINGS = 64
 
@@ -28,8 +30,10 @@ class Rank:
         self._recording = lru_cache(_MAX_RECORDINGS)(self._record)
         self._is_surveyed = False
 
-    def free_memory_bytes(self) -> int:
-        return self.ops.free_memory_bytes()
+    def free_memory_bytes(self, max_step_tokens: int) -> int:
+        """For the KV pages of one rank."""
+        rehearse = partial(Rank(self.ops, self.loaded)._rehearse, max_step_tokens)  # recordings keep their pages
+        return self.ops.free_memory_bytes(*[rehearse] * (self.ops.device == "cuda"))
 
     def allocate(self, num_blocks: Sequence[int], block_size: int) -> None:
         self.pages = self._new_pages(num_blocks, block_size)
@@ -91,7 +95,8 @@ class Rank:
         upload, model = self.ops.upload, self.model
         slots, table = upload(column(range(SURVEY_TOKENS))), upload(column([0]))
         views = upload(column([0, 0, 1] * SURVEY_TOKENS, 3))
-        groups = [GroupBatch(pages, slots, table, views) for pages in self._new_pages([1] * len(self.pages), 16)]
+        own_pages = self._new_pages([1] * len(self.loaded.cache_groups), 16)
+        groups = [GroupBatch(pages, slots, table, views) for pages in own_pages]
         rows = np.zeros((SURVEY_TOKENS, model.hidden_size), np.float32)
         token_ids, positions = (np.zeros((SURVEY_TOKENS, width), np.int32) for width in (1, model.num_position_axes))
         wanted, targets, media = map(upload, (column(range(SURVEY_WANTED)), column([]), rows[:0]))
@@ -101,6 +106,16 @@ class Rank:
                     model.store_media(upload(rows), group)
             model.logits(model.forward(Batch(upload(token_ids), upload(positions), wanted, targets, media, groups)))
         self._is_surveyed = True
+
+    def _rehearse(self, num_tokens: int) -> None:
+        """Run the largest step on pools of one block, for a backend that measures what it takes."""
+        self.allocate([1] * len(self.loaded.cache_groups), 16)
+        zeros, rows = column([0] * num_tokens), range(min(num_tokens, LOGIT_ROWS))
+        positions = zeros.repeat(self.model.num_position_axes, 1)
+        media = np.zeros((num_tokens, self.model.hidden_size), np.float32)
+        access = [zeros, zeros[:1], column([0, 0, 1] * num_tokens, 3)] * len(self.pages)
+        self.run("forward", [zeros, positions, zeros, column(range(num_tokens)), media, *access], {})
+        self.ops.score(self.run("logits", [column(rows)], {}), rows, [0] * len(rows), 1)
 
     def _new_pages(self, num_blocks: Sequence[int], block_size: int) -> list[list[Handle]]:
         return [

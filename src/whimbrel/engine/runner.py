@@ -7,12 +7,9 @@ from whimbrel.engine.encoder_cache import EncoderCache
 from whimbrel.engine.kv_cache import MediaWrite
 from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.pool_sizes import PoolSize
-from whimbrel.engine.rank import Rank
+from whimbrel.engine.rank import LOGIT_ROWS, Rank
 from whimbrel.engine.sampler import WantedRow, sample, wanted_slots
 from whimbrel.ops.interface import Handle
-
-# Logits are made this many rows at a time: 512 rows of a large vocabulary would take half a gigabyte.
-_LOGIT_ROWS = 64
 
 
 class Runner:
@@ -51,9 +48,9 @@ class Runner:
         for group, kind in enumerate(self.kinds):
             arrays += inputs.cache_access(chunks, group, kind, self.block_size)
         self.rank.run("forward", arrays, scales)
-        for start in range(0, len(wanted), _LOGIT_ROWS):
-            rows = wanted[start : start + _LOGIT_ROWS]
-            own_scales = {digest: each[wanted_rows[start : start + _LOGIT_ROWS]] for digest, each in scales.items()}
+        for start in range(0, len(wanted), LOGIT_ROWS):
+            rows = wanted[start : start + LOGIT_ROWS]
+            own_scales = {digest: each[wanted_rows[start : start + LOGIT_ROWS]] for digest, each in scales.items()}
             logits = self.rank.run("logits", [inputs.column(range(start, start + len(rows)))], own_scales)
             sample(self.ops, logits, rows, self.model.vocab_size)
         return results
