@@ -1,14 +1,53 @@
 """Choose the backend that the settings ask for."""
 
+import logging
+
+from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
+from whimbrel.ops.cuda import driver
 from whimbrel.ops.interface import Ops
 
+logger = logging.getLogger(__name__)
 
-def open_backend(settings: EngineSettings) -> Ops:
-    if settings.device == "reference":
+
+def chosen_device(settings: EngineSettings) -> str:
+    """What `auto` comes to. Finding out imports no torch, which a CPU worker does without."""
+    if settings.device not in ("auto", "cuda"):
+        return settings.device
+    obstacle = driver.obstacle()
+    if obstacle and settings.device == "cuda":
+        raise StartupError(f"--device cuda cannot be used: {obstacle}.")
+    return "cpu" if obstacle else "cuda"
+
+
+def deal_gpus(settings: EngineSettings, num_workers: int) -> list[str | None]:
+    """CUDA_VISIBLE_DEVICES for each worker of this machine, or None for each if they run on its CPU."""
+    if chosen_device(settings) != "cuda":
+        return [None] * num_workers
+    names, each = driver.visible_names(), settings.tensor_parallel_size
+    if len(names) < num_workers * each:
+        raise StartupError(
+            f"{num_workers} workers of {each} ranks need {num_workers * each} GPUs, but {len(names)} can be seen. "
+            "Lower --num-workers or --tensor-parallel-size, or use --device cpu."
+        )
+    return [",".join(names[worker * each : (worker + 1) * each]) for worker in range(num_workers)]
+
+
+def open_backend(settings: EngineSettings, rank: int = 0) -> Ops:
+    """On CUDA, each rank of a worker takes the visible GPU of its number."""
+    device = chosen_device(settings)
+    if device == "reference":
         from whimbrel.ops.reference import ReferenceOps
 
         return ReferenceOps()
+    if device == "cuda":
+        from whimbrel.ops.cuda.backend import CudaOps
+        from whimbrel.ops.cuda.card import Card
+
+        logger.warning("The CUDA path has not yet run on a GPU. If it fails, report that and use --device cpu.")
+        return CudaOps(Card(rank, settings.max_gpu_memory), settings)
+    if settings.device == "auto" and driver.generations():
+        logger.warning("Running on the CPU although there is a GPU: %s.", driver.obstacle())
     from whimbrel.ops.cpu.backend import CpuOps
 
     return CpuOps(settings.threads, eager=settings.enforce_eager, exact=settings.dtype == "float32")

@@ -1,0 +1,1 @@
+"""The ops on an NVIDIA GPU: Triton kernels, cuBLAS and CUDA graphs. Only `driver` does without torch."""

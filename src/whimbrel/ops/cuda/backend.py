@@ -1,0 +1,278 @@
+"""`Ops` on a GPU. Products, norms and KV pages have the model's float type; what is uploaded stays float32."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from whimbrel.core.errors import WorkerError
+from whimbrel.core.settings import EngineSettings
+from whimbrel.ops.cuda import sampler
+from whimbrel.ops.cuda.card import Card, explaining_shortage
+from whimbrel.ops.cuda.graphs import Graphs, bucket_sizes
+from whimbrel.ops.cuda.kernels import attention, experts, norms, products, rotary
+from whimbrel.ops.cuda.kernels.rows import finish, put_rows, take_rows
+from whimbrel.ops.cuda.recording import Op, Recording, Rows
+from whimbrel.ops.cuda.weights import Weight, choose_parked
+from whimbrel.ops.interface import Activation, Draw, Handle, Matrix, Origin, Precision, Scores
+
+_BITS = {"int8": 8, "int4": 4}
+# The driver keeps graphs and kernels in memory that torch does not count. This allowance is not measured.
+GRAPH_OVERHEAD_BYTES = 2**28
+
+_while_running = explaining_shortage(
+    "in a step",
+    "Lower --gpu-memory-utilization, --kv-cache-memory or --max-num-batched-tokens, or send smaller media.",
+    WorkerError,
+)
+
+
+class CudaOps:
+    device = "cuda"
+    num_threads = 1
+    num_spare_rows = 16  # the smallest tile of a product
+
+    def __init__(self, card: Card, settings: EngineSettings) -> None:
+        self.card, self.settings, self.instruction_set = card, settings, card.architecture
+        self.deterministic, self.uses_graphs = settings.deterministic, not settings.enforce_eager
+        self._dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        self._unloaded: dict[tuple[Any, ...], Weight] = {}
+        self._has_model = False
+        self._noted: list[Op] | None = None  # while a function is being recorded
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Under `auto`, the first weight to be named settles it."""
+        self._dtype = self._dtype or torch.bfloat16
+        return self._dtype
+
+    # Loading
+
+    def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
+        return self._enter([gate, matrix] if gate else [matrix], precision), gate is not None
+
+    def load_head(self, matrix: Matrix, precision: Precision) -> Handle:
+        return self.load_linear(matrix, "int8" if precision == "int4" else precision)
+
+    def load_experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Precision
+    ) -> Handle:
+        pairs = [matrix for pair in zip(gates, ups, strict=True) for matrix in pair]
+        return self._enter(pairs, precision, len(downs)), self._enter(downs, precision, len(downs))
+
+    def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
+        weight = self._enter([matrix], precision)
+        weight.is_table = True
+        return weight
+
+    def _enter(self, sources: Sequence[Matrix], precision: Precision, num_matrices: int = 1) -> Weight:
+        if precision == "float16":
+            self._dtype = self._dtype or torch.float16
+        weight = Weight(sources, self.dtype, _BITS.get(precision, 0), num_matrices)
+        key = (weight.bits, num_matrices, *((s.name, s.num_outputs, s.num_inputs) for s in sources))
+        return self._unloaded.setdefault(key, weight)  # a tied head is its embedding
+
+    def finish_loading(self, origin: Origin | None) -> None:
+        weights, self._unloaded = list(self._unloaded.values()), {}
+        parked = set()
+        if not self._has_model:  # what comes later, an adapter, is small
+            room_bytes, may_park = self.card.free_bytes(), self.settings.max_gpu_memory is not None
+            if may_park:  # an eighth is kept for a step's work, and another for KV pages unless their size is given
+                room_bytes -= room_bytes // 8 + (self.settings.kv_cache_memory or room_bytes // 8)
+            parked = choose_parked(weights, room_bytes, may_park)
+            self._has_model = True
+        self.uses_graphs &= not parked  # copies take far longer than launches, and experts are fetched by choice
+        with explaining_shortage("for weights", "Free some, or use --quantization or --max-gpu-memory."):
+            for weight in weights:
+                weight.load(self.card, weight in parked)
+
+    def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
+        uses_graphs, self.uses_graphs = self.uses_graphs, False  # they would be tied to the rehearsal's pages
+        try:
+            step_bytes = self.card.peak_bytes(rehearse)
+        finally:
+            self.uses_graphs = uses_graphs
+        graph_bytes = step_bytes + GRAPH_OVERHEAD_BYTES if uses_graphs else 0  # graphs keep their own working memory
+        return max(self.card.free_bytes() - step_bytes - graph_bytes, 0)
+
+    def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
+        return 2 * num_heads * head_dim * self.dtype.itemsize
+
+    def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
+        with explaining_shortage("for the KV cache", "Lower --kv-cache-memory or --gpu-memory-utilization."):
+            shape = (2, num_blocks * block_size, num_heads * head_dim)
+            keys, values = torch.zeros(shape, dtype=self.dtype, device=self.card.device)
+        return rotary.Pages(keys, values, block_size, head_dim)
+
+    # Running
+
+    @_while_running
+    def upload(self, array: np.ndarray) -> Rows:
+        return Rows(self, self.card.send(array))
+
+    @_while_running
+    def download(self, x: Rows) -> np.ndarray:
+        if x.tensor is None:
+            raise TypeError("A tensor has no values while it is being recorded.")
+        return (x.tensor.float() if x.tensor.is_floating_point() else x.tensor).cpu().numpy()
+
+    def record(self, function: Callable[..., Rows]) -> Callable[..., Rows]:
+        recording: Recording | None = None
+        graphs: Graphs | None = None
+
+        @_while_running
+        def call(*inputs: Any) -> Rows:
+            nonlocal recording, graphs
+            if self._noted is not None:
+                return function(*(x if isinstance(x, Rows) else self.upload(x) for x in inputs))
+            are_arrays = not any(isinstance(x, Rows) for x in inputs)
+            if recording is None:
+                recording = self._record(function, len(inputs))
+                graphs = self._graphs_for(recording, inputs) if are_arrays else None
+            if graphs and are_arrays and (result := graphs.run(inputs)) is not None:
+                return Rows(self, result)
+            return Rows(self, recording.run([x.tensor if isinstance(x, Rows) else self.card.send(x) for x in inputs]))
+
+        return call
+
+    def call_host(self, function: Callable[[Tensor], Tensor], x: Rows) -> Rows:
+        return self._op(_call_host, x, function)
+
+    def _record(self, function: Callable[..., Rows], num_inputs: int) -> Recording:
+        inputs = [Rows(self) for _ in range(num_inputs)]
+        self._noted = []
+        try:
+            result = function(*inputs)
+            return Recording(inputs, self._noted, result)
+        finally:
+            self._noted = None
+
+    def _graphs_for(self, recording: Recording, examples: Sequence[np.ndarray]) -> Graphs | None:
+        """The first step is the warm-up's, and has all its sizes captured at once. Later ones come with adapters."""
+        if not (self.uses_graphs and (tables := _tables_of_step(recording))):
+            return None
+        graphs = Graphs(self.card, recording, examples, tables, bucket_sizes(self.settings.max_num_batched_tokens))
+        if not self.card.graphs:
+            graphs.capture_all()
+        return graphs
+
+    def _op(self, function: Callable[..., Any], *args: Any, rows_like: int = 0) -> Rows:
+        return self._op_with(1, function, *args, rows_like=rows_like)[0]
+
+    @_while_running
+    def _op_with(self, num_outs: int, function: Callable[..., Any], *args: Any, rows_like: int = 0) -> list[Rows]:
+        op = Op(function, args, tuple(Rows(self) for _ in range(num_outs)), args[rows_like])
+        if self._noted is not None:
+            self._noted.append(op)
+            return list(op.outs)
+        values: dict[Rows, Tensor] = {}
+        op.run(values)
+        return [Rows(self, values[out]) for out in op.outs]
+
+    # Products
+
+    def linear(self, x: Rows, weight: Handle, bias: Rows | None = None, activation: Activation | None = None) -> Rows:
+        return self._op(self._linear, x, *weight, bias, activation)
+
+    def _linear(
+        self, x: Tensor, weight: Weight, is_gated: bool, bias: Tensor | None, activation: Activation | None
+    ) -> Tensor:
+        y = products.multiply(x.to(weight.dtype), weight.on_card(), self.deterministic)
+        return finish(y, bias, activation, is_gated)
+
+    def route(self, logits: Rows, top_k: int, renormalize: bool) -> tuple[Rows, Rows]:
+        ids, shares = self._op_with(2, experts.route, logits, top_k, renormalize)
+        return ids, shares
+
+    def experts(self, x: Rows, ids: Rows, shares: Rows, weights: Handle, activation: Activation) -> Rows:
+        return self._op(self._experts, x, ids, shares, *weights, activation)
+
+    def _experts(
+        self, x: Tensor, ids: Tensor, shares: Tensor, gate_up: Weight, down: Weight, activation: Activation
+    ) -> Tensor:
+        x = x.to(down.dtype)
+        return experts.experts(x, ids, shares, gate_up.on_card(ids), down.on_card(ids), activation, self.deterministic)
+
+    # Rows and columns
+
+    def embed(self, ids: Rows, table: Handle) -> Rows:
+        return self._op(lambda ids: take_rows(table.on_card().values, ids), ids)
+
+    def take_rows(self, x: Rows, indices: Rows) -> Rows:
+        return self._op(take_rows, x, indices, rows_like=1)
+
+    def put_rows(self, x: Rows, indices: Rows, rows: Rows) -> Rows:
+        return self._op(put_rows, x, indices, rows)
+
+    def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
+        return self._op_with(len(widths), torch.split, x, list(widths), 1)
+
+    def join(self, parts: Sequence[Rows]) -> Rows:
+        return self._op(lambda *tensors: torch.cat(tensors, dim=1), *parts)
+
+    def reshape(self, x: Rows, width: int) -> Rows:
+        return self._op(lambda x: x.contiguous().view(x.numel() // width, width), x)
+
+    # Element by element
+
+    def combine(self, function: Callable[[Any, Any], Tensor], left: Rows, right: Rows | float) -> Rows:
+        return self._op(function, left, right if isinstance(right, Rows) else float(right))
+
+    def activate(self, x: Rows, activation: Activation) -> Rows:
+        return self._op(finish, x, None, activation)
+
+    def clamp(self, x: Rows, lowest: float, highest: float) -> Rows:
+        return self._op(_clamp, x, float(lowest), float(highest))
+
+    def rms_norm(self, x: Rows, weight: Rows, eps: float) -> Rows:
+        return self._op(norms.norm, x, weight, None, eps, self.dtype)
+
+    def layer_norm(self, x: Rows, weight: Rows, bias: Rows, eps: float) -> Rows:
+        return self._op(norms.norm, x, weight, bias, eps, self.dtype)
+
+    # Attention
+
+    def rotation(self, positions: Rows, frequencies: Rows, scale: float = 1.0) -> Rows:
+        return self._op(rotary.rotation, positions, frequencies, float(scale))
+
+    def rotate(self, x: Rows, rotation: Rows, pair_distance: int) -> Rows:
+        return self._op(rotary.rotate, x, rotation, int(pair_distance))
+
+    def write_kv(self, pages: Handle, keys: Rows, values: Rows, slots: Rows) -> None:
+        self._op_with(0, rotary.write_kv, pages, values, slots, keys, rows_like=1)
+
+    def paged_attention(self, queries: Rows, pages: Handle, table: Rows, views: Rows, scale: float) -> Rows:
+        return self._op(attention.paged_attention, queries, pages, table, views, float(scale), self.deterministic)
+
+    def attention(self, queries: Rows, keys: Rows, values: Rows, ranges: Rows, head_dim: int, scale: float) -> Rows:
+        return self._op(attention.attention, queries, keys, values, ranges, int(head_dim), float(scale), self.dtype)
+
+    # Choosing tokens
+
+    @_while_running
+    def sample(self, logits: Rows, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+        return sampler.sample(self.card, logits.tensor, rows, draws).tolist() if len(rows) else []
+
+    @_while_running
+    def score(self, logits: Rows, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
+        ids, logprobs = (x.cpu().numpy() for x in sampler.score(self.card, logits.tensor, rows, token_ids, num_top))
+        return Scores(logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])
+
+
+def _call_host(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    return function(x.contiguous())
+
+
+def _clamp(x: Tensor, lowest: float, highest: float) -> Tensor:
+    largest = torch.finfo(x.dtype).max  # torch refuses a bound that the type cannot hold
+    return x.clamp(max(lowest, -largest), min(highest, largest))
+
+
+def _tables_of_step(recording: Recording) -> set[int]:
+    """Which inputs are block tables. There are none in what is no decoder's step, or cannot be a graph."""
+    tables = {op.args[2] for op in recording.ops if op.function is attention.paged_attention}
+    if recording.result_origin is None or any(op.function is _call_host for op in recording.ops):
+        return set()
+    return {index for index, rows in enumerate(recording.inputs) if rows in tables}

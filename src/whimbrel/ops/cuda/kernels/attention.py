@@ -1,0 +1,149 @@
+"""One attention kernel for prefill, decode and towers.
+
+Each row says which tokens it sees, so windows, chunks, spans and cross-attention are all the same to it. Keys are
+walked in tiles that start at fixed positions, and a tile that a row does not see leaves its sums exactly as they
+were. So a row's bits do not depend on the rows that share its program.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from whimbrel.ops.cuda.kernels.rotary import Pages
+
+# A context is cut into segments, which are dealt in turn to the splits. These numbers are reasoned, not measured.
+SEGMENT_TOKENS = 256
+NUM_SPLITS = 16
+_ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of a large card
+_KEY_TILE_BYTES = 16384  # two stages of keys and of values then fit the 99 KB of shared memory that every card has
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _attend(
+    queries: tl.tensor, queries_stride: tl.tensor, keys: tl.tensor, keys_stride: tl.tensor,
+    values: tl.tensor, values_stride: tl.tensor, table: tl.tensor, views: tl.tensor,
+    out: tl.tensor, log_totals: tl.tensor, scale: tl.tensor, num_rows: tl.tensor,
+    num_heads: tl.constexpr, group: tl.constexpr, head_dim: tl.constexpr, block_size: tl.constexpr,
+    num_splits: tl.constexpr, segment_tokens: tl.constexpr,
+    tile_lanes: tl.constexpr, tile_tokens: tl.constexpr, padded_dim: tl.constexpr,
+) -> None:  # fmt: skip
+    tile_rows: tl.constexpr = tile_lanes // group
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    lane = tl.arange(0, tile_lanes)  # one query head of one row
+    if table is None:
+        leader = tl.program_id(0) * tile_rows
+    else:
+        # Every row has a program, since the host does not know where sequences end. The first row of a sequence
+        # and every multiple of tile_rows take the rows up to the next such row; the other programs leave.
+        leader = tl.program_id(0)
+        offset = tl.load(views + 3 * leader)
+        if offset == tl.load(views + 3 * (leader - 1), leader % tile_rows != 0, -2):
+            return
+    row, head = leader + lane // group, kv_head * group + lane % group
+    is_mine = (row < (leader // tile_rows + 1) * tile_rows) & (row < num_rows)
+    if table is None:
+        bounds = views + 2 * row
+    else:
+        is_mine &= tl.load(views + 3 * row, is_mine, -2) == offset
+        is_mine &= row < tl.min(tl.where(is_mine, num_rows, row), 0)
+        bounds = views + 3 * row + 1
+    first, end = tl.load(bounds, is_mine, 0), tl.load(bounds + 1, is_mine, 0)
+    highest = tl.max(tl.where(first < end, end, 0), 0)
+    lowest = tl.min(tl.where(first < end, first, highest), 0)
+
+    element = tl.arange(0, padded_dim)[None, :]
+    row = row.to(tl.int64)
+    q_places = queries + (row * queries_stride + head * head_dim)[:, None] + element
+    q = tl.load(q_places, is_mine[:, None] & (element < head_dim), 0).to(keys.dtype.element_ty)
+    best = tl.full([tile_lanes], -1e30, tl.float32)  # finite, so that a tile with nothing to see makes no NaN
+    total = tl.full([tile_lanes], 0, tl.float32)
+    mixed = tl.full([tile_lanes, padded_dim], 0, tl.float32)
+
+    # This split's tiles, numbered from token 0 on, which makes one flat loop that the compiler can pipeline.
+    per_segment: tl.constexpr = segment_tokens // tile_tokens
+    per_round: tl.constexpr = per_segment * num_splits
+    low, high, own = lowest // tile_tokens, (highest + tile_tokens - 1) // tile_tokens, split * per_segment
+    first_step = low // per_round * per_segment + tl.minimum(tl.maximum(low % per_round - own, 0), per_segment)
+    end_step = high // per_round * per_segment + tl.minimum(tl.maximum(high % per_round - own, 0), per_segment)
+    for step in range(first_step, end_step):
+        token = (step // per_segment * per_round + own + step % per_segment) * tile_tokens + tl.arange(0, tile_tokens)
+        exists = (token >= lowest) & (token < highest)
+        slot = token.to(tl.int64)
+        if table is not None:
+            slot = tl.load(table + offset + token // block_size, exists, 0).to(tl.int64) * block_size
+            slot += token % block_size
+        readable = exists[:, None] & (element < head_dim)
+        k = tl.load(keys + slot[:, None] * keys_stride + kv_head * head_dim + element, readable, 0)
+        v = tl.load(values + slot[:, None] * values_stride + kv_head * head_dim + element, readable, 0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where((token[None, :] >= first[:, None]) & (token[None, :] < end[:, None]), scores, -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        decay, shares = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
+        total = total * decay + tl.sum(shares, 1)
+        mixed = tl.dot(shares.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+        best = new_best
+
+    saw_nothing = total == 0
+    total = tl.where(saw_nothing, 1.0, total)
+    place = (row * num_heads + head) * num_splits + split
+    if num_splits > 1:
+        tl.store(log_totals + place, tl.where(saw_nothing, -float("inf"), best + tl.log2(total)), is_mine)
+        is_mine &= ~saw_nothing
+    tl.store(out + place[:, None] * head_dim + element, mixed / total[:, None], is_mine[:, None] & (element < head_dim))
+
+
+@triton.jit
+def _merge(
+    parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor,
+    head_dim: tl.constexpr, num_splits: tl.constexpr, padded_dim: tl.constexpr,
+) -> None:  # fmt: skip
+    run = tl.program_id(0).to(tl.int64)  # one head of one row
+    place, element = run * num_splits + tl.arange(0, num_splits), tl.arange(0, padded_dim)
+    log_total = tl.load(log_totals + place)
+    shares = tl.exp2(log_total - tl.maximum(tl.max(log_total, 0), -1e30))
+    was_written = (log_total != -float("inf"))[:, None] & (element < head_dim)[None, :]
+    part = tl.load(parts + place[:, None] * head_dim + element[None, :], was_written, 0)
+    mixed = tl.sum(part * shares[:, None], 0) / tl.maximum(tl.sum(shares, 0), 1.0)
+    tl.store(out + run * head_dim + element, mixed, element < head_dim)
+
+
+def paged_attention(
+    queries: Tensor, pages: Pages, table: Tensor, views: Tensor, scale: float, deterministic: bool
+) -> Tensor:
+    """Splits keep the card busy when rows are few. To keep its bits, a row must be split in every batch."""
+    num_programs = len(queries) * pages.keys.shape[1] // pages.head_dim
+    num_splits = NUM_SPLITS if deterministic or num_programs < _ENOUGH_PROGRAMS else 1
+    return _launch(queries, pages, table.contiguous(), views, scale, num_splits)
+
+
+def attention(
+    queries: Tensor, keys: Tensor, values: Tensor, ranges: Tensor, head_dim: int, scale: float, dtype: torch.dtype
+) -> Tensor:
+    return _launch(queries, Pages(keys.to(dtype), values.to(dtype), 1, head_dim), None, ranges, scale, 1)
+
+
+def _launch(queries: Tensor, pages: Pages, table: Tensor | None, views: Tensor, scale: float, splits: int) -> Tensor:
+    keys, values, block_size, head_dim = pages
+    num_rows, num_heads, num_kv_heads = len(queries), queries.shape[1] // head_dim, keys.shape[1] // head_dim
+    group, padded_dim = num_heads // num_kv_heads, max(triton.next_power_of_2(head_dim), 16)
+    tile_tokens = min(max(_KEY_TILE_BYTES // (padded_dim * keys.element_size()), 16), 64)
+    # A decoding row fills only `group` lanes, so pages get narrower tiles than towers do.
+    tile_lanes = max(min(tile_tokens, 64 if table is None else 32), triton.next_power_of_2(group))
+    out = parts = keys.new_empty(queries.shape)
+    log_totals = None
+    if splits > 1:
+        parts = keys.new_empty(num_rows * num_heads * splits, head_dim, dtype=torch.float32)
+        log_totals = parts.new_empty(len(parts))
+    num_leaders = triton.cdiv(num_rows, tile_lanes // group) if table is None else num_rows
+    _attend[num_leaders, num_kv_heads, splits](
+        queries, queries.stride(0), keys, keys.stride(0), values, values.stride(0), table, views.contiguous(),
+        parts, log_totals, scale * math.log2(math.e), num_rows,
+        num_heads, group, head_dim, block_size, splits, SEGMENT_TOKENS, tile_lanes, tile_tokens, padded_dim,
+        num_stages=2 if keys.element_size() == 2 else 1,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(num_rows * num_heads,)](parts, log_totals, out, head_dim, splits, padded_dim)
+    return out

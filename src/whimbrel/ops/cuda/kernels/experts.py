@@ -1,0 +1,97 @@
+"""Choose each row's experts, group the rows by expert, and sum what the experts give."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from whimbrel.ops.cuda.kernels.products import Groups, Packed, multiply
+from whimbrel.ops.cuda.kernels.rows import finish, tile_shape
+from whimbrel.ops.interface import Activation
+
+_CHOICES_AT_ONCE = 1024
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _route(
+    logits: tl.tensor, logits_stride: tl.tensor, ids: tl.tensor, shares: tl.tensor, num_rows: tl.tensor,
+    num_experts: tl.constexpr, top_k: tl.constexpr, renormalizes: tl.constexpr,
+    tile_rows: tl.constexpr, padded_experts: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
+    expert = tl.arange(0, padded_experts)[None, :]
+    x = tl.load(logits + row * logits_stride + expert, (row < num_rows) & (expert < num_experts), 0).to(tl.float32)
+    x = tl.where(expert < num_experts, x, -float("inf"))
+    weights = tl.exp(x - tl.max(x, 1)[:, None])
+    # Even a row of NaN must get top_k different experts. Its shares carry the NaN on.
+    x = tl.where(x == x, x, -float("inf"))
+    rank = tl.full([tile_rows, padded_experts], top_k, tl.int32)
+    for place in range(top_k):
+        left = tl.where(rank == top_k, x, -float("inf"))
+        is_best = (left == tl.max(left, 1)[:, None]) & (rank == top_k)
+        rank = tl.where(expert == tl.min(tl.where(is_best, expert, padded_experts), 1)[:, None], place, rank)
+    if renormalizes:
+        weights = tl.where(rank < top_k, weights, 0.0)
+    is_chosen = (rank < top_k) & (row < num_rows)
+    tl.store(ids + row * top_k + rank, expert, is_chosen)
+    tl.store(shares + row * top_k + rank, weights / tl.sum(weights, 1)[:, None], is_chosen)
+
+
+def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    ids, shares = (logits.new_empty(len(logits), top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    padded_experts = triton.next_power_of_2(logits.shape[1])
+    rows = max(512 // padded_experts, 1)
+    _route[(triton.cdiv(len(logits), rows),)](
+        logits, logits.stride(0), ids, shares, len(logits), logits.shape[1], top_k, renormalize, rows, padded_experts
+    )
+    return ids, shares
+
+
+@triton.jit(do_not_specialize=["num_choices"])
+def _group(ids: tl.tensor, order: tl.tensor, bounds: tl.tensor, num_choices: tl.tensor, tile: tl.constexpr) -> None:
+    expert = tl.program_id(0)
+    end = tl.full([], 0, tl.int32)
+    for first in range(0, num_choices, tile):
+        choice = first + tl.arange(0, tile)
+        end += tl.sum((tl.load(ids + choice, choice < num_choices, expert) < expert).to(tl.int32), 0)
+    tl.store(bounds + 2 * expert, end)
+    for first in range(0, num_choices, tile):
+        choice = first + tl.arange(0, tile)
+        is_mine = tl.load(ids + choice, choice < num_choices, -1) == expert
+        tl.store(order + end + tl.cumsum(is_mine.to(tl.int32), 0) - 1, choice, is_mine)
+        end += tl.sum(is_mine.to(tl.int32), 0)
+    tl.store(bounds + 2 * expert + 1, end)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _sum_choices(
+    results: tl.tensor, ids: tl.tensor, shares: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
+    num_experts: tl.constexpr, top_k: tl.constexpr, width: tl.constexpr,
+    tile_rows: tl.constexpr, tile_columns: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
+    column = tl.program_id(1) * tile_columns + tl.arange(0, tile_columns)[None, :]
+    total = tl.full([tile_rows, tile_columns], 0, tl.float32)
+    for rank in tl.static_range(top_k):
+        choice = row * top_k + rank
+        expert = tl.load(ids + choice, row < num_rows, -1)
+        is_real = (expert >= 0) & (expert < num_experts)
+        result = tl.load(results + choice * width + column, is_real & (column < width), 0).to(tl.float32)
+        total += tl.load(shares + choice, is_real, 0).to(tl.float32) * result
+    tl.store(out + row * width + column, total, (row < num_rows) & (column < width))
+
+
+def experts(
+    x: Tensor, ids: Tensor, shares: Tensor, gate_up: Packed, down: Packed, activation: Activation, deterministic: bool
+) -> Tensor:
+    ids, num_experts, width = ids.contiguous(), len(down.values) // down.num_outputs, down.num_outputs
+    groups = Groups(ids.new_empty(ids.numel()), ids.new_empty(num_experts, 2))
+    _group[(num_experts,)](ids, *groups, ids.numel(), _CHOICES_AT_ONCE)
+    inner = finish(multiply(x, gate_up, deterministic, groups, copies=ids.shape[1]), None, activation, is_gated=True)
+    results = multiply(inner, down, deterministic, groups)
+    out = x.new_empty(len(x), width)
+    rows, columns = tile_shape(width)
+    _sum_choices[triton.cdiv(len(x), rows), triton.cdiv(width, columns)](
+        results, ids, shares.contiguous(), out, len(x), num_experts, ids.shape[1], width, rows, columns
+    )
+    return out
