@@ -62,7 +62,7 @@ WRONG = {
     "prompt": [None, "", [], [[]], [49152], [-1], [2**70], [1.5], [True], [1, "a"], 5, {}, "\ud83d", ["a"] * 1025],
     "suffix": ["end"],
     "best_of": [2],
-    "response_format": [{"type": "json_object"}],
+    "response_format": [{"type": "xml"}, {"type": "json_schema"}, "json"],
     "tools": [[{"type": "function", "function": {"name": "f"}}]],
     "truncate_prompt_tokens": [2],
 }

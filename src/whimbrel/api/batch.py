@@ -4,14 +4,14 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
 from whimbrel.api.outputs import RequestOutput, request_output
 from whimbrel.api.reply import Usage
-from whimbrel.api.service import Service
+from whimbrel.api.service import Service, held_to_grammar
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import AdapterUse
 from whimbrel.core.sampling import SamplingParams
@@ -63,6 +63,8 @@ class _Batch:
                 with self._blaming(place):
                     prepared = await job.prepare()
                     self._service.info.check(prepared.prompt, job.sampling)
+                    if job.sampling.structured_outputs:
+                        job = replace(job, sampling=await held_to_grammar(job.sampling))
                 self._media_bytes += _size_of(prepared)
                 answers.append(group.create_task(self._answer(place, job, prepared)))
         return [answer.result() for answer in answers]

@@ -22,6 +22,8 @@ from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.replies.answer import Answer
+from whimbrel.replies.dialect import Dialect, MessageForm
+from whimbrel.replies.grammars import checked_grammar
 from whimbrel.replies.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Service:
     cluster: Cluster
     prompts: "PromptBuilder"
     vocabulary: Vocabulary
+    dialect: Dialect
     adapters: ServedAdapters
 
     @classmethod
@@ -65,7 +68,9 @@ class Service:
                 "%s has no tokenizer: prompts must be token ids, and answers have no text.", checkpoint.folder
             )
         adapters = ServedAdapters(cluster._engine, info.adapters)
-        return cls(checkpoint, info, cluster, prompts, Vocabulary(prompts.backend), adapters)
+        vocabulary = Vocabulary(prompts.backend)
+        dialect = Dialect.of(prompts.chat_template or "", vocabulary)
+        return cls(checkpoint, info, cluster, prompts, vocabulary, dialect, adapters)
 
     def submit(
         self,
@@ -75,8 +80,12 @@ class Service:
         is_streamed: bool = False,
         cache_salt: str | None = None,
         adapters: tuple[AdapterUse, ...] | None = None,
+        form: MessageForm | None = None,
     ) -> Reply:
-        """Start `sampling.n` answers to each prompt: all of them, or none. Without `adapters`, --lora applies."""
+        """Start `sampling.n` answers to each prompt: all of them, or none. Without `adapters`, --lora applies.
+
+        A `sampling` with `structured_outputs` must come from `held_to_grammar`.
+        """
         if adapters is None:
             adapters = self.adapters.choose()
         for prepared in prompts:
@@ -91,12 +100,25 @@ class Service:
                 prepared = reply.prompt_of(index)
                 child = replace(sampling, n=1, stop=(), seed=_child_seed(sampling.seed, index % sampling.n))
                 request = Request(f"{reply.id}-{index}", prepared.prompt, child, adapters, cache_salt, is_watched)
-                answer = Answer(index, self.vocabulary, sampling, self.info.eos_token_ids)
+                answer = Answer(index, self.vocabulary, sampling, self.info.eos_token_ids, form)
                 reply.add(self.cluster.submit(request, prepared.tensors), answer)
         except BaseException:
             reply.abort()
             raise
         return reply
+
+
+async def held_to_grammar(
+    sampling: SamplingParams, form: MessageForm | None = None, param: str | None = "structured_outputs"
+) -> SamplingParams:
+    """Put the shape that `param` gave, and the tools' schemas, into one checked grammar. Raises RequestError."""
+    if not (form.is_held if form else sampling.structured_outputs):
+        return sampling
+    shape = None if form and form.must_call else sampling.structured_outputs
+    grammar = await checked_grammar(
+        shape, form.grammar() if form else "start: shaped", param if shape and param else "tools"
+    )
+    return replace(sampling, structured_outputs=grammar)
 
 
 def find_checkpoint(model: str, revision: str | None, engine: EngineSettings) -> Checkpoint:

@@ -51,7 +51,9 @@ class Shape:
         kinds = [*(entry.name for entry in fields(cls)), "json_object"]
         if not isinstance(given, Mapping):
             raise RequestError(f"{param} must be an object with one of {', '.join(kinds)}.", param)
-        named = {key: value for key, value in given.items() if value is not None and value is not False}
+        named = {
+            key: value for key, value in given.items() if value is not None and (value is not False or key == "json")
+        }
         if not named:
             return None
         (kind, value), *others = named.items()

@@ -22,6 +22,7 @@ def verdict(frame: str, shape: dict[str, Any] | None) -> dict[str, str]:
         grammar = f"{frame}\nshaped: {_shaped(shape)}\n" if shape else frame
         if shape and shape["grammar"] and frame == "start: shaped":
             grammar = any_to_lark(shape["grammar"])  # unwrapped, an error's line number is the caller's own
+        grammar.encode()  # a lone surrogate could not be sent to a worker
         is_bad, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(grammar))
     except Exception as error:  # the reader of GBNF raises plain ones
         return {"fault": f"{str(error).strip():.300}"}

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import subprocess
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -44,7 +45,8 @@ def _check(shape: Shape | None, frame: str) -> dict[str, str]:
     """In a process of its own: a grammar can take any time and memory to compile, or overflow the stack."""
     command = [sys.executable, "-P", "-m", "whimbrel.replies.grammar_check"]
     question = json.dumps({"frame": frame, "shape": shape and asdict(shape)}).encode()
-    done = subprocess.run(command, input=question, capture_output=True, timeout=_PATIENCE_SECONDS)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    done = subprocess.run(command, input=question, env=environment, capture_output=True, timeout=_PATIENCE_SECONDS)
     if done.returncode == 1:  # Python's own failure, such as a missing package
         logging.getLogger("whimbrel").error("The grammar checker failed:\n%s", done.stderr.decode(errors="replace"))
     elif done.returncode:

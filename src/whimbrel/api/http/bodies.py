@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictBool, ValidationError, field_validator
 
 from whimbrel.core.errors import RequestError
-from whimbrel.core.sampling import MAX_LOGPROBS, SamplingParams
+from whimbrel.core.sampling import MAX_LOGPROBS, SamplingParams, Shape
 
 # Fields of other servers that would change the answer, with the values at which they do not.
 # Any other unknown field (`user`, `metadata`, `store`) is ignored.
@@ -24,12 +24,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "grammar": ("",),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "mirostat": (0,),
@@ -39,9 +33,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),
     "prompt_embeds": (),
     "reasoning_effort": (),
-    "response_format": ({"type": "text"}, {}),
     "return_tokens_as_token_ids": (False,),
-    "structured_outputs": ({},),
     "suffix": ("",),
     "tfs_z": (1,),
     "tool_choice": ("none", "auto"),
@@ -55,6 +47,12 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 _NEVER_NULL = {"use_default_system_prompt"}  # it could be meant as either answer
 _SAMPLING_FIELDS = {entry.name for entry in fields(SamplingParams)}
+# Older vLLM's and llama.cpp's fields, and the key of `structured_outputs` that each stands for.
+_SHAPE_ALIASES = {
+    **{f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")},
+    "json_schema": "json",
+    "grammar": "grammar",
+}
 
 
 def _not_boolean(value: object) -> object:
@@ -105,6 +103,14 @@ class GenerationBody(BaseModel):
     cache_salt: str | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     lora: list[Any] | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: Any = None
+    grammar: str | None = None
 
     @classmethod
     def read(cls, content: Mapping[str, Any]) -> Self:
@@ -123,7 +129,25 @@ class GenerationBody(BaseModel):
 
     def sampling(self, defaults: Mapping[str, Any]) -> SamplingParams:
         given = {name: value for name, value in self if name in _SAMPLING_FIELDS and value is not None}
+        given["structured_outputs"] = next(iter(self._shapes().values()), None)
         return SamplingParams(**{"max_tokens": self.default_max_tokens, **defaults, **given, **self._logprob_counts()})
+
+    @property
+    def shape_field(self) -> str | None:
+        return next(iter(self._shapes()), None)
+
+    def _shapes(self) -> dict[str, Shape]:
+        """By the field that asks for it. There is at most one."""
+        asked: dict[str, Any] = {
+            name: {kind: value}
+            for name, kind in _SHAPE_ALIASES.items()
+            if (value := getattr(self, name)) not in (None, "")
+        }
+        asked |= {"structured_outputs": self.structured_outputs, "response_format": _shape_of(self.response_format)}
+        shapes = {name: shape for name, value in asked.items() if (shape := Shape.read(value, name))}
+        if len(shapes) > 1:
+            raise RequestError(f"{' and '.join(shapes)} each give the answer a shape; keep one.", next(iter(shapes)))
+        return shapes
 
     def _logprob_counts(self) -> dict[str, int | None]:
         return {}
@@ -137,6 +161,10 @@ class ChatBody(GenerationBody):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     enable_thinking: StrictBool | None = None
+    reasoning_effort: str | None = None
+    tools: list[Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
     use_default_system_prompt: StrictBool = True
 
     @field_validator("chat_template_kwargs")
@@ -149,7 +177,9 @@ class ChatBody(GenerationBody):
     @property
     def template_arguments(self) -> dict[str, Any]:
         thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
-        return thinking | self.chat_template_kwargs
+        effort = self.reasoning_effort
+        asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return asked | thinking | self.chat_template_kwargs
 
     def _logprob_counts(self) -> dict[str, int | None]:
         if self.logprobs is False and self.top_logprobs:
@@ -183,6 +213,22 @@ class CompletionBody(GenerationBody):
         if self.echo and (self.logprobs is not None or self.max_tokens == 0):
             return {"prompt_logprobs": max(self.logprobs or 0, self.prompt_logprobs or 0)}
         return {}
+
+
+def _shape_of(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "json_schema", "json_schema": {"schema": schema}} | {
+            "type": "json_object" | "json_schema",
+            "schema": schema,
+        } if schema is not None:
+            return {"json": schema}
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema"}:
+            raise RequestError('response_format needs "json_schema": {"schema": ...}.', "response_format")
+    if response_format and response_format.get("type") != "text":
+        raise RequestError("The type of response_format must be text, json_object or json_schema.", "response_format")
+    return None
 
 
 def _is_token_ids(value: object) -> bool:

@@ -12,6 +12,7 @@ from whimbrel.api.reply import Reply
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.replies.answer import Piece
 from whimbrel.replies.detokenizer import locate_tokens
+from whimbrel.replies.message import CallPiece
 from whimbrel.replies.vocabulary import Vocabulary
 
 
@@ -24,6 +25,7 @@ class Layout:
         self.reply = reply
         self._body = body
         self._vocabulary = vocabulary
+        self.is_streamed = False
         self.notes: Json = {}  # more fields for the whole reply, or for the last chunk
         self.received_at = reply.started_at  # on the monotonic clock
         self._head = {"id": f"{self.id_prefix}-{reply.id}", "created": int(time.time()), "model": model}
@@ -44,7 +46,9 @@ class Layout:
         num_unfinished = len(self.reply.prompts) * self.reply.sampling.n
         async with aclosing(self.reply.pieces()) as pieces:
             async for piece in pieces:
-                is_silent = not (piece.text or piece.logprobs or self._body.return_token_ids)
+                is_silent = not (
+                    piece.text or piece.reasoning or piece.calls or piece.logprobs or self._body.return_token_ids
+                )
                 if piece.is_first or piece.finish_reason or not is_silent:
                     chunks = [{**head, "choices": [choice]} for choice in self._streamed_choices(piece)]
                     num_unfinished -= piece.finish_reason is not None
@@ -61,7 +65,8 @@ class Layout:
         return [self._choice(piece)]
 
     def _ending(self, piece: Piece) -> Json:
-        return {"finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
+        reason = "tool_calls" if piece.ends_in_calls else piece.finish_reason
+        return {"finish_reason": reason, "stop_reason": piece.stop_reason}
 
     def _extras(self, piece: Piece) -> Json:
         """The fields that vLLM adds on request."""
@@ -113,7 +118,9 @@ class ChatLayout(Layout):
     chunk_object = "chat.completion.chunk"
 
     def _choice(self, piece: Piece) -> Json:
-        message = {"role": "assistant", "content": piece.text}
+        message = {"role": "assistant", "content": None if piece.calls else "", **self._said(piece)}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
         choice = {"index": piece.index, "message": message, "logprobs": self._logprobs(piece)}
         return choice | self._ending(piece) | self._extras(piece)
 
@@ -121,11 +128,27 @@ class ChatLayout(Layout):
         """The role and the finish get chunks of their own, as from OpenAI: some clients read no text in them."""
         blank: Json = {"index": piece.index, "delta": {}, "logprobs": None, "finish_reason": None}
         choices = [blank | {"delta": {"role": "assistant", "content": ""}}] if piece.is_first else []
-        if (extras := self._extras(piece)) or piece.text or piece.logprobs:
-            choices.append(blank | {"delta": {"content": piece.text}, "logprobs": self._logprobs(piece)} | extras)
+        said, extras = self._said(piece), self._extras(piece)
+        if said or extras or piece.logprobs:
+            choices.append(blank | {"delta": said or {"content": ""}, "logprobs": self._logprobs(piece)} | extras)
         if piece.finish_reason:
             choices.append(blank | self._ending(piece))
         return choices
+
+    def _said(self, piece: Piece) -> Json:
+        calls = [self._call(piece.index, call) for call in piece.calls]
+        parts = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
+        return {name: part for name, part in parts.items() if part}
+
+    def _call(self, answer_index: int, call: CallPiece) -> Json:
+        if call.name is None:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        return {
+            "index": call.index,
+            "id": f"call_{self.reply.id[:20]}_{answer_index}_{call.index}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
 
     def _logprobs(self, piece: Piece) -> Json | None:
         if piece.logprobs is None:

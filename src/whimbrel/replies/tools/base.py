@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Protocol
 
 from whimbrel.replies.lark import Marker
 from whimbrel.replies.tape import Reading, Tape
+from whimbrel.replies.tools.request import Tools
 from whimbrel.replies.vocabulary import Vocabulary
 
 
@@ -38,9 +39,9 @@ class ToolFormat:
         """Read what `call_rule` describes. If it is no call, write nothing and give False."""
         raise NotImplementedError
 
-    def for_template(self, messages: list[Any], tools: list[Any] | None) -> tuple[list[Any], list[Any] | None]:
+    def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], list[Any] | None]:
         """The messages and tools as the chat template is to get them."""
-        return messages, tools
+        return messages, tools.listed if tools else None
 
     def rules(self, is_parallel: bool) -> str:
         """From `call`, define `calls`, and `free`: any answer whose calls are well formed."""

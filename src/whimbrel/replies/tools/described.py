@@ -7,6 +7,7 @@ from typing import Any
 from whimbrel.core.errors import RequestError
 from whimbrel.replies.tools.base import calls_of
 from whimbrel.replies.tools.hermes import Hermes
+from whimbrel.replies.tools.request import Tools
 
 _INSTRUCTIONS = """You can call these tools:
 {tools}
@@ -22,7 +23,7 @@ class Described(Hermes):
     def is_in(template: str) -> bool:
         return True
 
-    def for_template(self, messages: list[Any], tools: list[Any] | None) -> tuple[list[Any], None]:
+    def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], None]:
         """Calls and their results become text. What is malformed is left for the reader of messages to refuse."""
         plain: list[Any] = []
         follows_result = False
@@ -36,8 +37,8 @@ class Described(Hermes):
                 message = message | {"content": _joined([*_parts(message), *map(_call, calls)]), "tool_calls": None}
             plain.append(message)
             follows_result = is_result
-        if tools and plain:
-            text = _INSTRUCTIONS.format(tools="\n".join(_dumped(tool["function"]) for tool in tools))
+        if tools and tools.schemas and plain:
+            text = _INSTRUCTIONS.format(tools="\n".join(_dumped(tool["function"]) for tool in tools.listed))
             has_system = isinstance(plain[0], Mapping) and plain[0].get("role") in ("system", "developer")
             own = _parts(plain.pop(0)) if has_system else []
             plain.insert(0, {"role": "system", "content": _joined([*own, text])})

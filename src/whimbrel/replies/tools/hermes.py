@@ -14,7 +14,7 @@ class Hermes(ToolFormat):
 
     @staticmethod
     def is_in(template: str) -> bool:
-        return "<tool_call>" in template
+        return "<tool_call>" in template and "<function=" not in template  # Qwen3-Coder has XML inside
 
     def call_rule(self, name: str, arguments: str) -> str:
         before, after = literal(f'\n{{"name": "{name}", "arguments": '), literal("}\n")

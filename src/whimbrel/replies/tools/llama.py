@@ -7,6 +7,7 @@ from whimbrel.replies.lark import literal
 from whimbrel.replies.tape import Reading, Tape
 from whimbrel.replies.tools.base import ToolFormat, Writer, calls_of
 from whimbrel.replies.tools.json_call import read_json_call
+from whimbrel.replies.tools.request import Tools
 
 _TAGS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")  # a model may put these around its calls
 
@@ -26,12 +27,12 @@ class Llama(ToolFormat):
         # Only the name tells a call from any other answer in JSON.
         return read_json_call(tape, writer, names.__contains__)
 
-    def for_template(self, messages: list[Any], tools: list[Any] | None) -> tuple[list[Any], list[Any] | None]:
+    def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], list[Any] | None]:
         """Llama 3's template refuses a message with two calls."""
         split = []
         for message in messages:
             split += [message | {"tool_calls": [call]} for call in calls_of(message)] or [message]
-        return split, tools
+        return super().for_template(split, tools)
 
     def rules(self, is_parallel: bool) -> str:
         more = '("; " call)*' if is_parallel else ""

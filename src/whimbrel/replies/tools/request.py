@@ -7,6 +7,7 @@ from typing import Any
 from whimbrel.core.errors import RequestError
 
 MAX_NAME_CHARACTERS = 128
+_MAX_DEPTH = 64
 _NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_CHARACTERS}}}", re.ASCII)
 _COMPOSITIONS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
@@ -30,6 +31,7 @@ class Tools:
         names, is_required = _chosen(choice, list(functions))
         if not tools:
             return None
+        _check_depth(tools)
         schemas = {name: _arguments_schema(functions[name].get("parameters") or {}) for name in names}
         is_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
         is_strict = any(functions[name].get("strict") is True for name in names)
@@ -38,6 +40,19 @@ class Tools:
 
 def is_name_character(character: str) -> bool:
     return bool(_NAME.fullmatch(character))
+
+
+def _check_depth(tools: list[Any]) -> None:
+    level = tools
+    for _ in range(_MAX_DEPTH):
+        level = [
+            each
+            for value in level
+            if isinstance(value, dict | list)
+            for each in (value.values() if isinstance(value, dict) else value)
+        ]
+    if level:
+        raise RequestError(f"tools is nested more than {_MAX_DEPTH} levels deep.", "tools")
 
 
 def _function(tool: Any, place: str) -> dict[str, Any]:
