@@ -171,32 +171,29 @@ template <class Format> class Attention {
   }
 
   template <int kRows, bool kReadsAhead>
-  NOINLINE void attend_tile(const Route& route, const uint8_t* queries, const int64_t* firsts, const int64_t* ends, float* parts) const {
+  INLINE void attend_tile(const Route& route, const uint8_t* queries, const int64_t* firsts, const int64_t* ends, float* parts) const {
     const int64_t first = *std::min_element(firsts, firsts + kRows), end = *std::max_element(ends, ends + kRows);
     if (first >= end) return;
     constexpr int kStrips = strips_beside(kRows);
     const int64_t first_page = first / kLanes, end_page = ceil_div(end, kLanes);
     alignas(64) Scores scores;
     alignas(64) Shares shares;
-    for (int64_t page = first_page; page < end_page; page += kStrips) {
-      with_constant<kStrips>(end_page - page, [&](auto strips) INLINE_LAMBDA {
-        score_pages<kRows, strips, kReadsAhead>(route.pages + page, queries, scores, page * kLanes);
-      });
-    }
+    int64_t page = first_page;
+    for (; page + kStrips <= end_page; page += kStrips) score_pages<kRows, kStrips, kReadsAhead>(route.pages + page, queries, scores, page * kLanes);
+    for (; page < end_page; ++page) score_pages<kRows, 1, true>(route.pages + page, queries, scores, page * kLanes);
     for (int r = 0; r < kRows; ++r) {
       std::fill(scores[r] + first_page * kLanes, scores[r] + firsts[r], kMinusInfinity);
       std::fill(scores[r] + ends[r], scores[r] + end_page * kLanes, kMinusInfinity);
     }
     exponentiate<kRows>(scores, first_page * kLanes, end_page * kLanes, shares, parts);
-    for (int64_t i = 0; i < dim_; i += kStrips * kLanes) {
-      with_constant<kStrips>((dim_ - i) / kLanes, [&](auto strips) INLINE_LAMBDA {
-        weigh_values<kRows, strips, kReadsAhead>(route.pages + route.num_pages, shares, first, end, i, parts);
-      });
-    }
+    const uint8_t* const* values = route.pages + route.num_pages;
+    int64_t i = 0;
+    for (; i + kStrips * kLanes <= dim_; i += kStrips * kLanes) weigh_values<kRows, kStrips, kReadsAhead>(values, shares, first, end, i, parts);
+    for (; i < dim_; i += kLanes) weigh_values<kRows, 1, true>(values, shares, first, end, i, parts);
   }
 
   template <int kRows, int kStrips, bool kReadsAhead>
-  INLINE void score_pages(const uint8_t* const* pages, const uint8_t* queries, Scores& scores, int64_t first) const {
+  NOINLINE void score_pages(const uint8_t* const* pages, const uint8_t* queries, Scores& scores, int64_t first) const {
     Vec sums[kRows][kStrips];
     const uint8_t *keys[kStrips], *ahead[kStrips];
     UNROLLED(int s = 0; s < kStrips; ++s) keys[s] = pages[s], ahead[s] = pages[s + kPagesAhead];
@@ -209,7 +206,7 @@ template <class Format> class Attention {
     UNROLLED(int r = 0; r < kRows; ++r) UNROLLED(int s = 0; s < kStrips; ++s) store(scores[r] + first + s * kLanes, sums[r][s]);
   }
 
-  template <int kRows> INLINE void exponentiate(const Scores& scores, int64_t first, int64_t end, Shares& shares, float* parts) const {
+  template <int kRows> NOINLINE void exponentiate(const Scores& scores, int64_t first, int64_t end, Shares& shares, float* parts) const {
     Vec tops[kRows], totals[kRows];
     // A finite start, so that a row that sees no key here gets zeros and not NaN.
     UNROLLED(int r = 0; r < kRows; ++r) tops[r] = splat(-1e30f), totals[r] = splat(0);
@@ -227,7 +224,7 @@ template <class Format> class Attention {
 
   // Reads no step past the keys in sight: what lies there is not this sequence's.
   template <int kRows, int kStrips, bool kReadsAhead>
-  INLINE void weigh_values(const uint8_t* const* pages, const Shares& shares, int64_t first, int64_t end, int64_t column, float* parts) const {
+  NOINLINE void weigh_values(const uint8_t* const* pages, const Shares& shares, int64_t first, int64_t end, int64_t column, float* parts) const {
     constexpr int64_t kPageSteps = kLanes / Format::kDepth;
     const int64_t step_stride = 4 * dim_, end_step = ceil_div(end, Format::kDepth);
     Vec sums[kRows][kStrips];

@@ -9,7 +9,8 @@ Matrix linear(Team& team, const Matrix& x, const Weight* weight, const Matrix& b
   norm.check(x.width);
   require(weight->data, "a weight is used before loading has finished");
   require(x.holds_floats(x.rows, weight->num_inputs), "a linear layer's input has the wrong width");
-  require(!bias || (bias.holds_floats(1, weight->num_outputs) && !weight->is_gated), "a linear layer's bias does not fit");
+  const int64_t bias_width = weight->num_outputs * (weight->is_gated ? 2 : 1);
+  require(!bias || bias.holds_floats(1, bias_width) || bias.holds_floats(x.rows, bias_width), "a linear layer's bias does not fit");
   if (residual && !residual.holds_floats(x.rows, weight->num_outputs)) {  // the product is to be broadcast
     return add(team, residual, linear(team, x, weight, bias, activation, norm_weight, norm_bias, eps, {}));
   }
@@ -21,7 +22,7 @@ Matrix linear(Team& team, const Matrix& x, const Weight* weight, const Matrix& b
 
 // In place: the largest logits of a quantized head are computed again, from its unrounded rows.
 Matrix rescore(Team& team, const Matrix& logits, const Matrix& x, const Table* exact, int64_t count) {
-  require(exact->data && logits.owner && logits.holds_floats(x.rows, exact->rows) && x.holds_floats(x.rows, exact->width),
+  require(exact->data && logits.holds_floats(x.rows, exact->rows) && x.holds_floats(x.rows, exact->width),
           "the logits do not fit the head");
   const Matrix buffers = scratch(team.size(), x.width);
   team.for_each(x.rows, [&](int64_t row, int thread) {

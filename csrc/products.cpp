@@ -39,8 +39,10 @@ template <class Format> void prepare_row(const Weight& weight, const float* x, f
     const float scale = round_row(buffer, largest, rounded, size);
     int32_t sum = 0;
     for (int64_t i = 0; i < size; ++i) sum += rounded[i];
-    // Rounding would hide a NaN; through the rotation it has reached the first value of its block.
-    inputs.header(row) = {scale + 0 * buffer[0], -Format::kZero * sum};
+    // Rounding would hide a NaN. The rotation has spread it over at least 32 places, so a few probes find it.
+    Vec probes = splat(0);
+    for (int64_t i = 0; i < size; i += 2 * kLanes) probes = probes + load(buffer + i);
+    inputs.header(row) = {scale + 0 * first_lane(probes), -Format::kZero * sum};
     if constexpr (Format::kInputBytes == 2) {
       int16_t* wide = reinterpret_cast<int16_t*>(words);
       for (int64_t i = 0; i < size; i += 4) {
@@ -56,15 +58,21 @@ struct ReadAhead {
   int64_t bytes_per_strip_step;
 };
 
+struct Tile {
+  const float* scales;
+  const uint8_t* strips;
+  int64_t strip_bytes;
+};
+
 using TileSums = float[kTileRows][kTileStrips * kLanes];
 
 template <class Format, int kRows>
-NOINLINE void multiply_tile(const Weight& weight, const uint8_t* tile, const Inputs& inputs, int64_t row, ReadAhead& ahead, TileSums& out) {
+NOINLINE void multiply_tile(const Tile& tile, const Inputs& inputs, int64_t row, ReadAhead& ahead, TileSums& out) {
   constexpr int kStrips = strips_beside(kRows);
-  const int64_t strip_bytes = weight.strip_bytes(), pace = ahead.bytes_per_strip_step;
+  const int64_t strip_bytes = tile.strip_bytes, pace = ahead.bytes_per_strip_step;
   const uint8_t* next = ahead.next;
   for (int first = 0; first < kTileStrips; first += kStrips) {
-    const uint8_t* strips = tile + weight.scale_bytes() + first * strip_bytes;
+    const uint8_t* strips = tile.strips + first * strip_bytes;
     typename Format::Sum sums[kRows][kStrips];
     UNROLLED(int r = 0; r < kRows; ++r) UNROLLED(int s = 0; s < kStrips; ++s) UNROLLED(int i = 0; i < kParts; ++i) {
       if constexpr (kIsInteger<Format>) sums[r][s].part[i] = reg::splat(inputs.header(row + r).start);
@@ -80,7 +88,7 @@ NOINLINE void multiply_tile(const Weight& weight, const uint8_t* tile, const Inp
     UNROLLED(int r = 0; r < kRows; ++r) UNROLLED(int s = 0; s < kStrips; ++s) {
       float* place = out[r] + (first + s) * kLanes;
       if constexpr (kIsInteger<Format>) {
-        const Vec scales = load(reinterpret_cast<const float*>(tile) + (first + s) * kLanes);
+        const Vec scales = load(tile.scales + (first + s) * kLanes);
         store(place, to_float(sums[r][s]) * scales * splat(inputs.header(row + r).scale));
       } else {
         store(place, sums[r][s]);
@@ -90,38 +98,60 @@ NOINLINE void multiply_tile(const Weight& weight, const uint8_t* tile, const Inp
   ahead.next = next;
 }
 
-void finish_tile(const ProductJob& job, const Weight& weight, const TileSums& sums, int64_t row, int64_t num_rows, int64_t tile) {
+NOINLINE void finish_tile(const ProductJob& job, const Weight& weight, const TileSums& sums, int64_t row, int64_t num_rows, int64_t tile) {
   const int64_t first = tile * weight.outputs_per_tile(), width = std::min(weight.outputs_per_tile(), weight.num_outputs - first);
-  const float* bias = job.bias ? job.bias[0] + first : nullptr;
   const bool is_gated = weight.is_gated;
   with_activation(job.activation, [&](auto activation) INLINE_LAMBDA {
     for (int64_t r = 0; r < num_rows; ++r) {
       float* out = job.out[row + r] + first;
+      const float* bias = job.bias ? job.bias[job.bias.rows == 1 ? 0 : row + r] + first : nullptr;
       const float* residual = job.residual ? job.residual[row + r] + first : nullptr;
       for (int64_t i = 0; i < width; i += kLanes) {
         Vec y = load(sums[r] + (is_gated ? 2 * i : i));
         if (bias) y = y + load(bias + i, width - i);
         y = activated<activation>(y);
-        if (is_gated) y = y * load(sums[r] + 2 * i + kLanes);
+        if (is_gated) {
+          const Vec value = load(sums[r] + 2 * i + kLanes);
+          y = y * (bias ? value + load(bias + weight.num_outputs + i, width - i) : value);
+        }
         store(out + i, residual ? y + load(residual + i, width - i) : y, width - i);
       }
     }
   });
 }
 
-template <class Format> void multiply_block(const ProductJob& job, const Product& block, const Inputs& inputs, int64_t tile) {
+template <class Format> void pass_over(const Tile& tile, const ProductJob& job, const Product& block, const Inputs& inputs, int64_t index) {
   const Weight& weight = *block.weight;
   const int64_t num_passes = ceil_div(block.count, kTileRows);
-  ReadAhead ahead{weight.tile(tile + 1), ceil_div(kStepBytes, num_passes)};
+  ReadAhead ahead{weight.tile(index + 1), ceil_div(kStepBytes * weight.strip_bytes(), num_passes * tile.strip_bytes)};
   alignas(64) TileSums sums;
   for (int64_t pass = 0, row = block.first; pass < num_passes; ++pass) {
     const int64_t num_rows = ceil_div(block.first + block.count - row, num_passes - pass);
-    with_constant<kTileRows>(num_rows, [&](auto rows) INLINE_LAMBDA {
-      multiply_tile<Format, rows>(weight, weight.tile(tile), inputs, row, ahead, sums);
-    });
-    finish_tile(job, weight, sums, row, num_rows, tile);
+    for (int64_t r = row; r < row + num_rows; ++r) {  // these lines are far apart, so the hardware would not fetch them
+      for (int64_t i = index * weight.outputs_per_tile(); i < (index + 1) * weight.outputs_per_tile(); i += kLanes) {
+        prefetch(job.out[r] + i);
+        if (job.residual) prefetch(job.residual[r] + i);
+      }
+    }
+    with_constant<kTileRows>(num_rows, [&](auto rows) INLINE_LAMBDA { multiply_tile<Format, rows>(tile, inputs, row, ahead, sums); });
+    finish_tile(job, weight, sums, row, num_rows, index);
     row += num_rows;
   }
+}
+
+template <class Format> void multiply_block(const ProductJob& job, const Product& block, const Inputs& inputs, int64_t index, float* buffer) {
+  const Weight& weight = *block.weight;
+  const Tile tile{reinterpret_cast<const float*>(weight.tile(index)), weight.tile(index) + weight.scale_bytes(), weight.strip_bytes()};
+  if constexpr (std::is_same_v<Format, Int4>) {
+    if (block.count > kTileRows) {
+      float* levels = buffer;
+      for (int64_t offset = 0; offset < kTileStrips * tile.strip_bytes; offset += kStepBytes) {
+        UNROLLED(int phase = 0; phase < Int4::kPhases; ++phase, levels += kLanes) store(levels, as_floats(Int4::weights(tile.strips + offset, phase)));
+      }
+      return pass_over<Int4Levels>({tile.scales, reinterpret_cast<const uint8_t*>(buffer), 2 * tile.strip_bytes}, job, block, inputs, index);
+    }
+  }
+  pass_over<Format>(tile, job, block, inputs, index);
 }
 
 template <class Format> void run(Team& team, const ProductJob& job) {
@@ -135,7 +165,7 @@ template <class Format> void run(Team& team, const ProductJob& job) {
     }
   }
   const Inputs inputs(job.out.rows, size * Format::kInputBytes);
-  const Matrix buffers = scratch(team.size(), size + size / 4);
+  const Matrix buffers = scratch(team.size(), std::is_same_v<Format, Int4> ? kLanes * size : size + size / 4);
   team.for_each_row(job.out.rows, size, [&](int64_t row, int thread) {
     const auto is_before = [&](const Product& product) { return product.first + product.count <= row; };
     const Weight& weight = *std::partition_point(job.products.begin(), job.products.end(), is_before)->weight;
@@ -143,8 +173,8 @@ template <class Format> void run(Team& team, const ProductJob& job) {
     if (job.norm) job.norm.apply(x, buffers[thread], weight.num_inputs), x = buffers[thread];
     prepare_row<Format>(weight, x, buffers[thread], inputs, row);
   });
-  team.for_each(int64_t(blocks.size()) * num_tiles, [&](int64_t task, int) {
-    multiply_block<Format>(job, blocks[task / num_tiles], inputs, task % num_tiles);
+  team.for_each(int64_t(blocks.size()) * num_tiles, [&](int64_t task, int thread) {
+    multiply_block<Format>(job, blocks[task / num_tiles], inputs, task % num_tiles, buffers[thread]);
   });
 }
 

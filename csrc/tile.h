@@ -101,6 +101,12 @@ struct Int4 {
   }
 };
 
+// Int4 with its levels looked up beforehand, for a tile that many rows pass over.
+struct Int4Levels : Int4 {
+  static constexpr int kDepth = 4, kPhases = 1;
+  static INLINE Words weights(const uint8_t* step, int) { return load_words(step); }
+};
+
 template <class Format> constexpr bool kIsInteger = std::is_same_v<typename Format::Sum, Words>;
 
 // Adds `num_steps` steps to the sums. `strip_at(s)` is where strip s starts, and its steps are `step_stride`

@@ -64,6 +64,7 @@ INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
   EACH_PART(Vec, reg::if_less(a.part[i], b.part[i], yes.part[i], no.part[i]));
 }
 INLINE Vec power_of_two(Vec exponent_bits) { EACH_PART(Vec, reg::as_float(reg::shift_left<23>(reg::as_int(exponent_bits.part[i])))); }
+INLINE Vec as_floats(Words x) { EACH_PART(Vec, reg::as_float(x.part[i])); }
 INLINE Vec to_float(Words x) { EACH_PART(Vec, reg::to_float(x.part[i])); }
 template <int kDistance> INLINE Vec swap_lanes(Vec x) {
   if constexpr (kDistance >= reg::kLanes) {

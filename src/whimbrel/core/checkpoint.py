@@ -1,6 +1,7 @@
 """Find a model by hub name or folder, and read what describes it."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from whimbrel.core.errors import StartupError
 from whimbrel.core.families import Family, family_of
+from whimbrel.core.store import remembered
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors"]
@@ -57,20 +59,34 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _with_defaults(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    from transformers import CONFIG_MAPPING
+    def ask_transformers() -> bytes:
+        from transformers import CONFIG_MAPPING
 
-    try:
-        filled = CONFIG_MAPPING[config["model_type"]].from_dict(config)
-    except Exception as error:  # each config class rejects values in a way of its own
-        raise StartupError(f"{folder / 'config.json'} is not a valid config: {error}") from None
-    return json.loads(filled.to_json_string(use_diff=False))
+        try:
+            return CONFIG_MAPPING[config["model_type"]].from_dict(config).to_json_string(use_diff=False).encode()
+        except Exception as error:  # each config class rejects values in a way of its own
+            raise StartupError(f"{folder / 'config.json'} is not a valid config: {error}") from None
+
+    # Asking imports torch, which takes seconds and 600 MB that a text model has no other use for.
+    return json.loads(remembered(f"config {version('transformers')} {json.dumps(config)}", ask_transformers))
 
 
 def _download(name: str, revision: str | None, with_weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from tqdm.auto import tqdm
+
+    class Patient(tqdm):
+        """Shows only once there is something to wait for, so a model that is already here starts quietly."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 1})
 
     def fetch(patterns: list[str]) -> Path:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"]))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"], tqdm_class=Patient
+            )
+        )
 
     try:
         folder = fetch(_DESCRIPTIONS)

@@ -1,7 +1,7 @@
-"""Whimbrel's folder on disk, and the names of checkpoints in it."""
+"""Whimbrel's folder on disk. Everything in it can be made again, so a damaged file is only a slower start."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,9 +16,27 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "whimbrel"
 
 
+def notes_folder() -> Path:
+    return cache_folder() / "notes"
+
+
+def remembered(question: str, answer: Callable[[], bytes]) -> bytes:
+    """Keep a slow answer on disk. The question must name everything that the answer depends on."""
+    note = notes_folder() / xxhash.xxh3_128_hexdigest(os.fsencode(question))
+    with suppress(OSError):
+        checksum, _, content = note.read_bytes().partition(b"\n")
+        if checksum == xxhash.xxh3_128_hexdigest(content).encode():
+            return content
+    content = answer()
+    with suppress(OSError):  # without the note, or with half of it, the next start asks again
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
+    return content
+
+
 def content_digest(files: Sequence[Path]) -> str:
     """Name files by their bytes, wherever they lie."""
-    return xxhash.xxh3_128_hexdigest("".join(_remembered_digest(file.resolve()) for file in files).encode())
+    return xxhash.xxh3_128_hexdigest(b"".join(_remembered_digest(file.resolve()) for file in files))
 
 
 def file_digest(file: Path, start: int = 0) -> str:
@@ -30,16 +48,8 @@ def file_digest(file: Path, start: int = 0) -> str:
     return digest.hexdigest()
 
 
-def _remembered_digest(file: Path) -> str:
+def _remembered_digest(file: Path) -> bytes:
     """A file is hashed once, and again when its size or times change."""
     facts = file.stat()
-    stamp = f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns} "
-    note = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(os.fsencode(file))
-    with suppress(OSError, ValueError):
-        if (text := note.read_text()).startswith(stamp) and len(text) == len(stamp) + 32:
-            return text.removeprefix(stamp)
-    digest = file_digest(file)
-    with suppress(OSError):  # without the note, the next start hashes again
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(stamp + digest)
-    return digest
+    stamp = f"digest {file} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
+    return remembered(stamp, lambda: file_digest(file).encode())

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from whimbrel.core.events import BlockRemoved, BlockStored, CacheEvent
 from whimbrel.core.hashing import block_names, content_name, overlapping, root_name
-from whimbrel.core.request import MediaItem
+from whimbrel.core.request import AdapterUse, MediaItem
 from whimbrel.engine.block_pool import BlockPool
 from whimbrel.engine.pool_sizes import PoolSize
 from whimbrel.engine.sequence import BlockTable, Sequence
@@ -18,6 +18,7 @@ class MediaWrite(NamedTuple):
     group: int
     item: MediaItem
     block_ids: list[int]
+    adapters: tuple[AdapterUse, ...]
 
 
 class KVCacheManager:
@@ -102,7 +103,7 @@ class KVCacheManager:
                 return False
             else:
                 table.ids.extend([pool.allocate() for _ in names])
-                writes.append(MediaWrite(group, item, list(table.ids)))
+                writes.append(MediaWrite(group, item, list(table.ids), sequence.request.adapters))
                 for block, name in zip(table.ids, names, strict=True) if self.shares_prefixes else ():
                     pool.publish(block, name)
             table.item = item

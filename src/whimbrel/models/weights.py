@@ -29,7 +29,8 @@ class Weights(Protocol):
     def read(self, name: str, start: int, end: int) -> np.ndarray:
         """Elements [start, end) of the flattened tensor."""
 
-    def ignore(self, suffix: str) -> None: ...
+    def ignore(self, suffix: str = "", prefix: str = "") -> None:
+        """Count as used the tensors whose names begin and end so."""
 
     def check_all_claimed(self) -> None: ...
 
@@ -79,8 +80,8 @@ class SafetensorsWeights:
         )
         return raw.view(dtype)
 
-    def ignore(self, suffix: str) -> None:
-        self.unclaimed = {name for name in self.unclaimed if not name.endswith(suffix)}
+    def ignore(self, suffix: str = "", prefix: str = "") -> None:
+        self.unclaimed -= {name for name in self.unclaimed if name.startswith(prefix) and name.endswith(suffix)}
 
     def check_all_claimed(self) -> None:
         if names := sorted(self.unclaimed):
@@ -109,11 +110,11 @@ class DummyWeights:
     def read(self, name: str, start: int, end: int) -> np.ndarray:
         if len(self.shapes[name]) <= 1 and not name.endswith("bias"):
             return np.ones(end - start, np.float32)
-        first = (xxhash.xxh32_intdigest(name) + start) % len(self.pool)
+        first = (xxhash.xxh32_intdigest(name.encode()) + start) % len(self.pool)
         window = self.pool[first : first + end - start]
         return window if len(window) == end - start else np.resize(np.roll(self.pool, -first), end - start)
 
-    def ignore(self, suffix: str) -> None:
+    def ignore(self, suffix: str = "", prefix: str = "") -> None:
         """No tensor exists until it is claimed."""
 
     def check_all_claimed(self) -> None:

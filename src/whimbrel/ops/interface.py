@@ -41,6 +41,8 @@ class Origin:
     label: str
     precision: Precision
     content_digest: Callable[[], str]
+    folder: str | None = None  # where to keep them, if not in Whimbrel's cache
+    max_resident_bytes: int | None = None  # the rest are mapped only while an op reads them
 
 
 class Draw(NamedTuple):
@@ -121,7 +123,8 @@ class Ops(Protocol):
 
     def linear(
         self, x: Tensor, weight: Handle, bias: Tensor | None = None, activation: Activation | None = None
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """`bias` has one row, or one for each row of x. With a gate it has the gate's columns, then the matrix's."""
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """The ids of each row's largest `top_k` logits, best first, and their softmax shares."""

@@ -76,10 +76,15 @@ class ReferenceOps:
         self, x: Tensor, weight: Handle, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Tensor:
         matrix, gate = weight
-        y = x @ matrix.T if bias is None else x @ matrix.T + bias
+        y = x @ (matrix if gate is None else torch.cat([gate, matrix])).T
+        y = y if bias is None else y + bias
         if activation is None:
             return y
-        return self.activate(y, activation) if gate is None else self.activate(x @ gate.T, activation) * y
+        return (
+            self.activate(y, activation)
+            if gate is None
+            else self.activate(y[:, : len(gate)], activation) * y[:, len(gate) :]
+        )
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         shares, ids = logits.softmax(-1).topk(top_k)

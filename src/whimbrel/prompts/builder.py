@@ -89,6 +89,9 @@ class PromptBuilder:
                 add_generation_prompt,
                 continue_final_message,
             )
+            if self._processor:
+                starts_answer = add_generation_prompt and not continue_final_message
+                text = self._processor.finish_chat(text, conversation.messages, starts_answer)
             return (text, parts) if parts else self._from_plain_text(text, add_special_tokens=False)
 
         rendered = await self._run(render)

@@ -5,20 +5,16 @@ So what it built is kept on disk, and a second start of a text model needs only 
 """
 
 import json
-import os
-import secrets
-from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from tokenizers import Tokenizer
 
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import StartupError
-from whimbrel.core.store import cache_folder, content_digest
+from whimbrel.core.store import content_digest, remembered
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _OTHER_INPUTS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
@@ -34,15 +30,16 @@ class CheckpointTokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        folder = Path(checkpoint.folder)
         try:
-            file = cache_folder() / "tokenizers" / self._name()
+            digest = content_digest(
+                [folder / name for name in (*_VOCABULARIES, *_OTHER_INPUTS) if (folder / name).exists()]
+            )
         except OSError as error:
             raise self._unreadable(error) from None
-        if not self._recall(file):
-            self.backend = self.in_transformers.backend_tokenizer
-            self.special_tokens = dict(self.in_transformers.special_tokens_map)
-            self._remember(file)
-            del self.in_transformers  # whoever asks for it gets another, since calling it reconfigures its backend
+        built = remembered(f"tokenizer {digest} {version('transformers')} {version('tokenizers')}", self._build)
+        special_tokens, _, backend = built.partition(b"\n")
+        self.special_tokens, self.backend = json.loads(special_tokens), Tokenizer.from_buffer(backend)
 
     @cached_property
     def in_transformers(self) -> Any:
@@ -58,31 +55,6 @@ class CheckpointTokenizer:
     def _unreadable(self, error: Exception) -> StartupError:
         return StartupError(f"The tokenizer in {self._checkpoint.folder} cannot be read ({error}); download it again.")
 
-    def _name(self) -> str:
-        folder = Path(self._checkpoint.folder)
-        files = [folder / name for name in (*_VOCABULARIES, *_OTHER_INPUTS) if (folder / name).exists()]
-        inputs = [content_digest(files), version("transformers"), version("tokenizers")]
-        return xxhash.xxh3_128_hexdigest(" ".join(inputs).encode())
-
-    def _recall(self, file: Path) -> bool:
-        """The file holds a checksum, the special tokens and the backend, on a line each."""
-        try:
-            checksum, _, content = file.read_bytes().partition(b"\n")
-        except OSError:
-            return False
-        if checksum != xxhash.xxh3_128_hexdigest(content).encode():
-            return False
-        special_tokens, _, backend = content.partition(b"\n")
-        self.special_tokens, self.backend = json.loads(special_tokens), Tokenizer.from_buffer(backend)
-        return True
-
-    def _remember(self, file: Path) -> None:
-        content = f"{json.dumps(self.special_tokens)}\n{self.backend.to_str()}".encode()
-        draft = file.with_suffix(f".{secrets.token_hex(4)}")
-        with suppress(OSError):  # without the file, the next start asks transformers again
-            file.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_bytes(xxhash.xxh3_128_hexdigest(content).encode() + b"\n" + content)
-                os.replace(draft, file)
-            finally:
-                draft.unlink(missing_ok=True)
+    def _build(self) -> bytes:
+        tokenizer = self.in_transformers
+        return f"{json.dumps(dict(tokenizer.special_tokens_map))}\n{tokenizer.backend_tokenizer.to_str()}".encode()

@@ -1,8 +1,10 @@
 """`Ops` on the native core. An op that is not part of a recording is a program of one step."""
 
+import mmap
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,17 @@ import numpy as np
 from whimbrel.core.machine import free_memory_bytes, usable_threads
 from whimbrel.ops.cpu.memory import fresh_memory
 from whimbrel.ops.cpu.native import chosen_instruction_set, load_core
-from whimbrel.ops.cpu.pack_file import attach_entries
+from whimbrel.ops.cpu.pack_file import Pack, attach_entries
 from whimbrel.ops.cpu.packing import FLOAT_TYPES, Entry, Packer
 from whimbrel.ops.cpu.recording import Op, Recording, Rows
+from whimbrel.ops.cpu.self_check import check_kernels
 from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Origin, Precision, Scores
 
 # A quantized head has this many of its largest logits computed again from 16-bit rows.
 _RESCORED_LOGITS = 64
+# The first KV pages are touched at the start. A fresh page can cost as much as a fifth of the prefill that fills it,
+# on a virtual machine whose host hands out memory on demand.
+_TOUCHED_KV_TOKENS, _TOUCHED_KV_BYTES = 4096, 2**28
 _NO_NORM = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
 
 
@@ -40,8 +46,11 @@ class CpuOps:
         self.kv_precision = self.core.Precision["float32" if exact else "bfloat16"]
         self.packer = Packer(self.core, self.team)
         self.entries: dict[str, Entry] = {}
-        self.mapped_bytes = 0
+        self.packs: list[Pack] = []
         self.noted: list[Op] | None = None  # while a function is being recorded
+        self.num_kv_bytes_to_touch = _TOUCHED_KV_BYTES
+        if instruction_set is None and self.instruction_set != "portable":
+            check_kernels(*(CpuOps(1, instruction_set=name) for name in (self.instruction_set, "portable")))
 
     # Loading
 
@@ -64,20 +73,24 @@ class CpuOps:
         return self._enter(self.packer.table(matrix, precision))
 
     def finish_loading(self, origin: Origin | None) -> None:
-        self.mapped_bytes += attach_entries(list(self.entries.values()), origin)
+        self.packs.append(attach_entries(list(self.entries.values()), origin))
         self.entries = {}
 
     def free_memory_bytes(self) -> int:
         # The system counts a mapped file as free. If the weights cannot all stay in memory, KV still needs some.
         free = free_memory_bytes()
-        return max(free - self.mapped_bytes, free // 8)
+        return max(free - sum(pack.num_cached_bytes for pack in self.packs), free // 8)
 
     def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
         return self.core.Pages(self.kv_precision, 1, 16, num_heads, head_dim).num_bytes // 16
 
     def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
         pages = self.core.Pages(self.kv_precision, num_blocks, block_size, num_heads, head_dim)
-        pages.attach(fresh_memory(pages.num_bytes))
+        memory = fresh_memory(pages.num_bytes)
+        num_touched = min(self.num_kv_bytes_to_touch, _TOUCHED_KV_TOKENS * self.kv_bytes_per_token(num_heads, head_dim))
+        memory[: num_touched : mmap.PAGESIZE] = 0
+        self.num_kv_bytes_to_touch -= num_touched
+        pages.attach(memory)
         return pages
 
     def _enter(self, entry: Entry) -> Handle:
@@ -125,13 +138,27 @@ class CpuOps:
         self.noted.append(op)
         return op.out
 
+    def _after_reading(self, handles: Sequence[Handle], y: Rows) -> Rows:
+        """Weights past the memory budget are let go as soon as an op has read them."""
+        pack = next((pack for pack in self.packs if not pack.offloaded.isdisjoint(handles)), None)
+        if pack is None:
+            return y
+
+        def let_go(rows: np.ndarray) -> np.ndarray:
+            pack.let_go()
+            return rows
+
+        return self.call_host(let_go, y)
+
     # Products
 
     def linear(self, x: Rows, weight: Handle, bias: Rows | None = None, activation: Activation | None = None) -> Rows:
         packed, exact = weight
         kind = self.core.Activation[activation or "none"]
         y = self._op("linear", x=x, weight=packed, bias=bias, activation=kind, **_NO_NORM, residual=None)
-        return y if exact is None else self._op("rescore", logits=y, x=x, exact=exact, count=_RESCORED_LOGITS)
+        if exact is not None:
+            y = self._op("rescore", logits=y, x=x, exact=exact, count=_RESCORED_LOGITS)
+        return self._after_reading(weight, y)
 
     def route(self, logits: Rows, top_k: int, renormalize: bool) -> tuple[Rows, Rows]:
         ids = self._op("top_ids", logits=logits, count=top_k)
@@ -139,12 +166,13 @@ class CpuOps:
 
     def experts(self, x: Rows, ids: Rows, shares: Rows, weights: Handle, activation: Activation) -> Rows:
         kind = self.core.Activation[activation]
-        return self._op("experts", x=x, ids=ids, shares=shares, ups=weights[0], downs=weights[1], activation=kind)
+        y = self._op("experts", x=x, ids=ids, shares=shares, ups=weights[0], downs=weights[1], activation=kind)
+        return self._after_reading(weights[1], y)
 
     # Rows and columns
 
     def embed(self, ids: Rows, table: Handle) -> Rows:
-        return self._op("embed", ids=ids, table=table)
+        return self._after_reading([table], self._op("embed", ids=ids, table=table))
 
     def take_rows(self, x: Rows, indices: Rows) -> Rows:
         return self._op("take_rows", x=x, indices=indices)
@@ -167,9 +195,13 @@ class CpuOps:
     # Element by element
 
     def combine(self, op: str, left: Rows, right: Rows | float) -> Rows:
-        return self._op(
-            op, left=left, right=right if isinstance(right, Rows) else self.upload(np.full((1, 1), right, np.float32))
-        )
+        if isinstance(right, Real):
+            right = self.upload(np.full((1, 1), right, np.float32))
+        if not isinstance(right, Rows):
+            raise TypeError(
+                f"A tensor can meet a number or another tensor of its backend, not a {type(right).__name__}."
+            )
+        return self._op(op, left=left, right=right)
 
     def activate(self, x: Rows, activation: Activation) -> Rows:
         return self._op("activate", x=x, activation=self.core.Activation[activation])

@@ -23,9 +23,16 @@ def fresh_memory(num_bytes: int) -> np.ndarray:
         ) from None
 
 
-def mapped_file(path: Path) -> np.ndarray:
-    with path.open("rb") as stream:
-        return _with_huge_pages(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as stream:
+            self._mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        self.bytes = _with_huge_pages(self._mapping)
+
+    def let_go(self, start: int) -> None:
+        """Unmap the pages from `start` on. The next read fetches them from the system's cache, or from the disk."""
+        if sys.platform != "win32":
+            self._mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE)
 
 
 def _with_huge_pages(mapping: mmap.mmap) -> np.ndarray:

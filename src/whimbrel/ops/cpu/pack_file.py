@@ -9,10 +9,14 @@ import json
 import logging
 import mmap
 import shutil
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -21,7 +25,7 @@ from filelock import FileLock, Timeout
 from whimbrel.core.errors import StartupError
 from whimbrel.core.machine import free_memory_bytes
 from whimbrel.core.store import cache_folder, file_digest
-from whimbrel.ops.cpu.memory import fresh_memory, mapped_file
+from whimbrel.ops.cpu.memory import MappedFile, fresh_memory
 from whimbrel.ops.cpu.packing import LAYOUT_VERSION, Entry, as_bytes
 from whimbrel.ops.interface import Origin
 
@@ -53,42 +57,52 @@ def remove_packs() -> int:
     return num_bytes
 
 
-def attach_entries(entries: Sequence[Entry], origin: Origin | None) -> int:
-    """Give every entry's handle its bytes. Returns how many of them lie in a mapped file."""
+@dataclass(frozen=True)
+class Pack:
+    num_cached_bytes: int = 0  # what should stay in the system's file cache, which it counts as free
+    offloaded: frozenset[Any] = frozenset()  # handles past the memory budget
+    let_go: Callable[[], None] = lambda: None  # unmaps those
+
+
+def attach_entries(entries: Sequence[Entry], origin: Origin | None) -> Pack:
+    """Give every entry's handle its bytes."""
     offsets = list(accumulate((_aligned(entry.handle.num_bytes) for entry in entries), initial=0))
-    num_bytes = offsets.pop()
-    fits = num_bytes <= free_memory_bytes()
-    mapped = _mapped_pack(entries, origin, num_bytes) if origin else None
-    if mapped is not None:
-        memory = mapped
-        if not fits:
-            logger.warning(
-                f"The weights ({num_bytes / 2**30:.1f} GiB) exceed the free memory, so steps will wait for the disk."
-            )
-    elif fits:
+    num_bytes, num_free = offsets[-1], free_memory_bytes()
+    budget = num_bytes if origin is None or origin.max_resident_bytes is None else origin.max_resident_bytes
+    file = _mapped_pack(entries, origin, num_bytes) if origin else None
+    if file:
+        memory = file.bytes[_HEADER_BYTES:]
+    elif num_bytes <= (room := min(num_free, budget)):
         memory, end = fresh_memory(num_bytes), 0
         for piece in _pieces(entries):
             memory[end : end + len(piece)] = piece
             end += len(piece)
     else:
         raise StartupError(
-            f"The model is too large for memory: its weights take {num_bytes / 2**30:.1f} GiB, and "
-            f"{free_memory_bytes() / 2**30:.1f} GiB is free. Use --quantization"
-            + (", or set WHIMBREL_CACHE_DIR to a disk with room for them." if origin else ".")
+            f"The model is too large for memory: its weights take {num_bytes / 2**30:.1f} GiB, and there is room for "
+            f"{room / 2**30:.1f}. Use --quantization" + (", or an --offload-dir that can hold them." if origin else ".")
         )
-    for entry, offset in zip(entries, offsets, strict=True):
-        own = memory[offset : offset + entry.handle.num_bytes]
-        entry.handle.attach(own)
-        if fits and entry.is_streamed:
-            own[:: mmap.PAGESIZE].max()  # so that the first request meets no page faults
-    return 0 if mapped is None else num_bytes
+    num_resident = bisect_right(offsets, budget) - 1
+    resident_bytes = offsets[num_resident]
+    if resident_bytes > num_free:
+        logger.warning(
+            f"The weights ({num_bytes / 2**30:.1f} GiB) exceed the free memory, so steps will wait for the disk."
+        )
+    for entry, (start, end) in zip(entries, pairwise(offsets), strict=True):
+        entry.handle.attach(memory[start : start + entry.handle.num_bytes])
+        if entry.is_streamed and end <= resident_bytes <= num_free:
+            memory[start : end : mmap.PAGESIZE].max()  # so that the first request meets no page faults
+    if not file:
+        return Pack()
+    offloaded = frozenset(entry.handle for entry in entries[num_resident:])
+    return Pack(resident_bytes, offloaded, partial(file.let_go, _HEADER_BYTES + resident_bytes))
 
 
-def _mapped_pack(entries: Sequence[Entry], origin: Origin, num_bytes: int) -> np.ndarray | None:
+def _mapped_pack(entries: Sequence[Entry], origin: Origin, num_bytes: int) -> MappedFile | None:
     path = _pack_path(entries, origin)
     try:
         _ensure(path, entries, origin, num_bytes)
-        return mapped_file(path)[_HEADER_BYTES:]
+        return MappedFile(path)
     except OSError as error:
         logger.warning(f"Packed weights cannot be kept in {path.parent} ({error}), so each start packs them again.")
         return None
@@ -106,7 +120,7 @@ def _pieces(entries: Sequence[Entry]) -> Iterator[np.ndarray]:
 
 def _pack_path(entries: Sequence[Entry], origin: Origin) -> Path:
     facts = "\n".join([origin.content_digest(), str(LAYOUT_VERSION), *(entry.name for entry in entries)])
-    return pack_folder() / f"{xxhash.xxh3_128_hexdigest(facts.encode())}.pack"
+    return Path(origin.folder or pack_folder(), f"{xxhash.xxh3_128_hexdigest(facts.encode())}.pack")
 
 
 def _is_whole(path: Path, num_bytes: int) -> bool:

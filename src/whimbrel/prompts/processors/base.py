@@ -107,6 +107,10 @@ class Processor:
         """Adapt the tokens or text, never the tensors, to the item being the `index`th (from 0) of its modality."""
         return item
 
+    def finish_chat(self, text: str, messages: Sequence[Mapping[str, Any]], starts_answer: bool) -> str:
+        """Amend what the chat template wrote, where the family's own code does. Each content is a list of parts."""
+        return text
+
     def finish(self, prepared: PreparedPrompt, items: Sequence[ProcessedItem]) -> PreparedPrompt:
         """Set positions or spans, or merge items. `items[i]` made `prepared.prompt.media[i]`; there may be none.
 

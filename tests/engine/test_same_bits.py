@@ -1,0 +1,89 @@
+"""Same request, same bits: answers are compared for equality, logprobs included."""
+
+from functools import cache
+from random import Random
+
+import msgspec
+import pytest
+
+from tests.driving import drain, make_engine, make_request, run
+from tests.ops.factories import every_instruction_set
+
+RNG = Random(0)
+PROMPT = RNG.choices(range(100, 9000), k=300)  # past the first attention segment
+SAMPLED = dict(temperature=0.9, top_p=0.9, seed=7, max_tokens=40, frequency_penalty=0.3, repetition_penalty=1.1)
+SUBJECT = make_request(PROMPT, "subject", **SAMPLED)
+OTHERS = [
+    make_request(PROMPT[: 35 * n] + RNG.choices(range(9000), k=n + 1), str(n), max_tokens=5 + 5 * n) for n in range(8)
+]
+MODELS = [("qwen3", None), ("qwen3", "int8"), ("qwen3_moe", "int4"), ("qwen2_sliding", None)]
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=str)
+def start(request, tiny_checkpoint):
+    name, quantization = request.param
+    return cache(lambda **settings: make_engine(tiny_checkpoint(name), quantization=quantization, **settings))
+
+
+@pytest.fixture(scope="module")
+def alone(start):
+    return run(start(threads=1, enable_prefix_caching=False, speculation="off"), SUBJECT)[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"threads": 2}, {"threads": 5}, {"enforce_eager": True}, {"block_size": 16}, {"block_size": 112}]
+    + [{"max_num_batched_tokens": size} for size in (1, 7, 64)],
+    ids=str,
+)
+def test_settings_change_no_bit(start, alone, settings):
+    assert run(start(**settings), SUBJECT) == [alone]
+
+
+def test_company_changes_no_bit(start, alone):
+    assert run(start(max_num_batched_tokens=100), *OTHERS[:4], SUBJECT, *OTHERS[4:])[4] == alone
+
+
+def test_a_cached_prompt_gives_the_same_bits(start, alone):
+    _, cached = (run(start(), SUBJECT)[0] for _ in range(2))
+    assert cached == alone and cached.num_cached_tokens == 288
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_preempted_request_gives_the_same_bits(start, alone, caching):
+    bytes_per_token = 2**28 // start(max_num_seqs=9999).info.kv_capacity_tokens
+    engine = start(kv_cache_memory=bytes_per_token * 430, enable_prefix_caching=caching)
+    engine.add(make_request(range(90), "older", max_tokens=100))
+    engine.add(SUBJECT)
+    assert drain(engine)["subject"] == alone and engine.load().num_preemptions > 0
+
+
+def test_a_resumed_request_goes_on_with_the_same_bits(start, alone):
+    [rest] = run(start(), msgspec.structs.replace(SUBJECT, output_token_ids=tuple(alone.token_ids[:17])))
+    assert (rest.token_ids, rest.logprobs) == (alone.token_ids[17:], alone.logprobs[17:])
+
+
+def test_prompt_logprobs_have_the_bits_that_decoding_gave(start, alone):
+    [scored] = run(start(), make_request(PROMPT + alone.token_ids, max_tokens=0, prompt_logprobs=5))
+    assert scored.prompt_logprobs[-40:] == alone.logprobs and len(scored.prompt_logprobs) == 339
+    assert (scored.token_ids, scored.finish_reason) == ([], "length")
+
+
+@every_instruction_set
+def test_every_instruction_set_keeps_the_promise(tiny_checkpoint, monkeypatch, isa):
+    monkeypatch.setenv("WHIMBREL_ISA", isa)
+    folder = tiny_checkpoint("qwen3_moe")
+    crowded = run(make_engine(folder, quantization="int8", threads=2, max_num_batched_tokens=50), *OTHERS[:3], SUBJECT)
+    assert crowded[-1:] == run(make_engine(folder, quantization="int8", threads=1), SUBJECT)
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.5, "seed": 3, "frequency_penalty": 0.02, "min_tokens": 20}])
+def test_speculation_saves_steps_and_changes_no_bit(smollm2, sampling):
+    from tokenizers import Tokenizer
+
+    text = "The whimbrel breeds across the subarctic, winters on coasts, and probes soft mud for small crabs. "
+    ids = Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode(3 * text + "The whimbrel").ids
+    request = make_request(ids, max_tokens=40, **sampling)
+    plain, guessing = (make_engine(smollm2, quantization="int8", speculation=mode) for mode in ("off", "auto"))
+    assert run(guessing, request) == run(plain, request)
+    assert guessing.scheduler.totals["accepted_draft_tokens"] >= 8

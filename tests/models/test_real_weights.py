@@ -1,0 +1,85 @@
+"""SmolLM2 and SmolVLM as published, against transformers in float32."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from PIL import Image
+from skimage import data
+from transformers import AutoProcessor, AutoTokenizer
+
+from tests.driving import answer, make_engine, opened
+from tests.models.oracle import EXACT, errors, reference_logprobs
+from whimbrel.prompts.builder import PromptBuilder
+from whimbrel.prompts.settings import PromptSettings
+
+QUESTION = [{"role": "user", "content": "Why do shorebirds migrate so far? Answer in a few sentences."}]
+
+
+def prepare(folder, messages, **options):
+    builder = PromptBuilder(opened(str(folder)), PromptSettings(), trusted=True)
+    try:
+        return asyncio.run(builder.from_messages(messages, **options))
+    finally:
+        builder.close()
+
+
+def about_photographs(folder, photographs, longest_edge):
+    """Our prompt, and transformers' inputs for the same conversation."""
+    images, size = [Image.fromarray(photograph) for photograph in photographs], {"longest_edge": longest_edge}
+    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": "Describe this."}]
+    messages, processor = [{"role": "user", "content": content}], AutoProcessor.from_pretrained(folder)
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    theirs = dict(processor(text=text, images=[images], size=size, return_tensors="pt"))
+    ours = prepare(folder, messages, mm_processor_kwargs={"size": size})
+    assert ours.prompt.token_ids == theirs.pop("input_ids")[0].tolist()
+    return ours, {"pixel_values": theirs["pixel_values"]}
+
+
+def millinats(got, expected):
+    """KL divergence from the reference at each output token, with all but our likeliest 100 as one outcome."""
+    divergences = []
+    for entry, row in zip(got.logprobs, expected[-len(got.logprobs) - 1 : -1], strict=True):
+        p, q = np.exp(row[entry.top_token_ids].astype(float)), np.exp(entry.top_logprobs)
+        p, q = np.append(p, max(1 - p.sum(), 1e-7)), np.append(q, max(1 - q.sum(), 1e-7))
+        divergences.append(1000 * (p * np.log(p / q)).sum())
+    return divergences
+
+
+def test_smollm2_matches_transformers(smollm2):
+    ids = prepare(smollm2, QUESTION).prompt.token_ids
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    assert ids == tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    got = answer(make_engine(smollm2, dtype="float32"), ids, prompt_logprobs=5)
+    assert errors(got, ids, reference_logprobs(smollm2, ids + got.token_ids)).max() < EXACT
+
+
+@pytest.mark.parametrize(("quantization", "limit"), [(None, 0.5), ("int8", 5), ("int4", 250)])
+def test_smollm2_stays_near_float32(smollm2, quantization, limit):
+    ids = prepare(smollm2, QUESTION).prompt.token_ids
+    got = answer(make_engine(smollm2, quantization=quantization), ids, max_tokens=48, logprobs=100)
+    assert np.mean(millinats(got, reference_logprobs(smollm2, ids + got.token_ids))) < limit
+
+
+def test_smolvlm_matches_transformers(smolvlm):
+    ours, media = about_photographs(smolvlm, [data.chelsea()], 512)
+    got = answer(make_engine(smolvlm, dtype="float32"), ours.prompt, ours.tensors)
+    ids = ours.prompt.token_ids
+    assert errors(got, ids, reference_logprobs(smolvlm, ids + got.token_ids, **media)).max() < EXACT
+
+
+def test_several_tiled_images_match_transformers_in_steps_smaller_than_a_tile(tiny_checkpoint):
+    folder = tiny_checkpoint("idefics3")
+    ours, media = about_photographs(folder, [data.chelsea()[:100], data.astronaut()], 1024)
+    got = answer(make_engine(folder, dtype="float32", max_num_batched_tokens=50), ours.prompt, ours.tensors)
+    ids = ours.prompt.token_ids
+    assert errors(got, ids, reference_logprobs(folder, ids + got.token_ids, **media)).max() < EXACT
+
+
+def test_smolvlm_at_int8_stays_under_ten_millinats_on_photographs(smolvlm):
+    engine, divergences = make_engine(smolvlm, quantization="int8"), []
+    for photograph in (data.chelsea(), data.astronaut(), data.coffee()):
+        ours, media = about_photographs(smolvlm, [photograph], 512)
+        got = answer(engine, ours.prompt, ours.tensors, max_tokens=40, logprobs=100, ignore_eos=False)
+        divergences += millinats(got, reference_logprobs(smolvlm, ours.prompt.token_ids + got.token_ids, **media))
+    assert np.mean(divergences) < 10

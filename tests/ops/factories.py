@@ -1,0 +1,39 @@
+"""Run one computation on the native core and on the reference."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from whimbrel.ops.cpu.backend import CpuOps
+from whimbrel.ops.cpu.native import supported_instruction_sets
+from whimbrel.ops.interface import Matrix
+
+every_instruction_set = pytest.mark.parametrize("isa", supported_instruction_sets())
+
+
+def normal(*shape, seed=0):
+    """Values that every float type holds exactly, so that only the kernels' own rounding shows."""
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
+    return (np.round(values * 32) / 32).astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def matrix(values, name="w"):
+    return Matrix(name, *values.shape, lambda start, end: values[start:end])
+
+
+def integers(rows):
+    return np.array(rows, np.int32).reshape(len(rows), -1)
+
+
+def compute(ops, function, *arrays):
+    return np.array(ops.download(function(ops, *map(ops.upload, arrays))))
+
+
+def relative_error(isa, function, *arrays, exact=True, expected=None):
+    """The root mean square of the error, over that of the reference's result."""
+    from whimbrel.ops.reference import ReferenceOps
+
+    got = compute(CpuOps(2, exact=exact, instruction_set=isa), function, *arrays)
+    wanted = compute(ReferenceOps(), expected or function, *arrays)
+    assert got.shape == wanted.shape
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)

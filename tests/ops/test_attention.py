@@ -1,0 +1,71 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.ops.factories import compute, every_instruction_set, integers, normal, relative_error
+from whimbrel.ops.cpu.backend import CpuOps
+
+pytestmark = every_instruction_set
+BLOCKS = np.random.default_rng(0).permutation(24)
+VIEWS = {
+    "causal": lambda t: (0, t + 1),
+    "window": lambda t: (max(0, t - 99), t + 1),
+    "chunk": lambda t: (t - t % 200, t + 1),
+    "span": lambda t: (0, 300 if 240 <= t < 300 else t + 1),
+    "some see nothing": lambda t: (0, 0) if t % 5 == 0 else (3, 601),
+}
+
+
+def paged(ops, queries, keys, values, views, *, head_dim, stale=None):
+    """One sequence in scattered blocks, written in two steps that split a pair of tokens."""
+    pages = ops.allocate_kv(len(BLOCKS), 32, ops.download(keys).shape[1] // head_dim, head_dim)
+    slots = integers((BLOCKS[:, None] * 32 + np.arange(32)).ravel())
+    if stale is not None:
+        leftovers = ops.upload(np.full((len(slots), ops.download(keys).shape[1]), stale, np.float32))
+        ops.write_kv(pages, leftovers, leftovers, ops.upload(slots))
+    for part in (slice(0, 37), slice(37, len(ops.download(keys)))):
+        ops.write_kv(pages, *(ops.upload(x[part]) for x in (ops.download(keys), ops.download(values), slots)))
+    return ops.paged_attention(queries, pages, ops.upload(integers([0, 0, *BLOCKS])), views, head_dim**-0.5)
+
+
+def inputs(kind, heads, kv_heads, head_dim, tokens=601):
+    keys, values = normal(tokens, kv_heads * head_dim, seed=1), normal(tokens, kv_heads * head_dim, seed=2)
+    return normal(tokens, heads * head_dim), keys, values, integers([(2, *VIEWS[kind](t)) for t in range(tokens)])
+
+
+@pytest.mark.parametrize(("exact", "tolerance"), [(True, 2e-6), (False, 4e-3)])
+@pytest.mark.parametrize(
+    ("kind", "heads", "kv_heads", "head_dim"),
+    [
+        ("causal", 6, 2, 64),
+        ("window", 2, 2, 72),
+        ("chunk", 7, 1, 24),
+        ("span", 2, 1, 256),
+        ("some see nothing", 2, 1, 32),
+    ],
+)
+def test_paged_attention_matches_the_reference(isa, exact, tolerance, kind, heads, kv_heads, head_dim):
+    arrays = inputs(kind, heads, kv_heads, head_dim)
+    assert relative_error(isa, partial(paged, head_dim=head_dim), *arrays, exact=exact) < tolerance
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("kind", ["causal", "window", "chunk"])
+def test_decode_has_the_bits_of_prefill_whatever_the_pages_held_before(isa, exact, kind):
+    queries, keys, values, views = inputs(kind, 3, 1, 64)
+    whole = compute(
+        CpuOps(1, exact=exact, instruction_set=isa), partial(paged, head_dim=64), queries, keys, values, views
+    )
+    ops, step = CpuOps(4, exact=exact, instruction_set=isa), partial(paged, head_dim=64, stale=np.nan)
+    for start, end in [(40, 41), (255, 256), (256, 257), (250, 263), (512, 515), (600, 601), (390, 480)]:
+        part = compute(ops, step, queries[start:end], keys[:end], values[:end], views[start:end])
+        assert np.array_equal(part, whole[start:end])
+
+
+def test_a_towers_rows_see_only_their_range(isa):
+    def attend(ops, queries, keys, values, ranges):
+        return ops.attention(queries, keys, values, ranges, 40, 0.2)
+
+    ranges = integers([(0, 7)] * 7 + [(7, 300)] * 20 + [(300, 301)] * 3)
+    assert relative_error(isa, attend, normal(30, 80), normal(301, 80), normal(301, 80, seed=1), ranges) < 2e-6

@@ -1,0 +1,105 @@
+from functools import partial
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from tests.ops.factories import compute, every_instruction_set, matrix, normal, relative_error
+from whimbrel.ops.cpu.backend import CpuOps
+from whimbrel.ops.cpu.packing import as_bytes
+from whimbrel.ops.interface import Precision
+
+pytestmark = every_instruction_set
+every_precision = pytest.mark.parametrize("precision", get_args(Precision))
+# On normal values, a step of 3.4 sigma / 127 on both sides gives 0.011, and 16 ideal levels give 0.0975.
+ERRORS = {"float32": 1e-6, "float16": 1e-6, "bfloat16": 1e-6, "int8": 0.013, "int4": 0.11}
+
+
+def product(ops, x, bias=None, *, weights, precision="float32", activation=None, gate=None):
+    handle = ops.load_linear(matrix(weights), precision, None if gate is None else matrix(gate, "gate"))
+    ops.finish_loading(None)
+    return ops.linear(x, handle, bias, activation)
+
+
+def error_of(isa, precision, *arrays, **layer):
+    rounded = partial(product, precision=precision, **layer)
+    return relative_error(isa, rounded, *arrays, expected=partial(product, **layer))
+
+
+@every_precision
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 700, 576), (5, 130, 33), (13, 65, 1000), (150, 64, 480)])
+def test_products_match_the_reference(isa, precision, rows, outputs, inputs):
+    arrays = normal(rows, inputs), normal(1, outputs)
+    assert error_of(isa, precision, *arrays, weights=normal(outputs, inputs)) < ERRORS[precision]
+
+
+@every_precision
+def test_a_gate_multiplies_its_own_output_and_each_row_may_have_a_bias(isa, precision):
+    layer = dict(weights=normal(75, 200), gate=normal(75, 200, seed=1), activation="silu")
+    assert error_of(isa, precision, normal(9, 200), 8 * normal(9, 150), **layer) < 2 * ERRORS[precision]
+
+
+def test_an_outlier_channel_does_not_drown_the_others(isa):
+    x, weights = normal(8, 512), normal(64, 512)
+    x[:, 7], weights[:, 7] = 256, weights[:, 7] / 256
+    assert error_of(isa, "int8", x, weights=weights) < 0.03  # with no rotation, it would be over 0.5
+
+
+@every_precision
+def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(isa, precision):
+    x = np.random.default_rng(0).standard_normal((140, 200), np.float32)
+    layer = partial(product, weights=normal(130, 200), precision=precision, activation="gelu")
+    whole = compute(CpuOps(3, instruction_set=isa), layer, x)
+    for count in (1, 2, 3, 4, 5, 6, 7, 20):
+        assert np.array_equal(
+            compute(CpuOps(1, instruction_set=isa), layer, x[50 : 50 + count]), whole[50 : 50 + count]
+        )
+
+
+@every_precision
+def test_rows_of_zeros_stay_zero_and_nan_stays_in_its_row(isa, precision):
+    x, weights = normal(3, 600), normal(70, 600)
+    x[0], x[1, 500], weights[5] = 0, np.nan, 0
+    y = compute(CpuOps(1, instruction_set=isa), partial(product, weights=weights, precision=precision), x)
+    assert not y[0].any() and np.isnan(y[1]).all() and np.isfinite(y[2]).all() and y[2, 5] == 0
+
+
+@every_precision
+def test_every_instruction_set_makes_the_same_pack(isa, precision):
+    values = np.random.default_rng(0).standard_normal((100, 1000), np.float32)
+    entries = [CpuOps(2, instruction_set=name).packer.weight(matrix(values), precision) for name in (isa, "portable")]
+    ours, portable = (b"".join(as_bytes(piece).tobytes() for piece in entry.pieces()) for entry in entries)
+    assert ours == portable and len(ours) == entries[0].handle.num_bytes
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_quantized_head_has_its_largest_logits_exact(isa, precision):
+    ops, x, weights = CpuOps(2, instruction_set=isa), normal(3, 100), normal(3000, 100)
+    head = ops.load_head(matrix(weights), precision)
+    ops.finish_loading(None)
+    logits = ops.download(ops.linear(ops.upload(x), head))
+    assert np.allclose(np.sort(logits)[:, -10:], np.sort(x @ weights.T)[:, -10:], atol=1e-4)
+
+
+def mixture(ops, x, logits, *, precision="float32", renormalize=True):
+    shapes = {"gate": (40, 70), "up": (40, 70), "down": (70, 40)}
+    weights = [
+        [matrix(normal(*shape, seed=3 * i + len(name)), f"{name}{i}") for i in range(6)]
+        for name, shape in shapes.items()
+    ]
+    handle = ops.load_experts(*weights, precision)
+    ops.finish_loading(None)
+    return ops.experts(x, *ops.route(logits, 2, renormalize), handle, "silu")
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_experts_match_the_reference(isa, renormalize):
+    logits = np.random.default_rng(0).standard_normal((500, 6), np.float32)
+    assert relative_error(isa, partial(mixture, renormalize=renormalize), normal(500, 70), logits) < 1e-6
+
+
+@every_precision
+def test_a_row_has_the_same_bits_whoever_shares_its_experts(isa, precision):
+    x, logits, layer = normal(40, 70), normal(40, 6), partial(mixture, precision=precision)
+    alone = compute(CpuOps(1, instruction_set=isa), layer, x[7:8], logits[7:8])
+    assert np.array_equal(alone[0], compute(CpuOps(2, instruction_set=isa), layer, x, logits)[7])
