@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Annotated, Any, TypeVar
 
@@ -91,3 +91,13 @@ async def serving_routes(directory: Directory, listener: socket.socket) -> Async
     finally:
         server.should_exit = True
         await serving
+
+
+def run_beside(main: Awaitable[None], directory: Directory, listener: socket.socket) -> None:
+    """Run `main` to its end, and serve the routes meanwhile on the same event loop."""
+
+    async def both() -> None:
+        async with serving_routes(directory, listener):
+            await main
+
+    asyncio.run(both())

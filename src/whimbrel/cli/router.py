@@ -6,7 +6,7 @@ import signal
 import socket
 
 from whimbrel.cli.flags import add_settings, read_settings
-from whimbrel.cli.serve import _listen
+from whimbrel.cli.serve import listen
 from whimbrel.cluster.settings import RouterSettings
 
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args, RouterSettings)
-    with _listen(settings.host, settings.router_port) as listener:
+    with listen(settings.host, settings.router_port, "--router-port") as listener:
         asyncio.run(_route(settings, listener))
     return 0
 

@@ -3,19 +3,26 @@
 import argparse
 import errno
 import gc
+import logging
 import os
 import socket
+import tempfile
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from whimbrel.api.settings import UNNEEDED_OPTIONS, ServerSettings
+from whimbrel.api.settings import UNNEEDED_OPTIONS, ServerSettings, is_loopback
 from whimbrel.cli.flags import add_settings, add_unneeded, read_settings
+from whimbrel.cli.persona import persona_defaults
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 
 if TYPE_CHECKING:
+    from whimbrel.api.http.state import ServerState
     from whimbrel.api.service import Service
 
 
@@ -31,37 +38,95 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    started = time.monotonic()
+    take_model(args)
+    names_model = bool(args.model or os.environ.get("WHIMBREL_MODEL"))
+    defaults = persona_defaults(os.environ, names_model)
+    settings = read_settings(args, ServerSettings, defaults)
+    for name in ("override_generation_config", "default_chat_template_kwargs"):
+        if name in defaults:  # a flag changes only the keys that it has
+            settings = replace(settings, **{name: defaults[name] | getattr(settings, name)})
+    return launch(args, settings, defaults, takes_paths=bool(defaults) or settings.socket_port is not None)
+
+
+def take_model(args: argparse.Namespace) -> None:
     if args.given_model and args.model not in (None, args.given_model):
         raise StartupError(f"Both {args.given_model} and --model {args.model} are given; name one model.")
     args.model = args.given_model or args.model
-    settings = read_settings(args, ServerSettings)
+
+
+def launch(
+    args: argparse.Namespace,
+    settings: ServerSettings,
+    defaults: Mapping[str, Any],
+    *,
+    takes_paths: bool,
+    has_http: bool = True,
+) -> int:
+    """Serve until a signal comes. `takes_paths`: whether this server's clients are used to naming its files."""
+    launched_at = time.monotonic()
     if not settings.model:
-        raise StartupError("Name a model, as in `whimbrel serve HuggingFaceTB/SmolVLM-256M-Instruct`.")
-    engine, prompts = read_settings(args, EngineSettings), read_settings(args, PromptSettings)
-    workers = read_settings(args, ClusterSettings)
+        command = "serve" if has_http else "socket"
+        raise StartupError(f"Name a model, as in `whimbrel {command} HuggingFaceTB/SmolVLM-256M-Instruct`.")
+    engine, prompts = read_settings(args, EngineSettings, defaults), read_settings(args, PromptSettings, defaults)
+    workers = read_settings(args, ClusterSettings, defaults)
 
     # The cores belong to the workers' kernels: the libraries of this process get no thread pools.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="0")
     gc.disable()  # until the server is ready: imports leave little garbage, and looking for it slows them
 
-    with _listen(settings.host, settings.port) as listener:
+    with ExitStack() as ports:
+        first = ports.enter_context(listen(settings.host, settings.port))
+        http_listener, socket_listener = (first, None) if has_http else (None, first)
+        is_local = is_loopback(first.getsockname()[0])
+        if settings.socket_port is not None:
+            # The socket protocol has no place for a key.
+            host = "127.0.0.1" if settings.api_key and not is_local else settings.host
+            socket_listener = ports.enter_context(listen(host, settings.socket_port, "--socket-port"))
+        if workers.router_port:
+            router_listener = ports.enter_context(listen(settings.host, workers.router_port, "--router-port"))
+        if not is_local and (warning := exposure_warning(settings, workers, has_http)):
+            logging.getLogger("whimbrel").warning(warning)
+        if takes_paths and is_local and not prompts.allowed_local_media_path:
+            prompts = replace(prompts, allowed_local_media_path=(os.getcwd(), tempfile.gettempdir()))
         from whimbrel.cluster.cluster import Cluster
 
-        cluster = Cluster(engine, workers)  # first, so that the workers start while this process imports
+        cluster = Cluster(engine, workers, settings.host)  # first: the workers start while this process imports
         try:
+            import asyncio
+
             from whimbrel.api.http.server import Server
+            from whimbrel.api.http.state import ServerState
 
             def announce(service: "Service") -> None:
-                print(_summary(service, settings, listener, time.monotonic() - started), flush=True)
+                lines = _summary(service, state, prompts, http_listener, socket_listener)
+                print("\n".join(f"{label:<10} {text}" for label, text in lines.items() if text), flush=True)
 
-            Server(cluster, settings, engine, prompts, on_ready=announce).run_on(listener)
+            state = ServerState(settings, cluster, launched_at=launched_at)
+            server = Server(state, engine, prompts, http_listener, socket_listener, on_ready=announce)
+            if cluster.publisher and cluster.publisher.directory:
+                from whimbrel.api.router import run_beside
+
+                run_beside(server.live(), cluster.publisher.directory, router_listener)
+            else:
+                asyncio.run(server.live())
         finally:
             cluster.kill()
     return 0
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def exposure_warning(settings: ServerSettings, workers: ClusterSettings, has_http: bool) -> str | None:
+    """For a server that listens beyond loopback."""
+    opening = f"Warning: anyone who can reach {settings.host or 'this machine'} can use"
+    if not has_http:
+        return f"{opening} this server, since the socket protocol has no API key; leave out --host to keep it local."
+    if not settings.api_key:
+        return f"{opening} this server; set --api-key, or leave out --host to keep it local."
+    if workers.is_published:
+        return f"{opening} the router's and the KV events' ports, which show prompts and take no API key."
+    return None
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
@@ -69,26 +134,46 @@ def _listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None)
         if code == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} is in use; stop what holds it, or choose another with --port.") from None
+            raise StartupError(f"Port {port} is in use; stop what holds it, or choose another with {flag}.") from None
         if code == errno.EACCES:
-            raise StartupError(f"Port {port} needs privileges; choose one above 1023 with --port.") from None
+            raise StartupError(f"Port {port} needs privileges; choose one above 1023 with {flag}.") from None
         raise StartupError(f"{host!r} is not an address of this machine; check --host.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so no token waits
     return listener
 
 
-def _summary(service: "Service", settings: ServerSettings, listener: socket.socket, seconds: float) -> str:
-    info = service.info
-    host, port = listener.getsockname()[:2]
+def _summary(
+    service: "Service",
+    state: "ServerState",
+    prompts: PromptSettings,
+    http_listener: socket.socket | None,
+    socket_listener: socket.socket | None,
+) -> dict[str, str | None]:
+    info, adapters, system_prompt = service.info, service.adapters, state.system_prompt
     inputs = ", ".join(["text", *service.prompts.modalities])
     num_workers = len(service.cluster.workers())
     each = f" in each of {num_workers} workers" if num_workers > 1 else ""
     threads = f"{info.num_threads} thread{'s' * (info.num_threads > 1)}"
-    lines = {
-        "Model": f"{settings.model} ({inputs})",
+    details = "the CUDA path has not yet run on a GPU" if info.device == "cuda" else threads
+    socket_url = socket_listener and _url("tcp", socket_listener)
+    url = f"{_url('http', http_listener)}/v1" if http_listener else socket_url
+    folders = " and ".join(dict.fromkeys(prompts.allowed_local_media_path or ()))
+    return {
+        "Model": f"{state.settings.model} ({inputs})",
+        "Adapters": ", ".join(
+            f"{adapter.name} ({adapter.num_modules} modules, scale {adapters.scales.get(place, 1):g})"
+            for place, adapter in enumerate(adapters.infos)
+        ),
+        "System": system_prompt and f"{system_prompt.file_name}, SHA-256 {system_prompt.sha256}",
         "Precision": info.precision,
-        "Device": f"{info.device}, {info.instruction_set}, {threads}{each}",
+        "Device": f"{info.device}, {info.instruction_set}, {details}{each}",
         "KV cache": f"{info.kv_capacity_tokens:,} tokens{each}; context {info.context_tokens:,}",
-        "Ready": f"http://{f'[{host}]' if ':' in host else host}:{port}/v1 after {seconds:.1f} s",
+        "Media": folders and f"requests may name the files in {folders} (--allowed-local-media-path)",
+        "Socket": http_listener and socket_url,
+        "Ready": f"{url} after {state.load_seconds:.1f} s",
     }
-    return "\n".join(f"{label:<10} {text}" for label, text in lines.items())
+
+
+def _url(scheme: str, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -29,7 +29,8 @@ class Link:
     def __init__(self, endpoint: Endpoint, on_reply: Callable[[Reply], None]) -> None:
         self._on_reply = on_reply
         self._loop = asyncio.get_running_loop()
-        self._socket: Any = zmq.Context.instance().socket(zmq.DEALER)
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        self._socket = context.socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = self._socket.linger = 0
         self._socket.reconnect_ivl = 10  # milliseconds; the worker may not have bound its socket yet
         self._socket.ipv6 = endpoint.address.startswith("tcp://[")
@@ -68,4 +69,4 @@ class Link:
             self.broken.set()
 
     def _has_reply(self) -> bool:
-        return bool(self._socket.get(_EVENTS) & _POLLIN)
+        return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
