@@ -10,6 +10,7 @@ from tests.checkpoints import SMOLLM2, SMOLVLM, download, write_tiny
 def private_pack_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache of packed weights."""
     os.environ["WHIMBREL_CACHE_DIR"] = str(tmp_path_factory.mktemp("packs"))
+    os.environ["WHIMBREL_DEVICE"] = "cpu"  # tests/cuda is where a GPU is used
 
 
 @pytest.fixture(scope="session")

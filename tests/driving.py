@@ -22,7 +22,7 @@ class Answer:
 
 
 def make_engine(folder, **settings):
-    return Engine(opened(str(folder)), EngineSettings(**{"kv_cache_memory": "256MiB", **settings}))
+    return Engine(opened(str(folder)), EngineSettings(**{"device": "cpu", "kv_cache_memory": "256MiB", **settings}))
 
 
 def make_request(prompt, request_id="r", **sampling):

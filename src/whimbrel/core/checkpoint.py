@@ -59,6 +59,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _with_defaults(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if isinstance(text := config.get("text_config"), dict) and "attn_temperature_tuning" in text:
+        # Llama 4 was published with 4 for true, which transformers has since come to refuse.
+        config = config | {"text_config": text | {"attn_temperature_tuning": bool(text["attn_temperature_tuning"])}}
+
     def ask_transformers() -> bytes:
         from transformers import CONFIG_MAPPING
 

@@ -33,7 +33,7 @@ class Rank:
     def free_memory_bytes(self, max_step_tokens: int) -> int:
         """For the KV pages of one rank."""
         rehearse = partial(Rank(self.ops, self.loaded)._rehearse, max_step_tokens)  # recordings keep their pages
-        return self.ops.free_memory_bytes(*[rehearse] * (self.ops.device == "cuda"))
+        return self.ops.free_memory_bytes(rehearse)
 
     def allocate(self, num_blocks: Sequence[int], block_size: int) -> None:
         self.pages = self._new_pages(num_blocks, block_size)

@@ -90,8 +90,8 @@ class Ops(Protocol):
     def finish_loading(self, origin: Origin | None) -> None:
         """Make every handle usable."""
 
-    def free_memory_bytes(self) -> int:
-        """What is left for KV pages once the weights are in."""
+    def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
+        """What is left for KV pages. `rehearse` runs the largest step, for a backend that measures what it takes."""
 
     def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
         """Of one layer."""

@@ -51,7 +51,7 @@ class ReferenceOps:
     def finish_loading(self, origin: Origin | None) -> None:
         """Nothing is left to do: each matrix was read when it was named."""
 
-    def free_memory_bytes(self) -> int:
+    def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
         return free_memory_bytes()
 
     def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:

@@ -76,7 +76,7 @@ class CpuOps:
         self.packs.append(attach_entries(list(self.entries.values()), origin))
         self.entries = {}
 
-    def free_memory_bytes(self) -> int:
+    def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
         # The system counts a mapped file as free. If the weights cannot all stay in memory, KV still needs some.
         free = free_memory_bytes()
         return max(free - sum(pack.num_cached_bytes for pack in self.packs), free // 8)
