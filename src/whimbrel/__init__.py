@@ -7,11 +7,12 @@ if TYPE_CHECKING:
     from whimbrel.api.adapters import LoRARequest
     from whimbrel.api.llm import LLM
     from whimbrel.api.outputs import CompletionOutput, RequestOutput
+    from whimbrel.api.socket.client import SocketClient
     from whimbrel.core.errors import WhimbrelError
     from whimbrel.core.sampling import SamplingParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "LoRARequest", "RequestOutput", "SamplingParams", "WhimbrelError"]
+__all__ = ["LLM", "CompletionOutput", "LoRARequest", "RequestOutput", "SamplingParams", "SocketClient", "WhimbrelError"]
 
 # Imported on first use, since every worker and every `--help` passes through this file.
 _MODULES = {
@@ -20,6 +21,7 @@ _MODULES = {
     "LoRARequest": "api.adapters",
     "RequestOutput": "api.outputs",
     "SamplingParams": "core.sampling",
+    "SocketClient": "api.socket.client",
     "WhimbrelError": "core.errors",
 }
 

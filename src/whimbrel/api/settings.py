@@ -1,6 +1,8 @@
 """The server's own settings."""
 
+import ipaddress
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +13,7 @@ UNNEEDED_OPTIONS = {
     "async_scheduling": False,
     "compilation_config": True,
     "disable_custom_all_reduce": False,
-    "disable_log_requests": False,
     "disable_log_stats": False,
-    "disable_uvicorn_access_log": False,
     "distributed_executor_backend": True,
     "enable_chunked_prefill": False,
     "enable_log_requests": False,
@@ -59,6 +59,33 @@ def _names(value: Any) -> tuple[str, ...]:
     return names
 
 
+def _keys(value: Any) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"[!-~]+", key) for key in _names(value)):
+        raise ValueError("must be ASCII without spaces, as a header carries it")
+    return _names(value)
+
+
+def _origins(value: Any) -> tuple[str, ...]:
+    """An entry may be a JSON list, as in vLLM."""
+    origins = [origin.lower() for entry in _names(value) for origin in re.findall(r'[^\s,"]+', entry.strip("[] "))]
+    if not all(re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*]+/?", origin) for origin in origins):
+        raise ValueError("must be origins such as http://localhost:3000, or *")
+    return tuple(origin.removesuffix("/") for origin in origins)
+
+
+def _hosts(value: Any) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"\*|[\w.-]+", host) for host in _names(value)):
+        raise ValueError("must be host names without ports, or *")
+    return tuple(host.lower() for host in _names(value))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return f".{host}".removesuffix(".").endswith(".localhost")
+
+
 @dataclass(frozen=True)
 class ServerSettings(Settings):
     model: str | None = option(None, "the same as MODEL")
@@ -67,6 +94,12 @@ class ServerSettings(Settings):
     served_model_name: tuple[str, ...] = option((), "names of the model in the API (default: MODEL)", _names)
     host: str = option("127.0.0.1", "address to listen on; 0.0.0.0 is every interface")
     port: int = option(8000, "port to listen on; 0 takes a free one", whole_number(0, 65535), ("--http-port",))
+    socket_port: int | None = option(None, "also speak the socket protocol, on this port", whole_number(0, 65535))
+    api_key: tuple[str, ...] = option((), "keys, one of which a request must have as its bearer token", _keys)
+    allowed_origins: tuple[str, ...] = option((), "origins whose pages may use the server (CORS), or *", _origins)
+    allowed_hosts: tuple[str, ...] = option((), "more names for a server on loopback, such as its proxy's", _hosts)
+    state_file: str | None = option(None, "write what /health gives to this file, once ready", absolute_path)
+    disable_log_requests: bool = option(False, "log no line for a request", switch, ("--disable-uvicorn-access-log",))
     stream_by_default: bool = option(False, "stream the replies to requests that have no `stream` field", switch)
     system_prompt_file: str | None = option(None, "file of a system prompt for every conversation", absolute_path)
     override_generation_config: dict[str, Any] | None = option(  # noqa: RUF009
@@ -76,7 +109,7 @@ class ServerSettings(Settings):
         None, """defaults for the chat template, such as '{"enable_thinking": false}'""", _object
     )
     strict_max_tokens: bool = option(False, "refuse a request whose prompt and max_tokens exceed the context", switch)
-    max_body_size: int = option(128 * 2**20, "largest request body, such as 64MiB", byte_size)
+    max_body_size: int = option(128 * 2**20, "largest request body or frame, such as 64MiB", byte_size)
     shutdown_timeout: float = option(60.0, "seconds that requests get to finish after SIGTERM", number(0, 86400))
 
     @property

@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import Field, fields
 from difflib import get_close_matches
 from typing import Any, NoReturn, TypeVar
@@ -40,10 +40,14 @@ class Parser(argparse.ArgumentParser):
         return dashed + equals + value if dashed in self._option_string_actions else argument
 
 
-def add_settings(parser: argparse.ArgumentParser, kind: type[Settings], title: str) -> None:
+def add_settings(
+    parser: argparse.ArgumentParser, kind: type[Settings], title: str, without: Container[str] = ()
+) -> None:
     """A switch also gets --no-NAME, and a field whose default is a tuple takes several values."""
     group = parser.add_argument_group(title)
     for entry in _options(kind):
+        if entry.name in without:
+            continue
         style: dict[str, Any] = {"metavar": "SIZE" if entry.metadata["parse"] is byte_size else "VALUE"}
         if entry.metadata["parse"] is switch:
             style = {"action": argparse.BooleanOptionalAction}
@@ -52,12 +56,16 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings], title: s
         group.add_argument(*_flags(entry), dest=entry.name, help=_help(entry).replace("%", "%%"), **style)
 
 
-def read_settings(args: argparse.Namespace, kind: type[S]) -> S:
-    """A flag wins over its variable, and that over the default."""
+def read_settings(args: argparse.Namespace, kind: type[S], defaults: Mapping[str, Any] | None = None) -> S:
+    """A flag wins over its variable, that over `defaults`, and those over the field's own."""
     values = {}
     for entry in _options(kind):
-        flag_value = getattr(args, entry.name)
-        if (value := _from_environment(entry) if flag_value is None else flag_value) is not None:
+        value = getattr(args, entry.name, None)
+        if value is None and hasattr(args, entry.name):
+            value = _from_environment(entry)
+        if value is None and defaults:
+            value = defaults.get(entry.name)
+        if value is not None:
             values[entry.name] = value
     return kind(**values)
 

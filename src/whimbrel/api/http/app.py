@@ -2,20 +2,41 @@
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
-from whimbrel.api.http import admin, openai
+from whimbrel.api.http import admin, openai, tokens
+from whimbrel.api.http.guards import KeyGuard, LoopbackGuard, Recorder
 from whimbrel.api.http.state import ServerState
 from whimbrel.api.http.wire import error_response
 from whimbrel.core.errors import RequestError, WhimbrelError
 
 
-def create_app(state: ServerState) -> FastAPI:
-    # Add only plain ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects from the routes.
+def create_app(state: ServerState, is_local: bool) -> ASGIApp:
+    """`is_local`: whether it listens on loopback alone."""
+    settings = state.settings
+    app: ASGIApp = _routes(state)
+    if settings.api_key:
+        app = KeyGuard(app, settings.api_key)
+    if settings.allowed_origins:  # outside the key, which a browser's preflight request lacks
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "x-whimbrel-worker", "retry-after"],
+        )
+    if is_local:
+        app = LoopbackGuard(app, settings)
+    return Recorder(app, state)
+
+
+def _routes(state: ServerState) -> FastAPI:
     app = FastAPI(title="Whimbrel", openapi_url=None)
     app.state.server = state
-    app.include_router(openai.router)
-    app.include_router(admin.router)
+    for module in (openai, admin, tokens):
+        app.include_router(module.router)
     for kind in (WhimbrelError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_exception_handler(404, _on_unknown_route)

@@ -13,9 +13,10 @@ import uvicorn
 
 from whimbrel.api.http.app import create_app
 from whimbrel.api.http.state import ServerState
+from whimbrel.api.http.status import clear_state_file, write_state_file
 from whimbrel.api.service import Service
-from whimbrel.api.settings import ServerSettings
-from whimbrel.cluster.cluster import Cluster
+from whimbrel.api.settings import is_loopback
+from whimbrel.api.socket.door import SocketDoor
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 
@@ -28,20 +29,24 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        cluster: Cluster,
-        settings: ServerSettings,
+        state: ServerState,
         engine: EngineSettings,
         prompts: PromptSettings,
+        http_listener: socket.socket | None,
+        socket_listener: socket.socket | None,
         on_ready: Callable[[Service], None],
     ) -> None:
-        self._state = ServerState(settings, cluster)
+        self._state = state
+        self._http_listener = http_listener
+        self._socket_listener = socket_listener
+        self._socket_door = SocketDoor(state, prompts)
         self._engine_settings = engine
         self._prompt_settings = prompts
         self._on_ready = on_ready
         self._stop_soon = asyncio.Event()
         self._stop_now = asyncio.Event()
         config = uvicorn.Config(
-            create_app(self._state),
+            create_app(state, is_local=http_listener is None or is_loopback(http_listener.getsockname()[0])),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -52,9 +57,10 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
-    def run_on(self, listener: socket.socket) -> None:
+    async def live(self) -> None:
         """Serve until a signal comes. Raises StartupError."""
-        asyncio.run(self.serve([listener]))
+        clear_state_file(self._state)
+        await self.serve([self._http_listener] if self._http_listener else [])
 
     async def main_loop(self) -> None:
         loading = asyncio.create_task(self._load())
@@ -69,6 +75,8 @@ class Server(uvicorn.Server):
             self._state.is_draining = True
             loading.cancel()
             await self._state.cluster.close()
+            await self._socket_door.close(_LAST_WORDS_SECONDS)
+            write_state_file(self._state, "stopped")
             if self._state.service:
                 self._state.service.prompts.close()
 
@@ -91,6 +99,9 @@ class Server(uvicorn.Server):
 
     async def _load(self) -> Service:
         service = await self._state.load(self._engine_settings, self._prompt_settings)
+        write_state_file(self._state)
+        if self._socket_listener:
+            await self._socket_door.open(self._socket_listener)
         # The imports made millions of objects that live for ever; a collection that walked them would stall streams.
         gc.freeze()
         gc.enable()
@@ -99,8 +110,9 @@ class Server(uvicorn.Server):
     async def _drain(self) -> None:
         """New requests get 503 while those under way finish."""
         self._state.is_draining = True
-        if self.server_state.tasks:
-            ends = [asyncio.wait(set(self.server_state.tasks)), self._stop_now.wait()]
+        write_state_file(self._state, "draining")
+        if requests := self.server_state.tasks | self._socket_door.answers:
+            ends = [asyncio.wait(requests), self._stop_now.wait()]
             waits = [asyncio.ensure_future(end) for end in ends]
             await asyncio.wait(
                 waits, timeout=self._state.settings.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED

@@ -1,6 +1,8 @@
 """What the routes share."""
 
+import logging
 import time
+import uuid
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -8,6 +10,8 @@ from typing import Any
 
 from starlette.requests import Request
 
+from whimbrel.api.metrics import Metrics
+from whimbrel.api.reply import Reply
 from whimbrel.api.service import Service, find_checkpoint, in_background, sampling_defaults
 from whimbrel.api.settings import ServerSettings
 from whimbrel.api.system_prompt import SystemPrompt
@@ -17,6 +21,8 @@ from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.settings import PromptSettings
+
+_logger = logging.getLogger("whimbrel")
 
 
 @dataclass
@@ -30,10 +36,12 @@ class ServerState:
     started_at: int = field(default_factory=lambda: int(time.time()))
     launched_at: float = field(default_factory=time.monotonic)
     load_seconds: float | None = None
+    max_image_tokens: int | None = None
+    metrics: Metrics = field(default_factory=Metrics)
 
     async def load(self, engine: EngineSettings, prompts: PromptSettings) -> Service:
         """Load the model, compute the system prompt's KV, and then let requests in. Raises StartupError."""
-        settings = self.settings
+        settings, self.max_image_tokens = self.settings, prompts.max_image_tokens
         if settings.system_prompt_file:
             self.system_prompt = SystemPrompt.read(settings.system_prompt_file)
         if taken := [name for entry in engine.lora_modules if (name := entry.partition("=")[0]) in settings.names]:
@@ -85,6 +93,29 @@ class ServerState:
                     f"is {limit} tokens. Shorten the prompt, or lower max_tokens.",
                     "max_tokens",
                 )
+
+    def record(
+        self,
+        route: str,
+        status: int,
+        received_at: float,
+        reply: Reply | None = None,
+        is_streamed: bool = False,
+        request_id: str | None = None,
+    ) -> None:
+        """Count a request that is over, and log one line that holds none of its content."""
+        if reply:
+            self.metrics.observe(reply, received_at, is_streamed)
+        if self.settings.disable_log_requests:
+            return
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {route} {status} {time.monotonic() - received_at:.3f}s"
+        line += f" id={reply.id if reply else request_id or uuid.uuid4().hex}"
+        if reply:
+            usage, is_whole = reply.usage, len(reply.finish_reasons) == len(reply.arrivals)
+            ending = ",".join(sorted(set(reply.finish_reasons))) if is_whole else "abort"
+            line += f" prompt={usage.num_prompt_tokens} cached={usage.num_cached_tokens}"
+            line += f" output={usage.num_output_tokens} finish={ending} worker={reply.worker_id}"
+        _logger.info(line)
 
     async def _chat_prompt(
         self, service: Service, messages: Any, with_system_prompt: bool, options: dict[str, Any]

@@ -1,0 +1,1 @@
+"""The TCP door: PenguinVL's socket protocol, and a client for it."""
