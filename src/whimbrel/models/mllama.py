@@ -221,7 +221,7 @@ class MllamaVision:
         ranges, kept = ops.upload(seen), {}
         for index, layer in enumerate(self.layers):
             hidden = layer(hidden, ranges)
-            if index in self.kept_layers:
+            if index in self.kept_layers:  # its output, as in transformers 5; Meta's code keeps its input
                 kept[index] = ops.download(hidden)[:num_real]
             yield len(sources)
         tile_of_row = np.concatenate([rows // self.rows_per_tile, tile_of_blank])
