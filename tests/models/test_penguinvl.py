@@ -1,0 +1,113 @@
+"""PenguinVL against answers recorded from github.com/tencent-ailab/Penguin-VL (commit becf675, transformers 4.51.3).
+
+That code got the same frames and times as we do, each item alone, and plain attention in place of FlashAttention.
+"""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.driving import make_engine
+from tests.models import tiny_penguinvl
+from tests.models.oracle import EXACT
+from tests.models.recorded import (
+    answers,
+    ask,
+    assert_same_bits,
+    builder,
+    chat,
+    image,
+    picture,
+    prepare,
+    prompt_errors,
+    video,
+    worst_error,
+)
+from tests.models.tiny_penguinvl import CASES, CONFIG, scenes
+from whimbrel.core.errors import RequestError, StartupError
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_penguinvl.write(tmp_path_factory.mktemp("penguinvl"))
+
+
+@pytest.fixture(scope="module")
+def engine(folder):
+    return make_engine(folder, dtype="float32", max_num_batched_tokens=32)
+
+
+def prepare_case(folder, case):
+    return prepare(folder, CASES[case][0], **CASES[case][1])
+
+
+def error_of(engine, folder, case):
+    return worst_error(engine, prepare_case(folder, case), answers("penguinvl")[case])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_prompt_and_logprobs_match_the_authors_code(engine, folder, case):
+    assert error_of(engine, folder, case) < EXACT
+
+
+def test_the_reference_ops_match_too(folder):
+    assert error_of(make_engine(folder, device="reference", dtype="float32"), folder, "video_and_image") < EXACT
+
+
+def test_the_weight_names_of_the_authors_trainer_load_too(tmp_path):
+    folder = tiny_penguinvl.write(tmp_path, "model.vision_encoder.vision_encoder")
+    assert error_of(make_engine(folder, dtype="float32"), folder, "image") < EXACT
+
+
+def test_cached_and_batched_prompts_give_the_same_bits(folder):
+    assert_same_bits(folder, [prepare_case(folder, case) for case in ("text", "images", "video_at_the_floor")])
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.05), ("int4", 0.5)])
+def test_quantized_weights_stay_near(folder, quantization, tolerance):
+    got = ask(make_engine(folder, quantization=quantization), prepare_case(folder, "images"), prompt_logprobs=0)
+    assert prompt_errors(got, answers("penguinvl")["images"]).mean() < tolerance
+
+
+@pytest.mark.parametrize(
+    "part",
+    [image(1, 1), image(499, 1), image(1, 499), video([picture(1, 1)], 1), video([Image.new("RGB", (30, 20))] * 2, 1)],
+    ids=["one pixel", "wide", "tall", "one frame", "black frames"],
+)
+def test_odd_media_are_answered(engine, folder, part):
+    assert np.isfinite([entry.logprob for entry in ask(engine, prepare(folder, chat(part))).logprobs]).all()
+
+
+def test_a_very_thin_video_is_refused(folder):
+    with pytest.raises(RequestError, match="499x1"):
+        prepare(folder, chat(video([picture(499, 1)], 1)))
+
+
+@pytest.mark.parametrize("size", [(300, 200), (1, 1), (50_000, 1), (3, 9_000)])
+@pytest.mark.parametrize("most", [1, 5, 64])
+def test_an_image_never_passes_max_image_tokens(folder, size, most):
+    assert 1 <= prepare(folder, chat(image(*size)), max_image_tokens=most).prompt.media[0].num_rows <= most
+
+
+def test_low_detail_spends_only_the_floor(folder):
+    assert prepare(folder, chat(image(300, 200)), detail="low").prompt.media[0].num_rows == 6
+
+
+def test_only_a_new_scene_is_a_key_frame(folder):
+    (tensors,) = prepare(folder, chat(video(scenes("aabba"), 1))).tensors.values()
+    assert tensors["is_key"].tolist() == [1, 0, 1, 0, 1]
+
+
+def test_frames_are_labelled_with_their_own_times(folder):
+    prepared = prepare(folder, chat(video([picture(30, 30)] * 40, 4)), max_frames=3)
+    assert "Time 0.0s:,Time 4.0s:,Time 9.0s:\nWhat" in builder(folder).backend.decode(prepared.prompt.token_ids)
+
+
+@pytest.mark.parametrize("name", ["vision_projector_type", "vision_encoder_config"])
+def test_an_unknown_tower_is_refused_by_name(tmp_path, name):
+    changes = {"vision_projector_type": "linear", "vision_encoder_config": None}
+    (tiny_penguinvl.write(tmp_path) / "config.json").write_text(json.dumps(CONFIG | {name: changes[name]}))
+    with pytest.raises(StartupError, match=name):
+        make_engine(tmp_path)
