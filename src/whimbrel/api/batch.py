@@ -19,7 +19,7 @@ from whimbrel.core.sampling import SamplingParams
 if TYPE_CHECKING:
     from whimbrel.prompts.builder import PreparedPrompt
 
-_MAX_MEDIA_BYTES = 512 * 2**20  # of processed media that waits for its answer; one prompt may go past it
+MAX_MEDIA_BYTES = 512 * 2**20  # of processed media that waits for its answer; one prompt may go past it
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Batch:
         answers = []
         async with asyncio.TaskGroup() as group:
             for place, job in enumerate(jobs):
-                while self._media_bytes > _MAX_MEDIA_BYTES:
+                while self._media_bytes > MAX_MEDIA_BYTES:
                     self._media_freed.clear()
                     await self._media_freed.wait()
                 with self._blaming(place):
@@ -65,7 +65,7 @@ class _Batch:
                     self._service.info.check(prepared.prompt, job.sampling)
                     if job.sampling.structured_outputs:
                         job = replace(job, sampling=await held_to_grammar(job.sampling))
-                self._media_bytes += _size_of(prepared)
+                self._media_bytes += media_bytes(prepared)
                 answers.append(group.create_task(self._answer(place, job, prepared)))
         return [answer.result() for answer in answers]
 
@@ -77,7 +77,7 @@ class _Batch:
                     answers = await reply.whole()
                 finally:
                     reply.abort()
-        self._media_bytes -= _size_of(prepared)
+        self._media_bytes -= media_bytes(prepared)
         self._media_freed.set()
         self._count(reply.usage)
         return request_output(reply, answers, self._service.vocabulary)
@@ -100,5 +100,5 @@ class _Batch:
             raise RequestError(f"Prompt {place}: {error}", error.param, error.status) from None
 
 
-def _size_of(prepared: "PreparedPrompt") -> int:
+def media_bytes(prepared: "PreparedPrompt") -> int:
     return sum(array.nbytes for tensors in prepared.tensors.values() for array in tensors.values())

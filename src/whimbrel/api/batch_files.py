@@ -1,0 +1,99 @@
+"""The two files of a batch, in OpenAI's format. The output is also the record of what is done."""
+
+import codecs
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from whimbrel.core.errors import StartupError
+
+_RESULT_START = b'{"id":"batch_req_'
+
+
+class Line(NamedTuple):
+    id: str  # of the model and the line's text, so that a result finds its request wherever that moves
+    number: int
+    text: str
+
+
+class BatchFiles:
+    """Keeps the answers that the output already has. Its errors are dropped, so their lines are tried again."""
+
+    def __init__(self, requests: Path, results: Path, model: str) -> None:
+        for path in (requests, results):
+            if path.exists() and not path.is_file():
+                raise StartupError(f"{path} is not a plain file, which a batch needs in order to resume.")
+        self._requests, self._results, self._model = requests, results.resolve(), model
+        self._ids = dict.fromkeys(line.id for line in self.lines())
+        self._offsets: dict[str, int] = {}  # of the results, by id
+        self.num_requests, self.num_failed = len(self._ids), 0
+        self._results.touch()
+        self._find_answers()
+        self.put_in_order()
+
+    @property
+    def num_answered(self) -> int:
+        return len(self._offsets) - self.num_failed
+
+    def is_done(self, line: Line) -> bool:
+        return line.id in self._offsets
+
+    def lines(self) -> Iterator[Line]:
+        with self._requests.open("rb") as file:
+            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        counts: Counter[str] = Counter()
+        # A byte that is not UTF-8 spoils its own line alone.
+        encoding, errors = ("utf-16", "replace") if is_wide else ("utf-8", "surrogateescape")
+        with self._requests.open(encoding=encoding, errors=errors) as file:
+            for number, raw in enumerate(file, 1):
+                if text := raw.strip().lstrip("\ufeff").strip():  # joined files have a BOM each
+                    name = xxhash.xxh3_128_hexdigest(f"{self._model}\n{text}".encode(errors="surrogateescape"))
+                    counts[name] += 1
+                    yield Line(f"batch_req_{name}{f'_{counts[name]}' * (counts[name] > 1)}", number, text)
+
+    def add(self, line: Line, result: bytes, is_failure: bool) -> None:
+        """Once this returns, the result outlives the process."""
+        assert result.startswith(_RESULT_START)
+        with self._results.open("ab") as file:
+            self._offsets[line.id] = file.tell()
+            file.write(result + b"\n")
+        self.num_failed += is_failure
+
+    def put_in_order(self) -> None:
+        """Write the results anew, in the order of the requests. A kill leaves the old file or the new one."""
+        draft = self._results.with_name(f".{self._results.name}.part")
+        with self._results.open("rb") as old, draft.open("wb") as new:
+            for line_id in filter(self._offsets.__contains__, self._ids):
+                old.seek(self._offsets[line_id])
+                self._offsets[line_id] = new.tell()
+                new.write(old.readline())
+            new.flush()
+            os.fsync(new.fileno())
+        shutil.copymode(self._results, draft)
+        draft.replace(self._results)
+
+    def _find_answers(self) -> None:
+        foreign = StartupError(
+            f"{self._results} holds something other than this model's answers to {self._requests}; "
+            "delete it, or choose another with -o."
+        )
+        with self._results.open("rb") as file:
+            while raw := file.readline():
+                if not _RESULT_START.startswith(raw[: len(_RESULT_START)]):
+                    raise foreign
+                if not raw.endswith(b"\n"):
+                    return  # a kill cut it short
+                try:
+                    result = json.loads(raw)
+                except ValueError:
+                    raise foreign from None
+                if result.get("error") is None:
+                    if result["id"] not in self._ids:
+                        raise foreign
+                    self._offsets[result["id"]] = file.tell() - len(raw)

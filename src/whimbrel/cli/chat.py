@@ -1,0 +1,234 @@
+"""`whimbrel chat`: a conversation in the terminal, or one answer."""
+
+import argparse
+import base64
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+from urllib.parse import urlsplit
+
+from whimbrel.api.settings import is_loopback
+from whimbrel.cli.local import add_model_flags, local_model
+from whimbrel.core.errors import RequestError, StartupError, WhimbrelError
+
+Json = dict[str, Any]
+Ask = Callable[[Json, Callable[[Json], None]], None]
+"""Takes the body of a request, and calls back with each chunk of its stream."""
+
+_MODALITIES = ("image", "audio", "video")
+_HELP = "/image FILE, /audio FILE and /video FILE attach to the next message. /clear starts anew, /exit leaves."
+_SAMPLING_FLAGS = {"temperature": float, "top_p": float, "max_tokens": int, "seed": int}
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's words must not drive the terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [flags], or %(prog)s --url URL [flags]"
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("-p", "--prompt", help="answer this and exit; - reads it from standard input")
+    for modality in _MODALITIES:
+        parser.add_argument(
+            f"--{modality}",
+            dest="files",
+            action="append",
+            default=[],
+            type=lambda name, modality=modality: (modality, name),  # type: ignore[misc]
+            metavar="FILE",
+            help="attach to the first message; may be repeated",
+        )
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    for name, kind in _SAMPLING_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="NUMBER", help="as in a request")
+    parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="for a model that can think")
+    parser.add_argument("--url", help="talk to the server at this address, and load no model")
+    parser.add_argument("--api-key", metavar="KEY", help="that server's key (default: WHIMBREL_API_KEY)")
+    add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.model or args.url):
+        raise StartupError("Name a model, as in `whimbrel chat HuggingFaceTB/SmolVLM-256M-Instruct`, or give --url.")
+    parts = [_media_part(*file) for file in args.files]  # before the model loads, so that a wrong name costs no wait
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    with _from_server(args) if args.url else _from_local_model(args) as ask, suppress(EOFError):
+        conversation = Conversation(ask, args, parts)
+        if prompt is None:
+            conversation.hold()
+        else:
+            conversation.say(prompt)
+    return 0
+
+
+class Conversation:
+    def __init__(self, ask: Ask, args: argparse.Namespace, parts: list[Json]) -> None:
+        self._ask = ask
+        self._options = {name: getattr(args, name) for name in _SAMPLING_FLAGS}
+        self._options |= {"model": args.model, "enable_thinking": args.thinking, "stream": True}
+        self._system = [{"role": "system", "content": args.system}] if args.system else []
+        self._messages: list[Json] = []
+        self._parts = parts  # for the next message
+
+    def hold(self) -> None:
+        """Raises EOFError when the input ends, or nobody reads the output any more."""
+        if is_terminal := sys.stdin.isatty():
+            with suppress(ImportError):
+                import readline  # noqa: F401 (importing it gives `input` editing and a history)
+            _write(sys.stderr, f"{_HELP}\n", is_aside=True)
+        while True:
+            line = input("\n> " if is_terminal else "").strip()
+            if line in ("/exit", "/quit"):
+                return
+            try:
+                self._obey(line)
+            except WhimbrelError as error:
+                _write(sys.stderr, f"{error}\n")
+            except KeyboardInterrupt:
+                _write(sys.stderr, "(stopped)\n", is_aside=True)
+
+    def say(self, text: str) -> None:
+        """A message that gets no answer is forgotten with its files, or it would spoil every later one."""
+        parts, self._parts = self._parts, []
+        message = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
+        answer = _Answer()
+        try:
+            self._ask(self._options | {"messages": [*self._system, *self._messages, message]}, answer.show)
+        finally:
+            answer.end()
+            if answer.content:
+                self._messages += [message, {"role": "assistant", "content": answer.content}]
+
+    def _obey(self, line: str) -> None:
+        command, _, rest = line.partition(" ")
+        if command.startswith("/") and command[1:] in _MODALITIES:
+            self._parts.append(_media_part(command[1:], _unquoted(rest.strip())))
+            _write(sys.stderr, f"(the {command[1:]} goes with the next message)\n", is_aside=True)
+        elif command == "/clear":
+            self._messages, self._parts = [], []
+        elif re.fullmatch("/[a-z?]*", command):
+            _write(sys.stderr, f"{_HELP}\n")
+        elif line:
+            self.say(line)
+
+
+class _Answer:
+    """Standard output gets the answer alone. Thinking and remarks go to standard error."""
+
+    def __init__(self) -> None:
+        self.content = ""
+        self._is_thinking = self._is_cut_off = False
+
+    def show(self, chunk: Json) -> None:
+        for choice in chunk["choices"]:
+            self._is_cut_off = choice.get("finish_reason") == "length"
+            if thought := choice["delta"].get("reasoning_content"):
+                self._is_thinking = True
+                _write(sys.stderr, thought, is_aside=True)
+            if text := choice["delta"].get("content") or "":
+                self._end_thinking()
+                text = text if self.content else text.lstrip(" ")  # some templates leave the first space to the model
+                self.content += text
+                _write(sys.stdout, text)
+
+    def end(self) -> None:
+        self._end_thinking()
+        if self.content:
+            _write(sys.stdout, "\n")
+        if self._is_cut_off:
+            _write(sys.stderr, "(cut off at the token limit)\n", is_aside=True)
+
+    def _end_thinking(self) -> None:
+        if self._is_thinking:
+            self._is_thinking = False
+            _write(sys.stderr, "\n\n")
+
+
+def _write(stream: TextIO, text: str, is_aside: bool = False) -> None:
+    if stream.isatty():
+        text = _CONTROLS.sub("", text)
+        text = f"\x1b[2m{text}\x1b[0m" if is_aside and not os.environ.get("NO_COLOR") else text
+    try:
+        print(text.encode(stream.encoding, "replace").decode(stream.encoding), end="", file=stream, flush=True)
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise EOFError from None
+
+
+def _unquoted(name: str) -> str:
+    """A terminal quotes the name of a file that is dropped on it."""
+    with suppress(ValueError):
+        if not os.path.exists(name) and len(words := shlex.split(name)) == 1:
+            return words[0]
+    return name
+
+
+def _media_part(modality: str, name: str) -> Json:
+    url = name
+    if not re.match("https?://", name):
+        try:
+            url = "data:;base64," + base64.b64encode(Path(os.path.expanduser(name)).read_bytes()).decode()
+        except OSError as error:
+            raise RequestError(f"The {modality} {name!r} cannot be read ({error.strerror}); check its name.") from None
+    return {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
+
+
+@contextmanager
+def _from_local_model(args: argparse.Namespace) -> Iterator[Ask]:
+    with local_model(args) as model:
+        from whimbrel.api.http.calls import start_chat
+
+        async def stream(body: Json, show: Callable[[Json], None]) -> None:
+            layout = await start_chat(model.state, body)
+            try:
+                async with aclosing(layout.chunks()) as batches:
+                    async for chunks in batches:
+                        for chunk in chunks:
+                            show(chunk)
+            finally:
+                layout.reply.abort()
+
+        yield lambda body, show: model.run(stream(body, show))
+
+
+@contextmanager
+def _from_server(args: argparse.Namespace) -> Iterator[Ask]:
+    import httpx
+
+    root = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
+    keys = (args.api_key or os.environ.get("WHIMBREL_API_KEY", "")).split()  # the server's variable may list several
+
+    def ask(body: Json, show: Callable[[Json], None]) -> None:
+        content = json.dumps({name: value for name, value in body.items() if value is not None})
+        try:
+            with client.stream("POST", f"{root}/v1/chat/completions", content=content) as response:
+                if response.is_error:
+                    advice = " Give it with --api-key." if response.status_code == 401 else ""
+                    raise RequestError(json.loads(response.read())["error"]["message"] + advice)
+                for line in response.iter_lines():
+                    if line == "data: [DONE]":
+                        return
+                    if line.startswith("data: "):
+                        if "error" in (chunk := json.loads(line.removeprefix("data: "))):
+                            raise RequestError(chunk["error"]["message"])
+                        show(chunk)
+        except WhimbrelError:
+            raise
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise RequestError(f"{root} does not answer ({error}); start the server, or check --url.") from None
+        except (ValueError, LookupError, TypeError):
+            pass
+        raise RequestError(f"{root} did not give a whole answer in OpenAI's form; check --url.")
+
+    headers = {b"content-type": b"application/json"}
+    if keys:
+        headers[b"authorization"] = f"Bearer {keys[0]}".encode()
+    try:
+        is_near = is_loopback(urlsplit(root).hostname or "")  # then a proxy could not reach it
+    except ValueError:
+        raise StartupError(f"--url must be an address such as http://127.0.0.1:8000, not {args.url!r}.") from None
+    with httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=10), trust_env=not is_near) as client:
+        yield ask
