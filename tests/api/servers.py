@@ -58,7 +58,7 @@ class Server:
     def wait_until_ready(self):
         def announced():
             assert self.process.poll() is None, self.log
-            return re.search(r"Ready +http://127.0.0.1:(\d+)", self.log)
+            return re.search(r"Ready +\w+://127.0.0.1:(\d+)", self.log)
 
         self.connect(int(wait_for(announced)[1]))
 
@@ -96,9 +96,11 @@ class Server:
 
 
 @contextmanager
-def launched(*arguments):
+def launched(*arguments, command="serve", **process_options):
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
-        process = subprocess.Popen([*WHIMBREL, "serve", *map(str, arguments)], stdout=log, stderr=log)
+        process = subprocess.Popen(
+            [*WHIMBREL, command, *map(str, arguments)], stdout=log, stderr=log, **process_options
+        )
         server = Server(process, Path(log.name))
         try:
             yield server
@@ -109,8 +111,8 @@ def launched(*arguments):
 
 
 @contextmanager
-def serving(*arguments):
-    with launched(*arguments, "--port", 0, "--shutdown-timeout", 0) as server:
+def serving(*arguments, **options):
+    with launched(*arguments, "--port", 0, "--shutdown-timeout", 0, **options) as server:
         server.wait_until_ready()
         yield server
 

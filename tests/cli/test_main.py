@@ -34,6 +34,7 @@ def test_the_version_is_the_package_s(capsys, pytestconfig):
 
 
 def test_a_flag_wins_over_its_variable_and_that_over_the_default(monkeypatch):
+    monkeypatch.delenv("WHIMBREL_DEVICE", raising=False)
     for name, value in {
         "MAX_NUM_SEQS": "3",
         "ENFORCE_EAGER": "1",

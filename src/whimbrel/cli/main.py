@@ -14,6 +14,8 @@ from whimbrel.core.errors import WhimbrelError
 # Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`, imported only when chosen.
 COMMANDS = {
     "serve": "Serve a model over OpenAI's HTTP API.",
+    "chat": "Talk to a model in the terminal.",
+    "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "socket": "Serve a model over PenguinVL's socket protocol.",
     "bench": "Measure offline throughput.",
     "cache": "List or clear the packed weights on disk.",

@@ -79,3 +79,10 @@ async def metrics(request: Request) -> Response:
     state = state_of(request)
     text = state.metrics.render(state.settings.names[0], state.cluster)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@router.get("/openapi.json", include_in_schema=False)
+async def openapi(request: Request) -> Response:
+    from whimbrel.api.http.openapi import document
+
+    return JsonResponse(document(state_of(request).settings))

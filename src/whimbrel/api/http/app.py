@@ -6,7 +6,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from whimbrel.api.http import admin, openai, tokens
+from whimbrel.api.http import admin, openai, page, tokens
 from whimbrel.api.http.guards import KeyGuard, LoopbackGuard, Recorder
 from whimbrel.api.http.state import ServerState
 from whimbrel.api.http.wire import error_response
@@ -35,7 +35,7 @@ def create_app(state: ServerState, is_local: bool) -> ASGIApp:
 def _routes(state: ServerState) -> FastAPI:
     app = FastAPI(title="Whimbrel", openapi_url=None)
     app.state.server = state
-    for module in (openai, admin, tokens):
+    for module in (openai, admin, tokens, page):
         app.include_router(module.router)
     for kind in (WhimbrelError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
