@@ -73,6 +73,9 @@ def launch_all():
     sampling.choose(sampling.log_softmax(floats(8, 151936)), floats(8, 5))
     attend(512, 9, 3, 64)  # SmolLM2, in prefill
     attend(8, 16, 2, 512)  # Gemma 4's global layers
+    # Llama 3.2 Vision's cross-attention
+    rotary.write_kv(rotary.Pages(*blank(2, 4096, 1024), 32, 128), blank(8, 1024), indices(8, 1), blank(8, 1024))
+    rows.take_rows(floats(6405, 1), indices(8, 1))
     # SigLIP
     patches = norms.norm(blank(1024, 1152), floats(1, 1152), floats(1, 1152), 1e-6, HALF)
     attention.attention(patches, patches, patches, indices(1024, 2), 72, 0.1, HALF)

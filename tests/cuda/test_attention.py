@@ -63,6 +63,12 @@ def test_head_sizes_and_groups(num_heads, num_kv_heads, head_dim):
     assert_as_reference(*paged(views, num_heads, num_kv_heads, head_dim, 16, lengths=[70]), dtype=NARROW)
 
 
+def test_a_long_context_goes_round_the_real_splits(monkeypatch):
+    monkeypatch.undo()
+    length = attention.SEGMENT_TOKENS * (attention.NUM_SPLITS + 1) + 5
+    assert_as_reference(*paged([(0, 0, length)], head_dim=16, lengths=[length]))
+
+
 def test_a_deterministic_row_has_the_same_bits_alone_and_in_a_prefill(monkeypatch):
     monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 2)
     ops, views = make_ops(dtype=NARROW, deterministic=True), VIEWS["window"]

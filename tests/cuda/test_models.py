@@ -16,17 +16,22 @@ from whimbrel.core.request import AdapterUse, MediaItem, Prompt, Request
 from whimbrel.ops.cuda import backend
 from whimbrel.ops.cuda.kernels import attention
 
-TEXT = {"vocab_size": 61, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2,
-            "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 2}  # fmt: skip
-VISION = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16,
-              "patch_size": 4}  # fmt: skip
+SIZES = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
+TEXT = SIZES | {"vocab_size": 61, "num_key_value_heads": 1, "head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+EXPERTS = {"mlp_only_layers": [1], "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 IMAGE_ID = 60
 CONFIGS = {
-    "qwen2": TEXT | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "tie_word_embeddings": True},
-    "qwen3_moe": TEXT | {"mlp_only_layers": [1], "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 12},
-    "idefics3": {"text_config": TEXT | {"model_type": "llama", "num_hidden_layers": 1, "pad_token_id": 2},
-                     "vision_config": VISION, "scale_factor": 2, "image_token_id": IMAGE_ID, "pad_token_id": 2},
-}  # fmt: skip
+    "qwen2": TEXT | WINDOW | {"tie_word_embeddings": True},
+    "qwen3_moe": TEXT | EXPERTS,
+    "idefics3": {
+        "text_config": TEXT | {"model_type": "llama", "num_hidden_layers": 1, "pad_token_id": 2},
+        "vision_config": SIZES | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4},
+        "scale_factor": 2,
+        "image_token_id": IMAGE_ID,
+        "pad_token_id": 2,
+    },
+}
 PROMPT = Random(0).choices(range(3, 60), k=7)
 
 
@@ -51,12 +56,12 @@ def tested_card(monkeypatch):
 
 def gpu_engine(folder, **settings):
     usual = {"device": "cuda", "dtype": "float32", "max_num_batched_tokens": 4, "max_num_seqs": 2, "speculation": "off"}
-    return make_engine(folder, **usual | settings)
+    return make_engine(folder, **usual | {"kv_cache_memory": "64KiB"} | settings)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen3_moe"])
 def test_text_logprobs_match_transformers(folder_of, name):
-    engine = gpu_engine(folder_of(name), kv_cache_memory=None)  # so the pool is sized from a rehearsal
+    engine = gpu_engine(folder_of(name), kv_cache_memory=None, max_model_len=64)  # sized from a rehearsal
     got = answer(engine, PROMPT, max_tokens=3, prompt_logprobs=5)
     assert engine.info.device == "cuda"
     assert errors(got, PROMPT, reference_logprobs(folder_of(name), PROMPT + got.token_ids)).max() < EXACT

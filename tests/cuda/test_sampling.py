@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.cards import make_ops, noise
+from tests.cuda.cards import HAS_GPU, make_ops, noise
 from whimbrel.ops.cuda.kernels import sampling
 from whimbrel.ops.interface import LOGPROB_FLOOR, Draw
 from whimbrel.ops.reference import ReferenceOps
@@ -34,6 +34,13 @@ def assert_same_tokens(logits, rows, draws):
 def test_a_draw_picks_the_references_token(settings):
     # A draw near 1 picks the last token that is kept, so it shows exactly where the cut was made.
     assert_same_tokens(LOGITS, [0, 1, 1], [Draw(*settings, uniform) for uniform in (0.43, 0.37, 0.9999)])
+
+
+def test_a_vocabulary_of_several_real_tiles(monkeypatch):
+    monkeypatch.undo()
+    logits = 2 * noise(1, 151936 if HAS_GPU else sampling._TILE + 9)
+    logits[0, -1] = logits.max()
+    assert_same_tokens(logits, [0, 0], [Draw(0.9, 20, 1, 0, 0.99), GREEDY])
 
 
 def test_penalties_biases_and_masks_reach_their_own_row_only():

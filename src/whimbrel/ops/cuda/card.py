@@ -63,18 +63,6 @@ class Card:
         work()
         return torch.cuda.max_memory_reserved() - before
 
-    def bandwidth_bytes_per_second(self) -> float:
-        """Bytes read and written in a second by a copy far larger than the card's cache."""
-        source, target = torch.zeros(2, min(2**29, self.free_bytes() // 16 * 4), dtype=torch.uint8, device=self.device)
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        target.copy_(source)
-        start.record()
-        for _ in range(20):
-            target.copy_(source)
-        end.record()
-        end.synchronize()
-        return 20 * 2 * len(source) / (start.elapsed_time(end) / 1000)
-
     # Graphs
 
     def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:

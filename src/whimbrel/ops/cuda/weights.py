@@ -90,13 +90,14 @@ class Weight:
         for source in self.sources:
             step = max(_READ_ELEMENTS // source.num_inputs, 1)
             for start in range(0, source.num_outputs, step):
-                rows = np.require(source.read(start, min(start + step, source.num_outputs)), requirements="CW")
-                is_bfloat16 = rows.dtype.name == "bfloat16"  # torch does not know numpy's
-                yield (
-                    torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
-                    if is_bfloat16
-                    else torch.from_numpy(rows)
-                )
+                yield _as_tensor(source.read(start, min(start + step, source.num_outputs)))
+
+
+def _as_tensor(rows: np.ndarray) -> Tensor:
+    rows = np.require(rows, requirements=["C", "W"])
+    if rows.dtype.name == "bfloat16":  # torch does not know numpy's
+        return torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(rows)
 
 
 def choose_parked(weights: Sequence[Weight], room_bytes: int, may_park: bool) -> set[Weight]:
