@@ -40,7 +40,8 @@ TEXT = dict(vocab_size=len(TOKENS), hidden_size=96, intermediate_size=136, num_a
             head_dim=24, global_head_dim=48, sliding_window=WINDOW, max_position_embeddings=4096,
             final_logit_softcapping=30.0)  # fmt: skip
 LARGE = TEXT | dict(num_hidden_layers=4, layer_types=[SLIDING, FULL, SLIDING, FULL], hidden_size_per_layer_input=0,
-                    attention_k_eq_v=True, num_global_key_value_heads=1, use_bidirectional_attention="vision")  # fmt: skip
+                    attention_k_eq_v=True, num_global_key_value_heads=1,
+                    use_bidirectional_attention="vision")  # fmt: skip
 SMALL = TEXT | dict(num_hidden_layers=6, layer_types=[SLIDING, FULL, SLIDING, FULL, SLIDING, FULL],
                     num_kv_shared_layers=2, use_double_wide_mlp=True, hidden_size_per_layer_input=20,
                     vocab_size_per_layer_input=len(TOKENS))  # fmt: skip
@@ -111,8 +112,9 @@ def _published_weights(model):
             name = name.replace("embed_vision", "vision_embedder")
         weights[name.replace("multimodal_embedder.", "")] = tensor
     del weights["lm_head.weight"]
-    # Layers that share their KV still have weights for it.
-    for index in range(model.config.text_config.num_hidden_layers)[4:]:
+    # Layers that share their KV still have weights for it, shaped as those of two layers before.
+    text = model.config.text_config
+    for index in range(text.num_hidden_layers - text.num_kv_shared_layers, text.num_hidden_layers):
         for part in ("k_proj", "v_proj", "k_norm"):
             name = f"model.language_model.layers.{{}}.self_attn.{part}.weight"
             weights[name.format(index)] = -weights[name.format(index - 2)]

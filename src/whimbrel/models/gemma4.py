@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -30,17 +30,17 @@ class Attention:
     """Queries, keys and values are all normed, and scores are not scaled."""
 
     def __init__(self, parts: Parts, config: Config, is_sliding: bool) -> None:
-        width, head_dim, num_kv_heads = config.hidden_size, config.head_dim, config.num_key_value_heads
-        q_width, kv_width = config.num_attention_heads * head_dim, num_kv_heads * head_dim
-        widths = {"q_proj": q_width, "k_proj": kv_width}
+        width, head_dim = config.hidden_size, config.head_dim
+        q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        widths = {"q_proj": q, "k_proj": kv}
         if is_sliding or not config.attention_k_eq_v:
-            widths["v_proj"] = kv_width
+            widths["v_proj"] = kv
         bias, eps = config.attention_bias, config.rms_norm_eps
         self.qkv_proj = parts.fused_linear(width, bias, **widths)
-        self.o_proj = parts.linear("o_proj", q_width, width, bias)
+        self.o_proj = parts.linear("o_proj", q, width, bias)
         self.q_norm, self.k_norm = parts.rms_norm("q_norm", head_dim, eps), parts.rms_norm("k_norm", head_dim, eps)
         self.v_norm = weightless_norm(parts.ops, head_dim, eps)
-        kind = CacheKind(num_kv_heads, head_dim)
+        kind = CacheKind(len(kv) // head_dim, head_dim)
         if is_sliding:
             kind = replace(kind, keeps="window", size=config.sliding_window, sees_spans=_sees_whole_images(config))
         self.cache = parts.kv_cache(kind)
@@ -56,13 +56,14 @@ class SharedAttention:
     """Has only queries, and reads the keys and values of an earlier layer."""
 
     def __init__(self, parts: Parts, config: Config, cache: KVCache) -> None:
-        width, q_width = config.hidden_size, config.num_attention_heads * config.head_dim
-        self.q_proj = parts.linear("q_proj", width, q_width, config.attention_bias)
-        self.o_proj = parts.linear("o_proj", q_width, width, config.attention_bias)
+        width = config.hidden_size
+        q, _ = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        self.q_proj = parts.linear("q_proj", width, q, config.attention_bias)
+        self.o_proj = parts.linear("o_proj", q, width, config.attention_bias)
         self.q_norm = parts.rms_norm("q_norm", config.head_dim, config.rms_norm_eps)
         self.cache = cache
-        for name in ("k_proj", "v_proj", "k_norm"):  # the published files have them all the same
-            parts.weights.ignore(f"{parts.prefix}{name}.weight")
+        for name in ("k_proj", "v_proj", "k_norm"):  # the published files hold them, though nothing reads them
+            parts.weights.ignore(prefix=f"{parts.prefix}{name}.")
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
         return self.o_proj(self.cache.attend(rotate(self.q_norm(self.q_proj(hidden))), batch, 1.0))
@@ -154,8 +155,8 @@ class Gemma4Layer:
 
 
 class Gemma4(Model):
-    vision_class: ClassVar[Callable[[Parts, Config, int], Tower]] = VisionTower
-    audio_class: ClassVar[Callable[[Parts, Config, int], Tower]] = AudioTower
+    vision_class: type[VisionTower | PixelEmbedder] = VisionTower
+    audio_class: type[AudioTower | SampleEmbedder] = AudioTower
 
     def __init__(self, parts: Parts, config: Config) -> None:
         self.ops, text, body = parts.ops, config.text_config, parts / "model.language_model"
@@ -186,9 +187,9 @@ class Gemma4(Model):
         self.towers: dict[Modality, Tower] = {}
         tower = (parts / "model").for_tower()
         if vision := config.get("vision_config"):
-            self.towers["image"] = self.towers["video"] = type(self).vision_class(tower, vision, self.hidden_size)
+            self.towers["image"] = self.towers["video"] = self.vision_class(tower, vision, self.hidden_size)
         if audio := config.get("audio_config"):
-            self.towers["audio"] = type(self).audio_class(tower, audio, self.hidden_size)
+            self.towers["audio"] = self.audio_class(tower, audio, self.hidden_size)
 
     def forward(self, batch: Batch) -> Tensor:
         ops = self.ops
@@ -201,7 +202,7 @@ class Gemma4(Model):
         rotations = {name: rope(batch.positions) for name, rope in self.ropes.items()}
         for index, layer in enumerate(self.layers):
             hidden = layer.attend(hidden, rotations[layer.layer_type], batch)
-            # Once the last keys are written, no token matters to another. So a prompt skips over half of an E2B.
+            # Once the last keys are written, no token matters to another. A prompt skips 20 of E2B's 35 layers.
             if index + 1 == self.num_writing_layers:
                 wanted = partial(ops.take_rows, indices=batch.wanted_rows)
                 hidden = wanted(hidden)

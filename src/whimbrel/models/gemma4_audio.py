@@ -130,7 +130,8 @@ class ConformerLayer:
         self.lconv1d = LightConvolution(parts / "lconv1d", config)
         self.feed_forward2 = AudioFeedForward(parts / "feed_forward2", config)
         self.norm_out = ClampedNorm(parts, "norm_out", config)
-        self.before_mixing, self.after_mixing = map(parts.ops.record, (self._before_mixing, self._after_mixing))
+        self.before_mixing = parts.ops.record(self._before_mixing)
+        self.after_mixing = parts.ops.record(self._after_mixing)
 
     def __call__(self, hidden: Tensor, taps: Tensor) -> Tensor:
         hidden = self.feed_forward1(hidden)

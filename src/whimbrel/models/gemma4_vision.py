@@ -136,4 +136,4 @@ class PixelEmbedder:
 def _frames(tensors: MediaTensors) -> Iterator[np.ndarray]:
     """Each frame's pixels as floats, [patches, pixels of a patch * 3]."""
     for patches in tensors["patches"]:
-        yield (patches.reshape(-1, 3) * tensors["scale"] + tensors["shift"]).reshape(patches.shape)
+        yield tensors["levels"][np.arange(3), patches.reshape(-1, 3)].reshape(patches.shape)

@@ -1,7 +1,7 @@
 """Gemma 4: a picture is resized to a budget of tokens, a video is pictures after their times, audio is 40 ms a token.
 
 For pictures the tower gets "patches" (uint8 [frames, patches, pixels of a patch * 3]), "positions" (int32
-[patches, 2], x then y), and "scale" and "shift" (float32 [3]), where a pixel is its byte * scale + shift.
+[patches, 2], x then y), and "levels" (float32 [3, 256], the value of each byte).
 For audio it gets "features" (float32 [frames, width]). Nothing is padded.
 """
 
@@ -20,6 +20,7 @@ from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import one_of
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
+from whimbrel.prompts.processors.levels import levels_of
 from whimbrel.prompts.tokens import TextEncoder
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Gemma4Processor(Processor):
         if (most := options.get("max_image_tokens")) is not None:
             if most < _BUDGETS[0]:
                 raise RequestError(
-                    f"An image takes up to {_BUDGETS[0]} tokens at the least, but max_image_tokens is {most}."
+                    f"The smallest budget for an image is {_BUDGETS[0]} tokens, but max_image_tokens is {most}."
                 )
             budget = max(fitting for fitting in _BUDGETS if fitting <= min(most, budget or most))
         patches, positions, num_rows = _patchify(self._images, image, budget or self._images.max_soft_tokens)
@@ -162,12 +163,4 @@ def _patchify(pixels: Any, image: Image, budget: int) -> tuple[np.ndarray, np.nd
 
 
 def _tensors(pixels: Any, frames: list[np.ndarray], positions: np.ndarray) -> MediaTensors:
-    mean, deviation = (pixels.image_mean, pixels.image_std) if pixels.do_normalize else (0, 1)
-    scale = np.full(3, pixels.rescale_factor if pixels.do_rescale else 1) / deviation
-    shift = -np.full(3, mean, dtype=np.float64) / deviation
-    return {
-        "patches": np.stack(frames),
-        "positions": positions,
-        "scale": scale.astype(np.float32),
-        "shift": shift.astype(np.float32),
-    }
+    return {"patches": np.stack(frames), "positions": positions, "levels": levels_of(pixels)}
