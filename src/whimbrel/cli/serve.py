@@ -157,7 +157,7 @@ def _summary(
     details = "the CUDA path has not yet run on a GPU" if info.device == "cuda" else threads
     socket_url = socket_listener and _url("tcp", socket_listener)
     url = f"{_url('http', http_listener)}/v1" if http_listener else socket_url
-    folders = " and ".join(dict.fromkeys(prompts.allowed_local_media_path or ()))
+    folders = " and ".join(dict.fromkeys(prompts.allowed_local_media_path))
     return {
         "Model": f"{state.settings.model} ({inputs})",
         "Adapters": ", ".join(

@@ -23,6 +23,10 @@ def _folder(value: Any) -> str:
     return str(Path(value).expanduser().resolve())
 
 
+def _folders(value: Any) -> tuple[str, ...]:
+    return tuple(map(_folder, value if isinstance(value, list | tuple) else [value]))
+
+
 def _counts(value: Any) -> dict[str, int]:
     try:
         if isinstance(value, str):
@@ -40,7 +44,9 @@ def _counts(value: Any) -> dict[str, int]:
 @dataclass(frozen=True)
 class PromptSettings(Settings):
     chat_template: str | None = option(None, "file of a Jinja chat template, in place of the model's", _file)
-    allowed_local_media_path: str | None = option(None, "folder whose files a request may name", _folder)
+    allowed_local_media_path: tuple[str, ...] = option(
+        (), "folders whose files a request may name; a relative path starts at the first", _folders
+    )
     allow_private_media: bool = option(False, "fetch media from private and loopback addresses too", switch)
     limit_mm_per_prompt: dict[str, int] | None = option(  # noqa: RUF009
         None, "most items in a prompt, such as image=4,video=1 (default: what fits the context)", _counts

@@ -172,24 +172,24 @@ def local_path(source: str) -> str:
     return re.sub(r"^/*([A-Za-z])[:|](?=/)", r"\1:", path)
 
 
-def _allowed_path(source: str, allowed: str | None, trusted: bool) -> Path:
+def _allowed_path(source: str, allowed: tuple[str, ...], trusted: bool) -> Path:
     if not source.strip():
         raise RequestError("The URL is empty.")
     if len(source) > 1024 and _BASE64.match(source):
         raise RequestError("This looks like bare base64; put data:image/png;base64, or the like in front of it.")
-    if not trusted and allowed is None:
+    if not trusted and not allowed:
         raise RequestError(
             "This is neither a data: nor an http(s): URL, and local files are read only if the server is started "
             "with --allowed-local-media-path."
         )
     name = local_path(source)
     outside = RequestError("The file is outside the folder that --allowed-local-media-path allows.")
-    if not trusted and name.replace("\\", "/").startswith("//") and not Path(name).is_relative_to(allowed or ""):
+    if not trusted and name.replace("\\", "/").startswith("//") and not any(map(Path(name).is_relative_to, allowed)):
         raise outside  # on Windows, merely resolving it would contact the host that it names
     try:
-        path = (Path(name).expanduser() if trusted else Path(allowed or "", name)).resolve()
+        path = (Path(name).expanduser() if trusted else Path(allowed[0], name)).resolve()
     except (OSError, ValueError, RuntimeError):
         raise RequestError(f"{source!r:.200} is not a valid path.") from None
-    if not trusted and not path.is_relative_to(allowed or ""):
+    if not trusted and not any(map(path.is_relative_to, allowed)):
         raise outside
     return path
