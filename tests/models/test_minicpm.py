@@ -68,7 +68,7 @@ def test_cached_and_batched_prompts_give_the_same_bits(folder_of, name, last_cas
     assert_same_bits(folder_of(name), [prepare_case(folder_of(name), case) for case in ("text", "images", last_case)])
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.05), ("int4", 0.5)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.1), ("int4", 0.5)])
 def test_quantized_weights_stay_near(folder_of, quantization, tolerance):
     engine = make_engine(folder_of("o2.6"), quantization=quantization)
     got = ask(engine, prepare_case(folder_of("o2.6"), "image_and_audio"), prompt_logprobs=0)

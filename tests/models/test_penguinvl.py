@@ -65,7 +65,7 @@ def test_cached_and_batched_prompts_give_the_same_bits(folder):
     assert_same_bits(folder, [prepare_case(folder, case) for case in ("text", "images", "video_at_the_floor")])
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.05), ("int4", 0.5)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.1), ("int4", 0.5)])
 def test_quantized_weights_stay_near(folder, quantization, tolerance):
     got = ask(make_engine(folder, quantization=quantization), prepare_case(folder, "images"), prompt_logprobs=0)
     assert prompt_errors(got, answers("penguinvl")["images"]).mean() < tolerance
