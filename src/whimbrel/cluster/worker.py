@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -147,4 +148,8 @@ def main(make_engine: Callable[[Checkpoint, EngineSettings], "Engine"]) -> None:
 if __name__ == "__main__":
     from whimbrel.engine.engine import Engine
 
-    main(Engine)
+    try:
+        main(Engine)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # the socket and the process end together, so the front end can name the exit status
