@@ -45,13 +45,12 @@ class Head:
 
 @dataclass(frozen=True)
 class FusedLinear:
-    """Several projections of one input, as one product."""
+    """Several projections of one input, as one product for each precision."""
 
-    linear: Linear
-    widths: tuple[int, ...]
+    products: tuple[tuple[Linear, tuple[int, ...]], ...]  # each with the widths of its projections
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        return self.linear.ops.split(self.linear(x), self.widths)
+        return [y for linear, widths in self.products for y in linear.ops.split(linear(x), widths)]
 
 
 @dataclass(frozen=True)

@@ -117,8 +117,17 @@ class Parts:
         return self._product(as_share(num_inputs), {name: num_outputs}, bias, activation)
 
     def fused_linear(self, num_inputs: int, bias: bool = False, **widths: int | Share) -> FusedLinear:
-        linear = self._product(as_share(num_inputs), widths, bias)
-        return FusedLinear(linear, tuple(len(as_share(width)) for width in widths.values()))
+        runs = [(self, widths)]
+        *others, last = widths.items()
+        if self.quantization == "int4" and others and last[0] == "v_proj":
+            # Weight for weight, rounding the values costs five times what the MLP's does, and there are few of them.
+            runs = [(self, dict(others)), (replace(self, quantization="int8"), dict([last]))]
+        return FusedLinear(
+            tuple(
+                (parts._product(as_share(num_inputs), run, bias), tuple(len(as_share(w)) for w in run.values()))
+                for parts, run in runs
+            )
+        )
 
     def gated_linear(
         self, gate: str, up: str, num_inputs: int, num_outputs: int | Share, activation: Activation
