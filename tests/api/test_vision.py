@@ -8,13 +8,7 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from tests.api.servers import serving, user
-
-
-@pytest.fixture(scope="module")
-def vision(smolvlm):
-    with serving(smolvlm) as running:
-        yield running
+from tests.api.servers import user
 
 
 def about(pixels, question):

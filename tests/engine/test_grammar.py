@@ -1,15 +1,21 @@
 """A grammar's state follows from the request and its output, so a held answer keeps the same bits."""
 
 import json
+import random
 import subprocess
 import sys
+from array import array
+from types import SimpleNamespace
 
 import jsonschema
+import numpy as np
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from tests.driving import drain, make_engine, make_request, run
+from whimbrel.engine.grammar import Guide
 from whimbrel.replies.lark import json_of
 
 EOS = 2
@@ -23,9 +29,10 @@ SCHEMA = {
     "required": ["name_of_the_bird", "places_where_it_was_seen"],
     "additionalProperties": False,
 }
+LARK = f"start: {json_of(SCHEMA)}"
 
 
-def held(lark=f"start: {json_of(SCHEMA)}", request_id="r", **sampling):
+def held(lark=LARK, request_id="r", **sampling):
     options = {"temperature": 1, "max_tokens": 200, "ignore_eos": False, "structured_outputs": {"grammar": lark}}
     return make_request(range(100, 130), request_id, **options | sampling)
 
@@ -66,9 +73,30 @@ def test_another_engine_goes_on_from_any_token(engine, plain_engine):
         assert (rest.token_ids, rest.logprobs) == (whole.token_ids[count:], whole.logprobs[count:])
 
 
-def test_a_grammar_that_cannot_step_back_loses_nothing_to_a_guess(engine, plain_engine):
-    request = held('start: "one two three four five " word " six seven eight"\nword[max_tokens=3]: /[a-z]+/')
-    assert run(engine, request) == run(plain_engine, request)
+@pytest.mark.parametrize("lark", [f"start: {json_of({'type': 'array'})}", 'start: "a" /[x-z]+/ "." | "b" /[x-z]+/ "!"'])
+def test_guesses_leave_no_trace_in_later_masks(smollm2, lark):
+    tokenizer = LLTokenizer((smollm2 / "tokenizer.json").read_text("utf-8"), eos_token=EOS)
+    start, chance = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark)), random.Random(0)
+    few = [EOS, *(tokenizer.tokenize_str(text)[0] for text in [*'[]{}",:1abxy.!', "ax", "bx", '":', '{"', '["'])]
+
+    def walk(token_ids, length):
+        """Random next tokens, and the masks that a matcher gives which has never stepped back."""
+        matcher, walked, masks = start.deep_copy(), [], []
+        matcher.consume_tokens(token_ids.tolist())
+        while len(walked) < length and EOS not in walked:
+            masks.append(np.frombuffer(matcher.compute_bitmask(), np.int32))
+            walked.append(chance.choice([each for each in few if masks[-1][each // 32] >> each % 32 & 1]))
+            matcher.consume_token(walked[-1])
+        return walked, masks
+
+    for _ in range(60):
+        guide, token_ids = Guide(start, 0, SimpleNamespace(vocab_size=49152, eos_token_ids=(EOS,))), array("i")
+        while len(token_ids) < 12 and EOS not in token_ids:
+            guide.propose(token_ids, len(token_ids))
+            walked, masks = walk(token_ids, chance.randint(1, 4))
+            for count, mask in enumerate(masks):
+                assert np.array_equal(guide.allowed(token_ids, walked[:-1], count).mask, mask)
+            token_ids.extend(walk(token_ids, chance.randint(1, 2))[0])
 
 
 def test_min_tokens_yields_to_a_grammar_that_has_ended(engine, decode):

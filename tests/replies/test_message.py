@@ -38,6 +38,7 @@ SCHEMAS = {
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in SCHEMAS.items()]
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 HERMES_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+GEMMA_OSLO = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
 TRICKY = '}"</tool_call>\n🦤'
 
 # (family, what the model wrote, reasoning, content, calls)
@@ -51,13 +52,13 @@ SAMPLES = [
     ("qwen", '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}', "", "", [OSLO]),
     ("qwen", f'<tool_call>{{"name": "now"}}{HERMES_OSLO} Done', "", "Done", [NOW, OSLO]),
     ("qwen", "Use <tool_call> tags.", "", "Use <tool_call> tags.", []),
-    ("plain", f'<tool_call>{{"name": "f", "arguments": {json.dumps({"a": [TRICKY]})}}}</tool_call>', "", "", [("f", {"a": [TRICKY]})]),
+    ("plain", f'<tool_call>{json.dumps({"name": "f", "arguments": {"a": TRICKY}})}', "", "", [("f", {"a": TRICKY})]),
     ("plain", "1 <tool 2 <", "", "1 <tool 2 <", []),
     ("llama", '<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}', "", "", [OSLO]),
     ("llama", '{"type": "function", "name": "now", "parameters": {}}; {"name": "now"}', "", "", [NOW, NOW]),
     ("llama", ' {"name": "Ada", "age": 36}', "", ' {"name": "Ada", "age": 36}', []),
     ("gemma", "<|channel>thought\nHm.\n<channel|>Hello", "Hm.", "Hello", []),
-    ("gemma", '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_call>call:now{}<tool_call|>', "", "", [OSLO, NOW]),
+    ("gemma", GEMMA_OSLO + "<|tool_call>call:now{}<tool_call|>", "", "", [OSLO, NOW]),
     (
         "gemma",
         f'<|tool_call>call:f{{a:[1,-2.5e3,true,None],b c:{{7:<|"|>{TRICKY} <|"|>}}}}<tool_call|>',

@@ -21,26 +21,26 @@ _IDLE_WAIT_SECONDS = 0.01  # an engine with nothing to run looks at its socket t
 
 
 class Allowed(NamedTuple):
-    mask: np.ndarray  # as `Draw.mask`
+    mask: np.ndarray | None  # as `Draw.mask`
     must_end: bool  # only EOS is left
 
 
 class Guide(Drafter):
     """One sequence's place in its grammar. It also guesses: what the grammar forces is a sure guess."""
 
-    def __init__(self, start: "LLMatcher | str", num_prompt_tokens: int, vocab_size: int) -> None:
+    def __init__(self, start: "LLMatcher | str", num_prompt_tokens: int, info: EngineInfo) -> None:
         """`start` is never advanced. A string in its place says why the grammar cannot be used."""
         super().__init__()
-        self._nothing = Allowed(np.zeros(-(-vocab_size // 32), np.int32), False)
-        self._num_prompt_tokens = self._num_read = num_prompt_tokens
-        self._may_guess = True
+        self._nothing = Allowed(np.zeros(-(-info.vocab_size // 32), np.int32), False)
+        self._eos_token_ids = info.eos_token_ids
+        self._num_read = num_prompt_tokens
         self._allowed: list[Allowed] = []
         self.failure = start if isinstance(start, str) else None
         if not isinstance(start, str):
-            self._start, self._matcher = start, start.deep_copy()
+            self._matcher = start.deep_copy()
 
     def propose(self, token_ids: "array[int]", limit: int) -> list[int]:
-        if self.failure or not self._may_guess or limit <= 0:
+        if self.failure or limit <= 0:
             return []
         self._catch_up(token_ids)
         if forced := self._matcher.compute_ff_tokens():
@@ -52,23 +52,22 @@ class Guide(Drafter):
         """What may follow the tokens and the first guesses. A step asks for 0 guesses first."""
         if num_guesses == 0 and not self.failure:
             self._allowed = self._look_ahead(token_ids, draft)
-        # Past a guess that the grammar refuses, a draw is thrown away.
-        return self._allowed[num_guesses] if num_guesses < len(self._allowed) and not self.failure else self._nothing
+        if self.failure:
+            return self._nothing
+        # Past an EOS, or a guess that the grammar refuses, the draw is thrown away.
+        return self._allowed[num_guesses] if num_guesses < len(self._allowed) else Allowed(None, False)
 
     def _look_ahead(self, token_ids: "array[int]", draft: list[int]) -> list[Allowed]:
         self._catch_up(token_ids)
-        allowed = [self._next()]
+        allowed = [self._next(self._matcher)]
         if self._matcher.is_error():
             self.failure = _sentence(self._matcher.get_error())
-            return []
+        # Guesses go to a copy: after a rollback, llguidance 1.9 can give the mask that it cached for another path.
+        ahead = self._matcher.deep_copy() if draft else self._matcher
         for guess in draft:
-            if allowed[-1].must_end or not allowed[-1].mask[guess // 32] >> guess % 32 & 1:
+            if guess in self._eos_token_ids or not ahead.try_consume_tokens([guess]):
                 break
-            self._matcher.consume_token(guess)
-            allowed.append(self._next())
-        if len(allowed) > 1 and not self._matcher.rollback(len(allowed) - 1):
-            # The grammar cannot step back, or a guess led it past its limits. Neither may harm the real answer.
-            self._matcher, self._num_read, self._may_guess = self._start.deep_copy(), self._num_prompt_tokens, False
+            allowed.append(self._next(ahead))
         return allowed
 
     def _catch_up(self, token_ids: "array[int]") -> None:
@@ -76,9 +75,9 @@ class Guide(Drafter):
             self._matcher.consume_tokens(token_ids[self._num_read :].tolist())
             self._num_read = len(token_ids)
 
-    def _next(self) -> Allowed:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        return self._nothing if self._matcher.is_error() else Allowed(mask, self._matcher.is_stopped())
+    def _next(self, matcher: "LLMatcher") -> Allowed:
+        mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
+        return self._nothing if matcher.is_error() else Allowed(mask, matcher.is_stopped())
 
 
 class Grammars:
@@ -109,7 +108,7 @@ class Grammars:
     def _guide(self, sequence: "Sequence") -> Guide:
         shape = sequence.request.sampling.structured_outputs
         assert shape and shape.grammar, "the front end turns every shape into Lark"
-        return Guide(self._compiled(shape.grammar), sequence.num_prompt_tokens, self._info.vocab_size)
+        return Guide(self._compiled(shape.grammar), sequence.num_prompt_tokens, self._info)
 
     def _compile(self, lark: str) -> "LLMatcher | str":
         from llguidance import LLMatcher, LLParserLimits

@@ -1,0 +1,84 @@
+"""`whimbrel run-batch`, on a real model."""
+
+import json
+import subprocess
+
+import openai
+import pytest
+
+from tests.api.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for
+from whimbrel.api.batch_files import BatchFiles
+from whimbrel.core.errors import StartupError
+
+
+def line(custom_id, url="/v1/chat/completions", **body):
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": {"temperature": 0, **body}})
+
+
+def command(model, folder):
+    return [*WHIMBREL, "run-batch", str(model), "-i", str(folder / "in"), "-o", str(folder / "out")]
+
+
+def run_batch(model, folder):
+    done = subprocess.run(command(model, folder), capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(each) for each in (folder / "out").read_bytes().splitlines()], done.stderr
+
+
+def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
+    lines = [
+        line("chat", messages=user("What is the capital of France?"), stream=True),
+        "{not json",
+        line("cold", messages=user("Hi"), temperature=-1),
+        line("text", "/v1/completions", prompt="1, 2, 3,", max_tokens=2),
+        line("chat", messages=user("Hi")),
+        line("lost", "/v1/embeddings"),
+        line("held", messages=user("Hi"), guided_choice=["Hello"]),
+        "[]",
+    ]
+    (tmp_path / "in").write_bytes("\n".join(lines).encode() + b'\n"\xff"')
+    results, remarks = run_batch(smollm2, tmp_path)
+    assert [each["custom_id"] for each in results] == ["chat", None, "cold", "text", "chat", "lost", "held", None, None]
+    assert [each["response"]["status_code"] for each in results] == [200, 400, 400, 200, 400, 404, 200, 400, 400]
+    assert [number for number, each in enumerate(results, 1) if each["error"] is None] == [1, 4, 7]
+    assert results[2]["error"]["message"].startswith("Line 3: temperature")
+    chat, text, held = (results[place]["response"]["body"] for place in (0, 3, 6))
+    assert "Paris" in openai.types.chat.ChatCompletion.model_validate(chat).choices[0].message.content
+    assert (text["choices"][0]["text"], held["choices"][0]["message"]["content"]) == (" 4", "Hello")
+    assert "3 answered, 6 failed" in remarks
+
+
+def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_path):
+    lengths = [150, 1, 2, 150]
+    lines = [line(f"r{at}", messages=user("Hi"), max_tokens=n, ignore_eos=True) for at, n in enumerate(lengths)]
+    (tmp_path / "in").write_text("\n".join(lines))
+    out = tmp_path / "out"
+    with subprocess.Popen(command(smollm2, tmp_path), stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: process.poll() is not None or (out.exists() and out.read_bytes().count(b"\n") >= 2))
+        process.kill()
+    before = [json.loads(each) for each in out.read_bytes().splitlines()]
+    assert 2 <= len(before) < 4
+    with out.open("ab") as file:
+        file.write(b'{"id":"batch_req_12')  # as if the kill had come in the middle of a write
+    results, _ = run_batch(smollm2, tmp_path)
+    assert [each["response"]["body"]["usage"]["completion_tokens"] for each in results] == lengths
+    assert all(each in results for each in before)
+    assert run_batch(smollm2, tmp_path)[0] == results
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_untidy_file_reads_like_a_clean_one(tmp_path, encoding):
+    lines = [line("a"), '{"custom_id": "é\u2028"}']
+    (tmp_path / "clean").write_text("\n".join(lines), "utf-8")
+    (tmp_path / "untidy").write_bytes("\r\n{}\r\n \r\n\ufeff{}\r\n\r\n".format(*lines).encode(encoding))
+    clean, untidy = (BatchFiles(tmp_path / name, tmp_path / "out", "model").lines() for name in ("clean", "untidy"))
+    assert [(each.id, each.text) for each in untidy] == [(each.id, each.text) for each in clean]
+
+
+@pytest.mark.parametrize("content", ["my notes", line("a") + "\n", '{"id":"batch_req_of_another","error":null}\n'])
+def test_a_file_that_is_not_this_batch_s_output_is_left_alone(tmp_path, content):
+    (tmp_path / "in").write_text(line("a"))
+    (tmp_path / "out").write_text(content)
+    with pytest.raises(StartupError, match="-o"):
+        BatchFiles(tmp_path / "in", tmp_path / "out", "model")
+    assert (tmp_path / "out").read_text() == content
