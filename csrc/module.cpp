@@ -162,9 +162,9 @@ void define_team(nb::module_& module) {
         const Matrix chosen = view_of(Array(ids));
         return array_of(without_gil(team, [&] { return score(team, view_of(logits), rows, chosen, floor); }));
       })
-      .def("add_column_squares", [](Team& team, const Table& rows, Flat<float> sums) {
-        require(rows.data && int64_t(sums.size()) == rows.width, "the sums do not fit the rows");
-        without_gil(team, [&] { add_column_squares(team, rows, sums.data()); });
+      .def("survey_columns", [](Team& team, const Table& rows, Flat<float> sums, Flat<float> largest) {
+        require(rows.data && int64_t(sums.size()) == rows.width && largest.size() == sums.size(), "the totals do not fit the rows");
+        without_gil(team, [&] { survey_columns(rows, sums.data(), largest.data()); });
       })
       .def("quantize_rows", [](Team& team, const Table& rows, const Weight& into, Flat<const float> factors, Flat<uint8_t> codes, Flat<float> scales) {
         require(rows.data && into.is_quantized() && rows.width == into.num_inputs && int64_t(factors.size()) == into.padded_inputs() &&

@@ -90,7 +90,7 @@ Matrix experts(Team&, const Matrix& x, const Matrix& ids, const Matrix& shares, 
                const std::vector<const Weight*>& downs, Activation);
 
 // quantize.cpp
-void add_column_squares(Team&, const Table& rows, float* sums);
+void survey_columns(const Table& rows, float* sums_of_squares, float* largest_squares);
 void quantize_rows(Team&, const Table& rows, const Weight& into, const float* factors, uint8_t* codes, float* scales);
 
 // rows.cpp

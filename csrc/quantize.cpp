@@ -31,12 +31,15 @@ float choose_levels(const float* x, int8_t* codes, int64_t size) {
 
 }  // namespace
 
-void add_column_squares(Team&, const Table& rows, float* sums) {
+void survey_columns(const Table& rows, float* sums_of_squares, float* largest_squares) {
   const Matrix buffer = scratch(1, rows.width);
-  float* values = buffer[0];
   for (int64_t row = 0; row < rows.rows; ++row) {
-    rows.read(row, values);
-    for (int64_t i = 0; i < rows.width; ++i) sums[i] += values[i] * values[i];
+    rows.read(row, buffer[0]);
+    for (int64_t i = 0, left = rows.width; left > 0; i += kLanes, left -= kLanes) {
+      const Vec square = load(buffer[0] + i, left) * load(buffer[0] + i, left);
+      store(sums_of_squares + i, load(sums_of_squares + i, left) + square, left);
+      store(largest_squares + i, max(square, load(largest_squares + i, left)), left);
+    }
   }
 }
 

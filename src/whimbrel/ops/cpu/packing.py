@@ -1,5 +1,6 @@
 """Turn a checkpoint's matrices into the layouts of csrc/ops.h, a few thousand rows at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ LAYOUT_VERSION = 1
 FLOAT_TYPES = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 _LANES, _TILE_ROWS = 16, 64
 _PIECE_ELEMENTS = 2**22
+_BOOSTED_COLUMNS, _OUTSTANDING = 4, 2.5  # on SmolLM2, this takes a sixth off int4's divergence
 
 
 @dataclass(frozen=True)
@@ -68,15 +70,21 @@ class Packer:
     def _column_factors(self, matrix: Matrix, padded_inputs: int) -> np.ndarray:
         """What each column is multiplied by, and each input divided by, before the rotation.
 
-        Training leaves small weights where inputs are large, and rounding errors there count the most. Evening the
-        columns out gives them finer steps. Random signs keep a smooth row from being rotated into one spike.
+        A larger factor gives a column finer steps, so it should go where inputs are large. The weights give two
+        hints. Training leaves small weights under large inputs, so the columns are evened out. And the few inputs
+        that are a thousand times the others meet a column with one outstanding weight, so such columns are boosted.
+        Random signs keep a smooth row from being rotated into one spike.
         """
-        squares = np.zeros(matrix.num_inputs, np.float32)
+        squares, peaks = np.zeros((2, matrix.num_inputs), np.float32)
         for rows in _row_pieces(matrix):
-            self.team.add_column_squares(self._as_table(rows), squares)
-        sizes = np.sqrt(squares / max(float(np.median(squares)), 1e-30)).clip(1 / 16, 16)
+            self.team.survey_columns(self._as_table(rows), squares, peaks)
+        squares = _over_median(squares).clip(1 / 256, 256)
         factors = np.ones(padded_inputs, np.float32)
-        factors[: len(sizes)] = 1 / np.sqrt(sizes)
+        factors[: len(squares)] = 1 / np.sqrt(np.sqrt(squares))
+        peaks = _over_median(peaks / squares)
+        boosted = np.argsort(-peaks, kind="stable")[:_BOOSTED_COLUMNS]
+        # At the cap, a column takes 1/64 of a row's energy, and that much precision from the others.
+        factors[boosted] *= (peaks[boosted] / _OUTSTANDING**2).clip(1, max(math.sqrt(padded_inputs / 64), 1))
         return factors * np.resize(_SIGNS, padded_inputs)
 
     def _as_table(self, rows: np.ndarray) -> Any:
@@ -90,6 +98,10 @@ _SIGNS = np.array([xxhash.xxh32_intdigest(index.to_bytes(2)) % 2 * 2 - 1 for ind
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).ravel().view(np.uint8)
+
+
+def _over_median(values: np.ndarray) -> np.ndarray:
+    return values / max(float(np.median(values)), 1e-20)
 
 
 def _describe(matrix: Matrix) -> str:
