@@ -49,7 +49,7 @@ def _generation_config(value: Any) -> dict[str, Any]:
         raise ValueError(f"must have only the keys do_sample, {', '.join(GENERATION_KEYS)}")
     if not isinstance(config.get("do_sample", True), bool):
         raise ValueError("must have true or false for do_sample")
-    return config
+    return {"max_new_tokens" if key == "max_tokens" else key: value for key, value in config.items()}
 
 
 def _names(value: Any) -> tuple[str, ...]:
