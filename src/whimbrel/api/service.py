@@ -67,7 +67,7 @@ class Service:
             _logger.warning(
                 "%s has no tokenizer: prompts must be token ids, and answers have no text.", checkpoint.folder
             )
-        adapters = ServedAdapters(cluster._engine, info.adapters)
+        adapters = ServedAdapters(cluster.engine_settings, info.adapters)
         vocabulary = Vocabulary(prompts.backend)
         dialect = Dialect.of(prompts.chat_template or "", vocabulary)
         return cls(checkpoint, info, cluster, prompts, vocabulary, dialect, adapters)
@@ -81,6 +81,7 @@ class Service:
         cache_salt: str | None = None,
         adapters: tuple[AdapterUse, ...] | None = None,
         form: MessageForm | None = None,
+        worker_id: int | None = None,
     ) -> Reply:
         """Start `sampling.n` answers to each prompt: all of them, or none. Without `adapters`, --lora applies.
 
@@ -101,7 +102,7 @@ class Service:
                 child = replace(sampling, n=1, stop=(), seed=_child_seed(sampling.seed, index % sampling.n))
                 request = Request(f"{reply.id}-{index}", prepared.prompt, child, adapters, cache_salt, is_watched)
                 answer = Answer(index, self.vocabulary, sampling, self.info.eos_token_ids, form)
-                reply.add(self.cluster.submit(request, prepared.tensors), answer)
+                reply.add(self.cluster.submit(request, prepared.tensors, worker_id), answer)
         except BaseException:
             reply.abort()
             raise

@@ -155,7 +155,7 @@ def _summary(
     each = f" in each of {num_workers} workers" if num_workers > 1 else ""
     threads = f"{info.num_threads} thread{'s' * (info.num_threads > 1)}"
     details = "the CUDA path has not yet run on a GPU" if info.device == "cuda" else threads
-    socket_url = socket_listener and _url("tcp", socket_listener)
+    socket_url = _url("tcp", socket_listener) if socket_listener else None
     url = f"{_url('http', http_listener)}/v1" if http_listener else socket_url
     folders = " and ".join(dict.fromkeys(prompts.allowed_local_media_path))
     return {
@@ -164,12 +164,12 @@ def _summary(
             f"{adapter.name} ({adapter.num_modules} modules, scale {adapters.scales.get(place, 1):g})"
             for place, adapter in enumerate(adapters.infos)
         ),
-        "System": system_prompt and f"{system_prompt.file_name}, SHA-256 {system_prompt.sha256}",
+        "System": f"{system_prompt.file_name}, SHA-256 {system_prompt.sha256}" if system_prompt else None,
         "Precision": info.precision,
         "Device": f"{info.device}, {info.instruction_set}, {details}{each}",
         "KV cache": f"{info.kv_capacity_tokens:,} tokens{each}; context {info.context_tokens:,}",
         "Media": folders and f"requests may name the files in {folders} (--allowed-local-media-path)",
-        "Socket": http_listener and socket_url,
+        "Socket": socket_url if http_listener else None,
         "Ready": f"{url} after {state.load_seconds:.1f} s",
     }
 

@@ -20,7 +20,7 @@ from whimbrel.cluster.supervisor import Supervisor, WorkerStatus
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError, WorkerError
 from whimbrel.core.hashing import block_names
-from whimbrel.core.request import EngineInfo, MediaTensors, Request
+from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, Request
 from whimbrel.core.settings import EngineSettings
 
 __all__ = ["Cluster", "Generation", "WorkerStatus"]
@@ -37,12 +37,14 @@ def _placement(engine: EngineSettings, settings: ClusterSettings) -> Placement:
 
 
 class Cluster:
-    """Apart from the constructor and `kill`, it is used from one event loop."""
+    """Apart from the constructor, `add_adapter` and `kill`, it is used from one event loop."""
 
     def __init__(self, engine: EngineSettings, settings: ClusterSettings, host: str = "127.0.0.1") -> None:
         """Spawn the workers, which import while the caller opens the checkpoint. Port flags bind to `host`."""
         self.settings = settings
-        self._engine = engine
+        self.engine_settings = engine
+        self.num_failovers = 0  # requests that were placed again after their worker's loss
+        self._added_adapters: dict[str, AdapterInfo] = {}
         self._owner_pid = os.getpid()
         make_room_for_sockets(zmq.Context.instance(), 5 * settings.num_workers)
         self._placement = _placement(engine, settings)
@@ -62,7 +64,9 @@ class Cluster:
         """Wait until every worker is ready. Raises StartupError."""
         self._started = asyncio.get_running_loop().create_future()
         self._router.model = WorkModel.of(checkpoint.config)
-        start = Start(checkpoint, self._engine, wants_events=self._routes_by_cache or self.publisher is not None)
+        start = Start(
+            checkpoint, self.engine_settings, wants_events=self._routes_by_cache or self.publisher is not None
+        )
         try:
             if self._is_closed:
                 raise StartupError("The engine was shut down before it started.")
@@ -85,28 +89,32 @@ class Cluster:
     def workers(self) -> list[WorkerStatus]:
         return [worker.status() for worker in self._workers]
 
-    def submit(self, request: Request, tensors: Mapping[str, MediaTensors]) -> Generation:
-        """Route a request at once. If no worker is ready, it waits for one."""
+    def add_adapter(self, adapter: AdapterInfo) -> None:
+        """Let requests use it. A worker, new or restarted, loads it with the first one that does."""
+        self._added_adapters[adapter.digest] = adapter
+
+    def submit(self, request: Request, tensors: Mapping[str, MediaTensors], worker_id: int | None = None) -> Generation:
+        """Route a request at once, to `worker_id` if that one is ready. If no worker is, it waits for one."""
         if self._is_closed:
             raise WorkerError("The engine has been shut down.")
         assert request.request_id not in self._generations
         assert all(item.digest in tensors for item in request.prompt.media)
-        num_seats = len(self._workers) * self._engine.max_num_seqs
+        num_seats = len(self._workers) * self.engine_settings.max_num_seqs
         if len(self._generations) >= num_seats + self.settings.max_queued_requests:
             raise RequestError(
                 f"The server is full, with {len(self._generations)} requests (--max-queued-requests). Try again soon.",
                 status=429,
             )
         try:
-            command = messages.encode(Add(request))
+            command = self._add_command(request)
         except UnicodeEncodeError:
             raise RequestError("The request holds a lone surrogate, which is not text.") from None
         generation = self._generations[request.request_id] = Generation(request, tensors, self._abort)
         if self.publisher:
             self.publisher.note_request(request)
-        self._place(generation, command)
+        self._place(generation, command, worker_id)
         if self._dumps_hashes:
-            dump_hashes(request, self._engine.block_size, generation.worker_id)
+            dump_hashes(request, self.engine_settings.block_size, generation.worker_id)
         return generation
 
     async def close(self) -> None:
@@ -169,7 +177,7 @@ class Cluster:
                 worker.send(*messages.media_frames(digest, holder.tensors[digest]))
         # Only now that the worker has shown itself alive, so that an earlier death is not laid on the request.
         for generation in desk.due(time.monotonic()):
-            worker.send(messages.encode(Add(generation.remainder())))
+            worker.send(self._add_command(generation.remainder()))
 
     def on_loss(self, worker: Supervisor, cause: str) -> None:
         if self._started and not self._started.done():
@@ -186,22 +194,30 @@ class Cluster:
             if generation is culprit:
                 self._end(generation, WorkerError(f"This request lost its worker twice, so it is given up. {cause}"))
             else:
+                self.num_failovers += 1
                 self._place(generation)
         if all(each.num_failed_starts >= _MAX_FAILED_STARTS for each in self._workers):
             for generation in list(self._unplaced.values()):
                 self._end(generation, WorkerError(f"No worker could be restarted. {cause}"))
 
-    def _place(self, generation: Generation, command: bytes | None = None) -> None:
+    def _add_command(self, request: Request) -> bytes:
+        added = self._added_adapters
+        return messages.encode(
+            Add(request, tuple(added[use.digest] for use in request.adapters if use.digest in added))
+        )
+
+    def _place(self, generation: Generation, command: bytes | None = None, worker_id: int | None = None) -> None:
         request = generation.request
         if not self.is_ready:
             self._unplaced[request.request_id] = generation
             return
         demand = Demand(len(request.prompt.token_ids))
         if self._routes_by_cache:
-            can_hit = self._engine.enable_prefix_caching
-            names = block_names(request, request.prompt.token_ids, self._engine.block_size) if can_hit else []
+            can_hit = self.engine_settings.enable_prefix_caching
+            names = block_names(request, request.prompt.token_ids, self.engine_settings.block_size) if can_hit else []
             demand = Demand(demand.num_tokens, names, request.prompt.media)
-        worker = self._workers[self._router.route(request.request_id, demand, self._alike(generation))]
+        asked_for = [worker_id] if worker_id is not None and self._workers[worker_id].state == "ready" else None
+        worker = self._workers[self._router.route(request.request_id, demand, asked_for or self._alike(generation))]
         assert worker.info
         generation.worker_id, generation.instruction_set = worker.id, worker.info.instruction_set
         if generation.num_lost_workers:
@@ -209,7 +225,7 @@ class Cluster:
             worker.ping()
         else:
             self._desks[worker.id].running[request.request_id] = generation
-            worker.send(command or messages.encode(Add(request)))
+            worker.send(command or self._add_command(request))
 
     def _alike(self, generation: Generation) -> list[int] | None:
         """The workers that would go on with the very bits that a lost one began with, if there are any."""

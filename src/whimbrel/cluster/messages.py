@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.events import CacheEvent, EngineLoad
-from whimbrel.core.request import EngineInfo, MediaTensors, NewTokens, Request
+from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Request
 from whimbrel.core.settings import EngineSettings
 
 SECRET_KEY_VARIABLE = "_WHIMBREL_WORKER_KEY"
@@ -29,6 +29,7 @@ class Start(Struct, frozen=True, tag=True):
 
 class Add(Struct, frozen=True, tag=True):
     request: Request
+    adapters: tuple[AdapterInfo, ...] = ()  # those of its adapters that the worker may not have loaded yet
 
 
 class Abort(Struct, frozen=True, tag=True):

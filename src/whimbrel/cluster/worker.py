@@ -58,8 +58,10 @@ class StepLoop:
         """Carry out the next command, and say whether the front end waits for a report."""
         head, *rest = self._socket.recv_multipart(copy=False)
         match messages.decode_command(head.buffer):
-            case Add(request):
+            case Add(request, adapters):
                 try:
+                    for adapter in adapters:
+                        self._engine.load_adapter(adapter)
                     self._engine.add(request)
                 except RequestError as error:
                     self._refusals.append(Refusal(request.request_id, str(error), error.param, error.status))
@@ -84,7 +86,7 @@ class StepLoop:
             if piece.finish_reason:
                 self._watched.discard(piece.request_id)
                 is_urgent = True
-            elif piece.request_id in self._watched:
+            elif piece.offset == 0 or piece.request_id in self._watched:  # the front end times the first token
                 is_urgent = True
         for request_id, cause in self._engine.take_failures():
             self._refusals.append(Refusal(request_id, cause))

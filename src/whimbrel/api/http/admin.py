@@ -1,5 +1,7 @@
 """Routes about the server itself."""
 
+from dataclasses import replace
+
 from fastapi import APIRouter, Request, Response
 
 import whimbrel
@@ -34,7 +36,7 @@ async def props(request: Request) -> Response:
     """What llama.cpp's clients ask about the model."""
     state = state_of(request)
     service = state.ready_service()
-    sampling = SamplingParams(**{"max_tokens": None, **state.sampling_defaults})
+    sampling = replace(SamplingParams(max_tokens=None), **state.sampling_defaults)
     names = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
     params = {name: getattr(sampling, name) for name in names}
     params |= dict.fromkeys(("max_tokens", "n_predict"), sampling.max_tokens or -1)

@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import asyncio
 import logging
 import time
 import uuid
@@ -121,18 +122,22 @@ class ServerState:
         self, service: Service, messages: Any, with_system_prompt: bool, options: dict[str, Any]
     ) -> PreparedPrompt:
         arguments = (self.settings.default_chat_template_kwargs or {}) | (options.get("chat_template_kwargs") or {})
+        options = options | {"chat_template_kwargs": arguments}
         system_prompt = self.system_prompt if with_system_prompt else None
         with system_prompt.put_before(messages) if system_prompt else nullcontext(messages) as merged:
-            return await service.prompts.from_messages(merged, **options | {"chat_template_kwargs": arguments})
+            return await service.prompts.from_messages(merged, **options)
 
     async def _compute_system_prompt(self, service: Service) -> None:
         """Each served name has KV of its own. Those that would push the first out of the pool are left cold."""
         prepared = await self._chat_prompt(service, [{"role": "user", "content": "Hello"}], True, {})
         num_that_fit = max(service.info.kv_capacity_tokens // len(prepared.prompt.token_ids) - 1, 1)
         for name in [None, *service.adapters.ids_by_name][:num_that_fit]:
-            await service.submit(
-                [prepared], SamplingParams(max_tokens=1), adapters=service.adapters.choose(name)
-            ).whole()
+            adapters = service.adapters.choose(name)
+            replies = [
+                service.submit([prepared], SamplingParams(max_tokens=1), adapters=adapters, worker_id=worker.id)
+                for worker in self.cluster.workers()
+            ]
+            await asyncio.gather(*(reply.whole() for reply in replies))
 
 
 def state_of(request: Request) -> ServerState:

@@ -122,10 +122,10 @@ class _Connection:
             try:
                 request_id, content = self._parse(frame)
             except RequestError as error:
-                request_id = _salvage_id(frame.content)
+                salvaged = _salvage_id(frame.content)
                 self._door.state.record("socket", error.status, time.monotonic())
                 # The id of an open request would end that one's answer.
-                await self._send_error(None if request_id in self._answers else request_id, error)
+                await self._send(self._error_frames(None if salvaged in self._answers else salvaged, error))
             else:
                 answer = self._answers[request_id] = asyncio.create_task(self._answer(request_id, content))
                 self._door.answers.add(answer)
@@ -171,9 +171,6 @@ class _Connection:
             if reply:
                 reply.abort()
             self._door.state.record("socket", status, received_at, reply, is_streamed=True)
-
-    async def _send_error(self, request_id: object, error: Exception) -> None:
-        await self._send(self._error_frames(request_id, error))
 
     def _error_frames(self, request_id: object, error: Exception) -> bytes:
         """Old clients show the text, and new ones see the key."""
