@@ -33,6 +33,13 @@ def test_results_read_as_vllm_s_and_as_nano_vllm_s(llm):
     assert [table[token].rank for token, table in zip(answer.token_ids, answer.logprobs, strict=True)] == [1] * 4
 
 
+def test_an_answer_can_be_held_to_a_shape(llm):
+    held = SamplingParams(temperature=0, structured_outputs={"choice": [" Rome", " Paris"]})
+    assert llm.generate("The capital of France is", held)[0]["text"] == " Paris"
+    with pytest.raises(WhimbrelError, match="strin"):
+        llm.generate("Hi", SamplingParams(structured_outputs={"json": {"type": "strin"}}))
+
+
 def test_every_form_of_a_prompt_gives_the_same_answer(llm, tokenizer):
     ids = tokenizer.encode("Once upon a time").ids
     forms = ["Once upon a time", {"prompt": "Once upon a time"}, ids, {"prompt_token_ids": ids}, np.array(ids)]

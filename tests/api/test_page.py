@@ -88,6 +88,10 @@ def test_a_picture_gets_an_answer_and_the_next_turn_hits_the_cache(page, vision,
 
 def test_an_answer_can_be_stopped_and_retried(page, server):
     visit(page, server)
+    page.route(
+        "**/v1/chat/completions",
+        lambda route: route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True}),
+    )
     _, answer = say(page, "Write a very long story about a bird.")
     expect(answer.locator(".content")).not_to_be_empty()
     page.keyboard.press("Escape")

@@ -41,7 +41,8 @@ class LocalModel:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            if future.cancel():  # after Ctrl-C; once the loop has had a turn, the work does no more
+                asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self.loop).result()
 
     async def close(self) -> None:
         calls = asyncio.all_tasks() - {asyncio.current_task()}

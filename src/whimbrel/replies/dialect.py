@@ -1,6 +1,6 @@
 """How a model writes thinking and tool calls, and what that means for one request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from whimbrel.replies.lark import json_of
 from whimbrel.replies.reasoning import Thinking
@@ -25,9 +25,12 @@ class Dialect:
         tool_format = next(each for each in _TOOL_FORMATS if each.is_in(template))
         return cls(Thinking.of(template, vocabulary), tool_format(vocabulary))
 
-    def form(self, prompt: str, tools: Tools | None, has_shape: bool) -> "MessageForm":
+    def form(self, prompt: str, tools: Tools | None, has_shape: bool, may_think: bool = True) -> "MessageForm":
         thinking = self.thinking and self.thinking.after(prompt)
-        return MessageForm(thinking, self.tool_format, tools if tools and tools.schemas else None, has_shape)
+        form = MessageForm(thinking, self.tool_format, tools if tools and tools.schemas else None, has_shape)
+        # A model may think though it was told not to. A grammar can prevent that, unless the prompt has begun it.
+        is_prevented = form.is_held and not may_think and not (thinking and thinking.is_open)
+        return replace(form, thinking=None) if is_prevented else form
 
 
 @dataclass(frozen=True)

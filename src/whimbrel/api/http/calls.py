@@ -35,7 +35,9 @@ async def start_chat(state: ServerState, content: Json) -> Layout:
         chat_template_kwargs=body.template_arguments,
         mm_processor_kwargs=body.mm_processor_kwargs,
     )
-    form = service.dialect.form(prepared.text or "", tools, sampling.structured_outputs is not None)
+    arguments = (state.settings.default_chat_template_kwargs or {}) | body.template_arguments
+    has_shape, may_think = sampling.structured_outputs is not None, arguments.get("enable_thinking") is not False
+    form = service.dialect.form(prepared.text or "", tools, has_shape, may_think)
     sampling = await held_to_grammar(sampling, form, body.shape_field)
     state.check_room([prepared], sampling)
     is_streamed = _is_streamed(state, body)
