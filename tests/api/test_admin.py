@@ -21,9 +21,11 @@ def test_tokens_are_the_tokenizer_s_and_come_back_as_the_text(server, tokenizer)
     assert b"".join(spellings).decode() == TEXT
 
 
-def test_a_conversation_s_tokens_are_those_that_the_model_gets(server):
-    choice = server.choice(messages=user(TEXT), max_tokens=1, return_token_ids=True)
-    assert server.http.post("/tokenize", json={"messages": user(TEXT)}).json()["tokens"] == choice["prompt_token_ids"]
+@pytest.mark.parametrize("more", [{}, {"tools": [{"type": "function", "function": {"name": "look"}}]}])
+def test_a_conversation_s_tokens_are_those_that_the_model_gets(server, more):
+    asked = {"messages": user(TEXT), **more}
+    choice = server.choice(**asked, max_tokens=1, return_token_ids=True)
+    assert server.http.post("/tokenize", json=asked).json()["tokens"] == choice["prompt_token_ids"]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,12 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
+from whimbrel.api.http.bodies import ChatBody
 from whimbrel.api.http.state import state_of
 from whimbrel.api.http.wire import Json, JsonResponse, read_json, while_connected
 from whimbrel.api.service import Service
 from whimbrel.core.errors import RequestError
+from whimbrel.replies.tools.request import Tools
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -29,6 +31,8 @@ class TokenizeBody(BaseModel):
     with_pieces: bool = False
     messages: list[Any] | None = None
     tools: list[Any] | None = None
+    tool_choice: Any = None
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -56,14 +60,16 @@ async def tokenize(request: Request) -> Response:
     elif body.content is not None:
         preparing = service.prompts.from_text(body.content, add_special_tokens=body.add_special)
     else:
-        thinking = {} if body.enable_thinking is None else {"enable_thinking": body.enable_thinking}
+        chat = ChatBody.read(dict(body))
+        tools = Tools.read(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        messages, shown_tools = service.dialect.tool_format.for_template(chat.messages, tools)
         preparing = state.chat_prompt(
-            body.messages,
+            messages,
             with_system_prompt=body.use_default_system_prompt,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
-            tools=body.tools,
-            chat_template_kwargs=thinking | body.chat_template_kwargs,
+            tools=shown_tools,
+            chat_template_kwargs=chat.template_arguments,
             mm_processor_kwargs=body.mm_processor_kwargs,
         )
     token_ids = (await while_connected(request.receive, preparing)).prompt.token_ids
