@@ -117,6 +117,10 @@ template <class Format> class Attention {
   }
 
   void prepare_queries(const Bundle& bundle, int64_t head, uint8_t* prepared) const {
+    for (int64_t token = bundle.first_token; token < bundle.first_token + bundle.num_tokens; ++token) {
+      prefetch(queries_[token] + column(head, 0), group_ * pages_.head_dim);
+      prefetch(out_[token] + column(head, 0), group_ * pages_.head_dim);
+    }
     for (int64_t row = 0; row < bundle.num_tokens * group_; ++row, prepared += query_bytes_) {
       const float* query = queries_[bundle.first_token + row / group_] + column(head, row);
       for (int64_t i = 0; i < dim_; i += kLanes) {

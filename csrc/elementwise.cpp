@@ -93,6 +93,7 @@ Matrix rotate(Team& team, const Matrix& x, const Matrix& rotation, int64_t pair_
   const Matrix out = Matrix::empty(x.rows, x.width);
   team.for_each_row(x.rows, x.width, [&](int64_t row, int) {
     const float* source = x[row];
+    if (row + 1 < x.rows) prefetch(x[row + 1], x.width), prefetch(out[row + 1], x.width);
     if (norm) norm.apply(source, out[row], x.width), source = out[row];
     for (int64_t head = 0; head < x.width; head += head_dim) {
       rotate_head(source + head, rotation[row], rotation[row] + head_dim, out[row] + head, head_dim, pair_distance);

@@ -64,6 +64,7 @@ Matrix write_kv(Team& team, const Pages* pages, const Matrix& keys, const Matrix
       for (int64_t row = starts[run]; row < starts[run + 1]; ++row) {
         const int64_t token = *slots.integers(row) % kLanes;
         const float *key = keys[row] + head * head_dim, *value = values[row] + head * head_dim;
+        if (head + 1 < pages->num_heads) prefetch(key + head_dim, head_dim), prefetch(value + head_dim, head_dim);
         if (pages->precision == Precision::float32) {
           write_floats(*pages, page, token, key, value);
         } else {

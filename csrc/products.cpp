@@ -128,10 +128,8 @@ template <class Format> void pass_over(const Tile& tile, const ProductJob& job, 
   for (int64_t pass = 0, row = block.first; pass < num_passes; ++pass) {
     const int64_t num_rows = ceil_div(block.first + block.count - row, num_passes - pass);
     for (int64_t r = row; r < row + num_rows; ++r) {  // these lines are far apart, so the hardware would not fetch them
-      for (int64_t i = index * weight.outputs_per_tile(); i < (index + 1) * weight.outputs_per_tile(); i += kLanes) {
-        prefetch(job.out[r] + i);
-        if (job.residual) prefetch(job.residual[r] + i);
-      }
+      prefetch(job.out[r] + index * weight.outputs_per_tile(), weight.outputs_per_tile());
+      if (job.residual) prefetch(job.residual[r] + index * weight.outputs_per_tile(), weight.outputs_per_tile());
     }
     with_constant<kTileRows>(num_rows, [&](auto rows) INLINE_LAMBDA { multiply_tile<Format, rows>(tile, inputs, row, ahead, sums); });
     finish_tile(job, weight, sums, row, num_rows, index);
@@ -170,6 +168,7 @@ template <class Format> void run(Team& team, const ProductJob& job) {
     const auto is_before = [&](const Product& product) { return product.first + product.count <= row; };
     const Weight& weight = *std::partition_point(job.products.begin(), job.products.end(), is_before)->weight;
     const float* x = job.x[job.sources ? job.sources[row] : row];
+    if (!job.sources && row + 1 < job.out.rows) prefetch(job.x[row + 1], weight.num_inputs);
     if (job.norm) job.norm.apply(x, buffers[thread], weight.num_inputs), x = buffers[thread];
     prepare_row<Format>(weight, x, buffers[thread], inputs, row);
   });

@@ -128,6 +128,10 @@ INLINE void prefetch([[maybe_unused]] const void* p) {
 #endif
 }
 
+INLINE void prefetch(const float* p, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) prefetch(p + i);
+}
+
 // Calls f with `value`, from 1 to kMax, as a compile-time constant.
 template <int kMax, class F> INLINE void with_constant(int64_t value, F&& f) {
   if constexpr (kMax > 1) {

@@ -26,8 +26,7 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError(f"{cache_folder()} cannot be used ({error}); check its permissions.") from None
     for modified, num_bytes, path in packs:
         header, day = read_header(path), time.strftime("%Y-%m-%d", time.localtime(modified))
-        print(
-            f"{num_bytes / 2**20:>9,.0f} MiB  {day}  {header.get('precision', '')!s:9}{header.get('model', '(damaged)')}"
-        )
+        precision, model = header.get("precision", ""), header.get("model", "(damaged)")
+        print(f"{num_bytes / 2**20:>9,.0f} MiB  {day}  {precision!s:9}{model}")
     print(f"{sum(size for _, size, _ in packs) / 2**20:>9,.0f} MiB  of packed weights in {cache_folder()}")
     return 0

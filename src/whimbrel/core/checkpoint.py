@@ -83,7 +83,8 @@ def _download(name: str, revision: str | None, with_weights: bool) -> Path:
         """Shows only once there is something to wait for, so a model that is already here starts quietly."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 1})
+            options["delay"] = 1
+            super().__init__(*args, **options)
 
     def fetch(patterns: list[str]) -> Path:
         return Path(

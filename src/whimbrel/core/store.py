@@ -1,13 +1,12 @@
 """Whimbrel's folder on disk. Everything in it can be made again, so a damaged file is only a slower start."""
 
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import xxhash
-
-_READ_BYTES = 2**20
 
 
 def cache_folder() -> Path:
@@ -39,13 +38,9 @@ def content_digest(files: Sequence[Path]) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(_remembered_digest(file.resolve()) for file in files))
 
 
-def file_digest(file: Path, start: int = 0) -> str:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_READ_BYTES))
-    with file.open("rb", buffering=0) as stream:
-        stream.seek(start)
-        while count := stream.readinto(buffer):
-            digest.update(buffer[:count])
-    return digest.hexdigest()
+def file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def _remembered_digest(file: Path) -> bytes:

@@ -22,7 +22,7 @@ from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matr
 _RESCORED_LOGITS = 64
 # The first KV pages are touched at the start. A fresh page can cost as much as a fifth of the prefill that fills it,
 # on a virtual machine whose host hands out memory on demand.
-_TOUCHED_KV_TOKENS, _TOUCHED_KV_BYTES = 4096, 2**28
+_TOUCHED_KV_TOKENS, _TOUCHED_KV_BYTES = 2048, 2**28
 _NO_NORM = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
 
 
@@ -87,7 +87,11 @@ class CpuOps:
     def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
         pages = self.core.Pages(self.kv_precision, num_blocks, block_size, num_heads, head_dim)
         memory = fresh_memory(pages.num_bytes)
-        num_touched = min(self.num_kv_bytes_to_touch, _TOUCHED_KV_TOKENS * self.kv_bytes_per_token(num_heads, head_dim))
+        num_touched = min(
+            pages.num_bytes,
+            self.num_kv_bytes_to_touch,
+            _TOUCHED_KV_TOKENS * self.kv_bytes_per_token(num_heads, head_dim),
+        )
         memory[: num_touched : mmap.PAGESIZE] = 0
         self.num_kv_bytes_to_touch -= num_touched
         pages.attach(memory)

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from whimbrel.core.errors import StartupError
 
+_PIECE_BYTES = 2**26
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
@@ -28,6 +30,12 @@ class MappedFile:
         with path.open("rb") as stream:
             self._mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         self.bytes = _with_huge_pages(self._mapping)
+
+    def pieces(self, start: int) -> Iterator[np.ndarray]:
+        """Read through the mapping, so that what comes from the disk is cached in huge pages. Nothing stays mapped."""
+        for first in range(start, len(self.bytes), _PIECE_BYTES):
+            yield self.bytes[first : first + _PIECE_BYTES]
+            self.let_go(0)
 
     def let_go(self, start: int) -> None:
         """Unmap the pages from `start` on. The next read fetches them from the system's cache, or from the disk."""

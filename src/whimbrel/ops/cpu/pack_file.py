@@ -24,7 +24,7 @@ from filelock import FileLock, Timeout
 
 from whimbrel.core.errors import StartupError
 from whimbrel.core.machine import free_memory_bytes
-from whimbrel.core.store import cache_folder, file_digest
+from whimbrel.core.store import cache_folder
 from whimbrel.ops.cpu.memory import MappedFile, fresh_memory
 from whimbrel.ops.cpu.packing import LAYOUT_VERSION, Entry, as_bytes
 from whimbrel.ops.interface import Origin
@@ -127,7 +127,10 @@ def _is_whole(path: Path, num_bytes: int) -> bool:
     header = read_header(path)
     if header.get("name") != path.stem or path.stat().st_size != _HEADER_BYTES + num_bytes:
         return False
-    return header.get("digest") == file_digest(path, _HEADER_BYTES)
+    digest = xxhash.xxh3_128()
+    for piece in MappedFile(path).pieces(_HEADER_BYTES):
+        digest.update(piece.data)
+    return header.get("digest") == digest.hexdigest()
 
 
 def _ensure(path: Path, entries: Sequence[Entry], origin: Origin, num_bytes: int) -> None:

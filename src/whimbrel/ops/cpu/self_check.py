@@ -23,7 +23,7 @@ def check_kernels(ops: Ops, portable: Ops) -> None:
 
 def _results(ops: Ops) -> dict[str, np.ndarray]:
     values = np.sin(np.arange(72 * 288, dtype=np.float32) ** 1.5).reshape(72, 288)
-    matrix = Matrix("check", *values.shape, lambda start, end: values[start:end])
+    matrix = Matrix("check", len(values), values.shape[1], lambda start, end: values[start:end])
     weights = {precision: ops.load_linear(matrix, precision) for precision in get_args(Precision)}
     ops.finish_loading(None)
     x, gains = ops.upload(values[:21]), ops.upload(values[30:31, :48])
@@ -33,7 +33,8 @@ def _results(ops: Ops) -> dict[str, np.ndarray]:
         for rows in (values[:1], values[:21])
     }
     ranges = ops.upload(np.array([[row // 4, row + 1] for row in range(21)], np.int32))
-    results["attention"] = ops.attention(x, *ops.split(x, [96, 96, 96])[1:], ranges, 48, 0.1)
+    _, keys, mixed = ops.split(x, [96, 96, 96])
+    results["attention"] = ops.attention(x, keys, mixed, ranges, 48, 0.1)
     results["norms"] = ops.layer_norm(ops.rms_norm(x, gains, 1e-6), gains, gains, 1e-6)
     results["RoPE"] = ops.rotate(x, ops.rotation(ranges, ops.upload(values[:2, :32])), 16)
     return {name: ops.download(rows) for name, rows in results.items()} | {"logprobs": ops.score(x, [0], [0], 5).top}
