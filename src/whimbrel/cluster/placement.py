@@ -18,6 +18,7 @@ import zmq
 from whimbrel.cluster.messages import SECRET_KEY_VARIABLE, Endpoint, Start
 from whimbrel.core.machine import usable_threads
 from whimbrel.core.settings import EngineSettings
+from whimbrel.ops.backends import deal_gpus
 
 WORKER_COMMAND = [sys.executable, "-P", "-m", "whimbrel.cluster.worker"]
 _MAX_SOCKET_FOLDER_BYTES = 60  # a Unix socket's whole path must fit in about 100
@@ -49,10 +50,14 @@ class ProcessEnded(Exception):
 
 
 class LocalProcess:
-    def __init__(self, address: str, cores: Sequence[int] = (), settings: EngineSettings | None = None) -> None:
+    def __init__(
+        self, address: str, cores: Sequence[int] = (), settings: EngineSettings | None = None, gpus: str | None = None
+    ) -> None:
         self.endpoint, self._settings = Endpoint(address), settings
         package_root = str(Path(__file__).parents[2])
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        if gpus is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus
         if Path(package_root).name not in ("site-packages", "dist-packages"):  # found by a change to sys.path, perhaps
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
         if address.startswith("tcp://"):
@@ -91,6 +96,7 @@ class LocalPlacement:
     """Workers on this machine, reached through sockets in a folder that only this user can enter."""
 
     def __init__(self, num_workers: int, engine: EngineSettings) -> None:
+        self._gpus = deal_gpus(engine, num_workers)
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
         self._folder = tempfile.mkdtemp(prefix="whimbrel-", dir=None if is_short else "/tmp")
         self._num_spawned = 0
@@ -98,7 +104,7 @@ class LocalPlacement:
         self._cores: list[list[int]] = [[]] * num_workers
         if num_workers > 1:
             threads = engine.threads or max(usable_threads() // num_workers, 1)  # they share a cgroup's quota too
-            memory = max(engine.gpu_memory_utilization / num_workers, 0.01)
+            memory = max(engine.gpu_memory_utilization / (1 if self._gpus[0] else num_workers), 0.01)
             self._settings = replace(engine, threads=threads, gpu_memory_utilization=memory)
             if hasattr(os, "sched_getaffinity"):
                 dealt = deal_cores(_physical_cores(), num_workers)
@@ -107,7 +113,8 @@ class LocalPlacement:
     def spawn(self, worker_id: int) -> LocalProcess:
         self._num_spawned += 1
         os.makedirs(self._folder, mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been here
-        return LocalProcess(f"ipc://{self._folder}/{self._num_spawned}", self._cores[worker_id], self._settings)
+        address = f"ipc://{self._folder}/{self._num_spawned}"
+        return LocalProcess(address, self._cores[worker_id], self._settings, self._gpus[worker_id])
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

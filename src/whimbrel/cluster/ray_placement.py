@@ -74,11 +74,12 @@ class Minder:
 
 
 class RayProcess:
-    def __init__(self, num_cpus: int) -> None:
+    def __init__(self, num_cpus: int, num_gpus: int) -> None:
         self.pid: int | None = None
-        self._num_cpus = num_cpus
+        self._num_cpus, self._num_gpus = num_cpus, num_gpus
         with _connected():
-            self._actor: Any = ray.remote(Minder).options(num_cpus=num_cpus, scheduling_strategy="SPREAD").remote()
+            minder = ray.remote(Minder).options(num_cpus=num_cpus, num_gpus=num_gpus, scheduling_strategy="SPREAD")
+            self._actor: Any = minder.remote()
         self._cpu_seconds = 0.0
         self._question: Any = None
 
@@ -88,14 +89,16 @@ class RayProcess:
                 endpoint, self.pid, node_cpus, node_threads = await self._call("describe")
             folder = await self._call("find_model", start.checkpoint.folder, start.settings.load_format != "dummy")
         except TimeoutError:
-            raise ProcessEnded(f"found no Ray node with {self._num_cpus} free CPUs; see `ray status`") from None
+            raise ProcessEnded(
+                f"found no Ray node with {self._num_cpus} free CPUs and {self._num_gpus} GPUs; see `ray status`"
+            ) from None
         except ray.exceptions.RayError as error:
             raise _ended(error) from None
         share = min(self._num_cpus / node_cpus, 1.0)
         settings = replace(
             start.settings,
             threads=start.settings.threads or max(min(self._num_cpus, int(node_threads * share)), 1),
-            gpu_memory_utilization=max(start.settings.gpu_memory_utilization * share, 0.01),
+            gpu_memory_utilization=max(start.settings.gpu_memory_utilization * (1 if self._num_gpus else share), 0.01),
         )
         return endpoint, Start(msgspec.structs.replace(start.checkpoint, folder=folder), settings, start.wants_events)
 
@@ -129,7 +132,10 @@ class RayPlacement:
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
             _connect(address)
-        node_cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpu_nodes = [node for node in nodes if node.get("GPU")] if engine.device in ("auto", "cuda") else []
+        self._num_gpus = engine.tensor_parallel_size if gpu_nodes else 0  # Ray then sets CUDA_VISIBLE_DEVICES
+        node_cpus = [int(node.get("CPU", 0)) for node in gpu_nodes or nodes]
         sizes = [engine.threads] if engine.threads else range(max(node_cpus), 0, -1)
         self._num_cpus = next((size for size in sizes if sum(cpus // size for cpus in node_cpus) >= num_workers), 0)
         if not self._num_cpus:
@@ -140,7 +146,7 @@ class RayPlacement:
             )
 
     def spawn(self, worker_id: int) -> RayProcess:
-        return RayProcess(self._num_cpus)
+        return RayProcess(self._num_cpus, self._num_gpus)
 
     def close(self) -> None:
         with _CONNECTION:
