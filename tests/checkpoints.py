@@ -8,7 +8,8 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # Widths that no kernel tile divides, so that every edge is met.
 TEXT = dict(vocab_size=49152, hidden_size=96, intermediate_size=200, num_hidden_layers=2, num_attention_heads=6,
-            num_key_value_heads=2, head_dim=32, max_position_embeddings=2048, bos_token_id=1, eos_token_id=2)  # fmt: skip
+            num_key_value_heads=2, head_dim=32, max_position_embeddings=2048, bos_token_id=1,
+            eos_token_id=2)  # fmt: skip
 LLAMA3_ROPE = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0,
                    original_max_position_embeddings=64)  # fmt: skip
 YARN_ROPE = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=512)

@@ -7,13 +7,16 @@ import pytest
 
 from whimbrel.cli.main import main
 
-SMALL = "--num-seqs 3 --min-input-len 5 --max-input-len 40 --max-output-len 7 --max-model-len 64 --load-format dummy".split()
+SMALL = ["--num-seqs=3", "--min-input-len=5", "--max-input-len=40", "--max-output-len=7", "--max-model-len=64"]
 
 
 @pytest.fixture
 def bench(tiny_checkpoint, tmp_path, capfd):
     shutil.copy(tiny_checkpoint("qwen3_moe") / "config.json", tmp_path)
-    return lambda *flags: (main(["bench", "--model", str(tmp_path), *SMALL, *flags]), *capfd.readouterr())
+    return lambda *flags: (
+        main(["bench", "--model", str(tmp_path), "--load-format=dummy", *SMALL, *flags]),
+        *capfd.readouterr(),
+    )
 
 
 @pytest.mark.skipif(bool(find_spec("vllm")), reason="it needs an engine that is missing")

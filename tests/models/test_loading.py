@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import write_tiny
-from tests.driving import answer, make_engine
+from tests.driving import answer, make_engine, opened
 from tests.models.oracle import EXACT, errors, reference_logprobs
 from whimbrel.core.errors import StartupError
 
@@ -91,4 +91,5 @@ def test_a_context_past_the_models_positions_is_refused_unless_yarn_stretches_th
             "original_max_position_embeddings": 2048,
         },
     )
+    opened.cache_clear()
     assert make_engine(folder).info.max_model_len == 8192

@@ -31,6 +31,15 @@ FAMILIES = {
     "qwen3_moe": Family("qwen:Qwen3Moe"),
     "idefics3": Family("idefics3:Idefics3", "idefics3:Idefics3Processor", ("image",)),
     "smolvlm": Family("idefics3:Idefics3", "smolvlm:SmolVLMProcessor", ("image", "video")),
+    "qwen2_vl": Family("qwen2_vl:Qwen2VL", "qwen2_vl:Qwen2VLProcessor", ("image", "video")),
+    "qwen2_5_vl": Family("qwen2_vl:Qwen25VL", "qwen2_vl:Qwen2VLProcessor", ("image", "video")),
+    "gemma4": Family("gemma4:Gemma4", "gemma4:Gemma4Processor", ("image", "audio", "video")),
+    "gemma4_unified": Family("gemma4:Gemma4Unified", "gemma4:Gemma4UnifiedProcessor", ("image", "audio", "video")),
+    "llama4": Family("llama4:Llama4", "llama4:Llama4Processor", ("image",)),
+    "mllama": Family("mllama:Mllama", "mllama:MllamaProcessor", ("image",)),
+    "minicpmv": Family("minicpm:MiniCPM", "minicpm:MiniCPMProcessor", ("image", "video"), False),
+    "minicpmo": Family("minicpm:MiniCPM", "minicpm:MiniCPMProcessor", ("image", "audio", "video"), False),
+    "penguinvl_qwen3": Family("penguinvl:PenguinVL", "penguinvl:PenguinVLProcessor", ("image", "video"), False),
 }
 
 

@@ -3,7 +3,7 @@
 from whimbrel.core.adapters import Adapter, read_adapter, read_again
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
-from whimbrel.core.events import CacheEvent, EncodingStored, EngineLoad
+from whimbrel.core.events import CacheEvent, EngineLoad
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
@@ -141,11 +141,6 @@ class Engine:
         events = self._events.copy()
         self._events.clear()
         return events
-
-    def cache_contents(self) -> list[CacheEvent]:
-        """The events that would build the present state of the caches from nothing."""
-        blocks = sorted(self.kv_cache.announced.values(), key=lambda block: block.start)
-        return [*blocks, *map(EncodingStored, self.encoder_cache.entries)]
 
     def load(self) -> EngineLoad:
         scheduler, totals = self.scheduler, self.scheduler.totals

@@ -29,8 +29,7 @@ class KVCacheManager:
         self.pools = [BlockPool(size.num_blocks) for size in sizes]
         # Routers hear of one group: the one whose blocks last longest.
         self.announced_group = max(self.token_groups, key=lambda group: sizes[group].kind.keeps == "everything")
-        self.pools[self.announced_group].on_evict = self._announce_eviction
-        self.announced: dict[bytes, BlockStored] = {}
+        self.pools[self.announced_group].on_evict = lambda name: events.append(BlockRemoved(name))
 
     @property
     def usage(self) -> float:
@@ -176,9 +175,4 @@ class KVCacheManager:
         start, end = index * self.block_size, (index + 1) * self.block_size
         name, parent = sequence.block_names[index], sequence.block_names[index - 1] if index else None
         media = overlapping(sequence.request.prompt.media, start, end)
-        self.announced[name] = BlockStored(name, parent, start, sequence.token_ids[start:end].tolist(), media)
-        self.events.append(self.announced[name])
-
-    def _announce_eviction(self, name: bytes) -> None:
-        del self.announced[name]
-        self.events.append(BlockRemoved(name))
+        self.events.append(BlockStored(name, parent, start, sequence.token_ids[start:end].tolist(), media))

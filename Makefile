@@ -1,0 +1,38 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
+# An image becomes 5 tiles in place of 17, so that two cores answer within seconds.
+FLAGS ?= --quantization int8 --max-image-tokens 320
+BIN := .venv/bin
+CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
+
+.PHONY: serve test lint gpu-check
+
+serve: .venv/installed
+	$(BIN)/whimbrel serve $(MODEL) $(FLAGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(CORE) | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/installed-dev: $(CORE) | $(BIN)/pip
+	$(BIN)/pip install -e '.[test,lint,ray]'
+	touch .venv/installed $@
+
+# Runs from the source tree in an environment that has a CUDA build of torch: no network, no C++ core.
+GPU_BENCH := PYTHONPATH=src $(PYTHON) -m whimbrel.cli bench --device cuda --load-format dummy --engine all --model
+gpu-check:
+	WHIMBREL_REQUIRE_GPU=1 PYTHONPATH=src $(PYTHON) -m pytest -q tests/cuda --confcutdir tests/cuda
+	$(GPU_BENCH) benchmarks/shapes/qwen3-0.6b
+	$(GPU_BENCH) benchmarks/shapes/qwen3-30b-a3b
