@@ -10,6 +10,7 @@ from whimbrel.api.http.state import ServerState
 from whimbrel.api.http.wire import Json
 from whimbrel.api.service import held_to_grammar
 from whimbrel.core.errors import RequestError
+from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.replies.tools.request import Tools
 
 MAX_ANSWERS = 1024  # prompts times n, in one request
@@ -23,18 +24,7 @@ async def start_chat(state: ServerState, content: Json) -> Layout:
     body = ChatBody.read(content)
     sampling = body.sampling(state.sampling_defaults)
     model, adapters = state.model_name(body.model), service.adapters.choose(body.model, body.lora)
-    tools = Tools.read(body.tools, body.tool_choice, body.parallel_tool_calls)
-    messages, shown_tools = service.dialect.tool_format.for_template(body.messages, tools)
-    opens_turn = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
-    prepared = await state.chat_prompt(
-        messages,
-        with_system_prompt=body.use_default_system_prompt,
-        add_generation_prompt=opens_turn,
-        continue_final_message=body.continue_final_message,
-        tools=shown_tools,
-        chat_template_kwargs=body.template_arguments,
-        mm_processor_kwargs=body.mm_processor_kwargs,
-    )
+    prepared, tools = await chat_prompt_of(state, body)
     arguments = (state.settings.default_chat_template_kwargs or {}) | body.template_arguments
     has_shape, may_think = sampling.structured_outputs is not None, arguments.get("enable_thinking") is not False
     form = service.dialect.form(prepared.text or "", tools, has_shape, may_think)
@@ -49,6 +39,22 @@ async def start_chat(state: ServerState, content: Json) -> Layout:
     layout.notes["system_prompt"] = {"default_injected": injected is not None, "sha256": injected and injected.sha256}
     layout.received_at, layout.is_streamed = received_at, is_streamed
     return layout
+
+
+async def chat_prompt_of(state: ServerState, body: ChatBody) -> tuple[PreparedPrompt, Tools | None]:
+    tools = Tools.read(body.tools, body.tool_choice, body.parallel_tool_calls)
+    messages, shown_tools = state.ready_service().dialect.tool_format.for_template(body.messages, tools)
+    opens_turn = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
+    prepared = await state.chat_prompt(
+        messages,
+        with_system_prompt=body.use_default_system_prompt,
+        add_generation_prompt=opens_turn,
+        continue_final_message=body.continue_final_message,
+        tools=shown_tools,
+        chat_template_kwargs=body.template_arguments,
+        mm_processor_kwargs=body.mm_processor_kwargs,
+    )
+    return prepared, tools
 
 
 async def start_completion(state: ServerState, content: Json) -> Layout:
