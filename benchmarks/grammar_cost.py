@@ -1,6 +1,6 @@
 """What a schema costs in decode speed: python benchmarks/grammar_cost.py [MODEL]
 
-Each seeded answer is made with and without the schema, in turn, to the same length. The figures are medians.
+Each seeded answer is made with and without the schema, in turn, to the same length. The figure is the median ratio.
 """
 
 import statistics
@@ -19,7 +19,7 @@ BIRD = {
 }
 SCHEMA = {"type": "array", "items": BIRD, "minItems": 50}
 MESSAGES = [{"role": "user", "content": "List wading birds as JSON, each with its name, habitat and wingspan_cm."}]
-NUM_ROUNDS = 7
+NUM_ROUNDS = 11
 
 
 def speed(llm: LLM, sampling: SamplingParams) -> float:
@@ -29,11 +29,11 @@ def speed(llm: LLM, sampling: SamplingParams) -> float:
 
 
 for speculation in ("off", "auto"):
-    with LLM(MODEL, speculation=speculation) as llm:
+    with LLM(MODEL, quantization="int8", speculation=speculation) as llm:
         for batch, length in ((1, 64), (16, 48)):
             free = SamplingParams(temperature=0.7, seed=0, n=batch, max_tokens=length, ignore_eos=True)
             held = replace(free, ignore_eos=False, structured_outputs={"json": SCHEMA})
             speed(llm, replace(held, max_tokens=1))  # reads the tokenizer, and compiles the schema
             rounds = [(speed(llm, free), speed(llm, held)) for _ in range(NUM_ROUNDS)]
-            without, under = map(statistics.median, zip(*rounds, strict=True))
-            print(f"speculation {speculation}, batch {batch}: {without:.0f} tok/s free, {under:.0f} held")
+            ratio = statistics.median(under / without for without, under in rounds)
+            print(f"speculation {speculation}, batch {batch}: held runs at {ratio:.2f} of free")

@@ -86,6 +86,10 @@ def _download(name: str, revision: str | None, with_weights: bool) -> Path:
             options["delay"] = 1
             super().__init__(*args, **options)
 
+        def display(self, *args: Any, **options: Any) -> None:  # the hub calls `refresh`, which ignores the delay
+            if self.format_dict["elapsed"] >= 1:
+                super().display(*args, **options)
+
     def fetch(patterns: list[str]) -> Path:
         return Path(
             snapshot_download(

@@ -7,11 +7,12 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
 from whimbrel.api.http.bodies import ChatBody
-from whimbrel.api.http.state import state_of
+from whimbrel.api.http.calls import chat_prompt_of
+from whimbrel.api.http.state import ServerState, state_of
 from whimbrel.api.http.wire import Json, JsonResponse, read_json, while_connected
 from whimbrel.api.service import Service
 from whimbrel.core.errors import RequestError
-from whimbrel.replies.tools.request import Tools
+from whimbrel.prompts.prepared import PreparedPrompt
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -55,24 +56,7 @@ async def tokenize(request: Request) -> Response:
     body, backend = await _read(request, TokenizeBody), _backend(service)
     if [body.prompt, body.content, body.messages].count(None) != 2:
         raise RequestError("Give one of prompt, content and messages.", "prompt")
-    if body.prompt is not None:
-        preparing = service.prompts.from_text(body.prompt, add_special_tokens=body.add_special_tokens)
-    elif body.content is not None:
-        preparing = service.prompts.from_text(body.content, add_special_tokens=body.add_special)
-    else:
-        chat = ChatBody.read(dict(body))
-        tools = Tools.read(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
-        messages, shown_tools = service.dialect.tool_format.for_template(chat.messages, tools)
-        preparing = state.chat_prompt(
-            messages,
-            with_system_prompt=body.use_default_system_prompt,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            tools=shown_tools,
-            chat_template_kwargs=chat.template_arguments,
-            mm_processor_kwargs=body.mm_processor_kwargs,
-        )
-    token_ids = (await while_connected(request.receive, preparing)).prompt.token_ids
+    token_ids = (await while_connected(request.receive, _prepare(state, body))).prompt.token_ids
     content: Json = {"count": len(token_ids), "max_model_len": service.info.context_tokens, "tokens": token_ids}
     content["token_strs"] = list(map(backend.id_to_token, token_ids)) if body.return_token_strs else None
     if body.with_pieces:
@@ -91,6 +75,16 @@ async def detokenize(request: Request) -> Response:
     # The batch call is the one that releases the GIL.
     (text,) = await asyncio.to_thread(backend.decode_batch, [tokens], skip_special_tokens=False)
     return JsonResponse({"prompt": text, "content": text})
+
+
+async def _prepare(state: ServerState, body: TokenizeBody) -> PreparedPrompt:
+    prompts = state.ready_service().prompts
+    if body.prompt is not None:
+        return await prompts.from_text(body.prompt, add_special_tokens=body.add_special_tokens)
+    if body.content is not None:
+        return await prompts.from_text(body.content, add_special_tokens=body.add_special)
+    prepared, _ = await chat_prompt_of(state, ChatBody.read(dict(body)))
+    return prepared
 
 
 async def _read(request: Request, kind: type[Body]) -> Body:
