@@ -2,6 +2,7 @@ from array import array
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.driving import answer, drain, make_engine, make_request, run
 from tests.engine.toy import Toy
@@ -58,6 +59,12 @@ def test_output_ends_with_the_context_and_a_prompt_that_fills_it_is_refused(engi
     for length in (64, 65):
         with pytest.raises(RequestError, match=f"{length} tokens.* 64 tokens"):
             engine.add(make_request(range(length)))
+
+
+def test_an_answer_from_a_roomier_worker_is_refused_if_it_cannot_go_on(engine):
+    with pytest.raises(RequestError, match="only 64 tokens"):
+        engine.add(replace(make_request(PROMPT, max_tokens=200), output_token_ids=(9,) * 60))
+    assert not engine.has_work
 
 
 def test_a_request_larger_than_the_pool_is_refused_and_the_rest_finish(tiny_checkpoint):

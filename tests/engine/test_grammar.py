@@ -115,6 +115,13 @@ def test_a_grammar_that_fails_takes_no_other_request_with_it(engine):
     assert "no_such_token" in cause
 
 
+def test_a_grammar_that_dictates_a_huge_text_fails_before_it_slows_the_steps(engine):
+    engine.add(held("start: /(ab ){100000}/"))
+    assert drain(engine) == {}
+    [(_, cause)] = engine.take_failures()
+    assert "more than 8192 bytes" in cause
+
+
 def test_a_request_can_be_aborted_while_its_grammar_compiles(engine):
     engine.add(held())
     engine.abort("r")

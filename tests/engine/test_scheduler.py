@@ -114,6 +114,29 @@ def test_an_image_is_encoded_once_and_no_other_image_hits_past_it():
     assert toy.cached["same"] == 16 and len(toy.encoded) == 1000
 
 
+def test_requests_wait_for_room_for_their_images_and_none_is_encoded_twice():
+    toy = Toy((MEDIA, FULL), encoder_bytes=0)
+    toy.kv_cache.pools[0].num_blocks = 8
+    run(toy, **{str(n): with_images(range(9), (1, str(n))) for n in range(5)})
+    assert sorted(toy.encoded) == list("01234") and toy.scheduler.totals["preemptions"] == 0
+
+
+def test_a_request_with_many_images_leaves_the_towers_to_others_too():
+    toy = Toy()
+    toy.add("album", with_images(range(160), *((5 * n, str(n)) for n in range(32))))
+    toy.add("photo", with_images(range(9), (1, "99")))
+    assert list(toy.scheduler.plan().to_encode) == ["0", "1", "99"]
+
+
+@pytest.mark.parametrize("kinds", [(FULL,), (MEDIA, FULL)])
+def test_an_encoding_that_has_been_read_is_not_held_past_the_caches_size(kinds):
+    toy = Toy(kinds, encoder_bytes=0)
+    toy.add("a", with_images(range(12), (1, "1"), (6, "2")), max_tokens=20)
+    while len(toy.outputs["a"]) < 2:
+        toy.step()
+    assert toy.encoder_cache.num_bytes == 0 and toy.encoded == ["1", "2"]
+
+
 def test_events_tell_what_can_be_hit():
     toy, known = Toy(num_blocks=8), set()
     run(toy, **{str(n): range(100 * n, 100 * n + 15) for n in range(5)})

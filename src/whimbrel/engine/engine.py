@@ -86,6 +86,10 @@ class Engine:
             raise RequestError(f"The request {request.request_id} is already running.")
         info = self.info
         sequence = Sequence(request, info.context_tokens, info.eos_token_ids, len(self.kv_cache.pools))
+        if request.output_token_ids and len(sequence.token_ids) >= info.context_tokens:
+            raise RequestError(
+                f"The answer cannot go on: this worker holds only {info.context_tokens} tokens.", status=503
+            )
         (self.grammars if request.sampling.structured_outputs else self.scheduler).add(sequence)
         self._waits_for_media = False
 
@@ -229,7 +233,7 @@ def _size_pools(rank: Rank, settings: EngineSettings, max_model_len: int) -> lis
         * ops.kv_bytes_per_token(group.kind.num_heads, group.kind.head_dim)
         for group in loaded.cache_groups
     }
-    max_step_tokens = max(settings.max_num_batched_tokens, loaded.model.max_span_tokens)
+    max_step_tokens = settings.max_num_batched_tokens + loaded.model.max_span_tokens  # a span may run past the budget
     memory_bytes = settings.kv_cache_memory
     if memory_bytes is None:
         memory_bytes = int(settings.gpu_memory_utilization * rank.free_memory_bytes(max_step_tokens))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from whimbrel.engine.sequence import Sequence
 
+_MAX_FORCED_BYTES = 8192
 _MAX_KEPT_GRAMMARS = 32
 _IDLE_WAIT_SECONDS = 0.01  # an engine with nothing to run looks at its socket this often while it compiles
 
@@ -43,6 +44,8 @@ class Guide(Drafter):
         if self.failure or limit <= 0:
             return []
         self._catch_up(token_ids)
+        if self.failure:
+            return []
         if forced := self._matcher.compute_ff_tokens():
             return forced[:limit]
         draft = super().propose(token_ids, limit)
@@ -59,6 +62,8 @@ class Guide(Drafter):
 
     def _look_ahead(self, token_ids: "array[int]", draft: list[int]) -> list[Allowed]:
         self._catch_up(token_ids)
+        if self.failure:
+            return []
         allowed = [self._next(self._matcher)]
         if self._matcher.is_error():
             self.failure = _sentence(self._matcher.get_error())
@@ -74,6 +79,11 @@ class Guide(Drafter):
         if self._num_read < len(token_ids):
             self._matcher.consume_tokens(token_ids[self._num_read :].tolist())
             self._num_read = len(token_ids)
+        # Every mask tokenizes all the text that is forced, on the thread that everyone's steps run on.
+        if len(self._matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+            self.failure = (
+                f"The grammar dictates more than {_MAX_FORCED_BYTES} bytes in a row; put fixed text in the prompt."
+            )
 
     def _next(self, matcher: "LLMatcher") -> Allowed:
         mask = np.frombuffer(matcher.compute_bitmask(), np.int32)

@@ -35,14 +35,12 @@ class KVCacheManager:
     def usage(self) -> float:
         return max(1 - pool.num_free / pool.num_blocks for pool in self.pools)
 
-    def has_room_for(self, sequence: Sequence) -> bool:
-        """Whether all its present tokens would fit. Starting without that only invites a preemption."""
-        for group in self.token_groups:
-            table, needed = sequence.tables[group], self._num_blocks(len(sequence.token_ids))
-            held = len(table.ids) - table.first_held
-            if min(needed - table.first_held, self.sizes[group].peak_blocks) - held > self.pools[group].num_free:
-                return False
-        return True
+    def has_room_for(self, sequences: list[Sequence]) -> bool:
+        """Whether all their present tokens and media would fit. Starting without that only invites a preemption."""
+        return all(
+            sum(self._num_lacking(sequence, group) for sequence in sequences) <= pool.num_free
+            for group, pool in enumerate(self.pools)
+        )
 
     def skip_cached(self, sequence: Sequence) -> int:
         """Move past the tokens that are cached in every group, as far as each looks back. Returns their number."""
@@ -134,6 +132,16 @@ class KVCacheManager:
             self._release(table, pool, len(table.ids))
         sequence.tables = [BlockTable() for _ in self.pools]
         sequence.num_computed_tokens = sequence.num_published_blocks = 0
+
+    def _num_lacking(self, sequence: Sequence, group: int) -> int:
+        table = sequence.tables[group]
+        if group in self.media_groups:
+            media = sequence.request.prompt.media
+            rows = (item.num_rows for item in media if table.item is None or item.start > table.item.start)
+            needed = self._num_blocks(max(rows, default=0))
+        else:
+            needed = min(self._num_blocks(len(sequence.token_ids)) - table.first_held, self.sizes[group].peak_blocks)
+        return max(needed - (len(table.ids) - table.first_held), 0)
 
     def _longest_hit(self, names: list[bytes], first: int, last: int) -> int:
         best, latest_miss = first, dict.fromkeys(self.token_groups, -1)

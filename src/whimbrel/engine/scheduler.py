@@ -9,6 +9,9 @@ from whimbrel.engine.kv_cache import KVCacheManager
 from whimbrel.engine.plan import Chunk, Plan, Sampled
 from whimbrel.engine.sequence import Sequence
 
+# Of one request at a time, so that one with many pictures leaves the towers a turn for others.
+_ITEMS_ENCODED_AHEAD = 2
+
 
 @dataclass(frozen=True)
 class Budgets:
@@ -51,7 +54,8 @@ class Scheduler:
             budget -= self._advance(self.running[-1], budget, plan)
         self._add_drafts(plan, min(budget, self.budgets.speculative_rows - (self.budgets.num_tokens - budget)))
         if self.encoder_cache.num_bytes > self.encoder_cache.capacity_bytes:
-            self.encoder_cache.trim({item.digest for s in self.running for item in s.request.prompt.media})
+            needed = [item for sequence in self.running for item in self._items_to_read(sequence)]
+            self.encoder_cache.trim({item.digest for item in needed + [write.item for write in plan.media_writes]})
         return plan
 
     def commit(self, plan: Plan, sampled: list[Sampled]) -> list[NewTokens]:
@@ -74,11 +78,11 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         num_skipped = self.kv_cache.skip_cached(sequence)
-        if not self.kv_cache.has_room_for(sequence):
+        if not self.kv_cache.has_room_for([sequence, *(other for other in self.running if not other.is_decoding)]):
             self.kv_cache.free(sequence)
             return False
         self._count_cached(sequence, num_skipped)
-        for item in self._items_ahead(sequence):
+        for item in self._items_to_read(sequence):
             self.totals["encoder_hits" if item.digest in self.encoder_cache else "encoder_misses"] += 1
         self.running.append(self.waiting.popleft())
         return True
@@ -106,24 +110,20 @@ class Scheduler:
 
     def _ready_until(self, sequence: Sequence, plan: Plan) -> int:
         """Ask for the encodings that the sequence lacks, and say how far it can go without them."""
-        limit = len(sequence.token_ids)
-        for item in self._items_ahead(sequence):
-            has_cross_attention = bool(self.kv_cache.media_groups)
-            if has_cross_attention and item.start > sequence.num_computed_tokens:
-                limit = min(limit, item.start)  # a chunk attends to one item
-            if item.digest not in self.encoder_cache and not (
-                has_cross_attention and self.kv_cache.holds_media(sequence, item)
-            ):
-                plan.to_encode.setdefault(item.digest, item)
-                limit = min(limit, item.start)
-        return limit
+        missing = [item for item in self._items_to_read(sequence) if item.digest not in self.encoder_cache]
+        for item in missing[:_ITEMS_ENCODED_AHEAD]:
+            plan.to_encode.setdefault(item.digest, item)
+        stops = [len(sequence.token_ids), *(item.start for item in missing)]
+        if self.kv_cache.media_groups:  # a chunk attends to one item
+            stops += [item.start for item in sequence.request.prompt.media if item.start > sequence.num_computed_tokens]
+        return min(stops)
 
-    def _items_ahead(self, sequence: Sequence) -> list[MediaItem]:
-        attended = self._attended_item(sequence)
+    def _items_to_read(self, sequence: Sequence) -> list[MediaItem]:
+        """The items whose encodings the sequence has yet to use."""
+        attended, slot = self._attended_item(sequence), sequence.num_computed_tokens
+        items = [item for item in sequence.request.prompt.media if item.end > slot or item is attended]
         return [
-            item
-            for item in sequence.request.prompt.media
-            if item.end > sequence.num_computed_tokens or item is attended
+            item for item in items if not (self.kv_cache.media_groups and self.kv_cache.holds_media(sequence, item))
         ]
 
     def _attended_item(self, sequence: Sequence) -> MediaItem | None:

@@ -73,8 +73,8 @@ class CpuOps:
         return self._enter(self.packer.table(matrix, precision))
 
     def finish_loading(self, origin: Origin | None) -> None:
-        self.packs.append(attach_entries(list(self.entries.values()), origin))
-        self.entries = {}
+        entries, self.entries = list(self.entries.values()), {}  # if these are refused, later ones start afresh
+        self.packs.append(attach_entries(entries, origin))
 
     def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
         # The system counts a mapped file as free. If the weights cannot all stay in memory, KV still needs some.
