@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from tests.prompts.factories import chat, encoded, make_builder, part, picture, user
 from whimbrel.core.errors import RequestError, StartupError
-from whimbrel.core.store import cache_folder
+from whimbrel.core.store import notes_folder
 from whimbrel.prompts.tokens import TextEncoder
 
 # Templates in the three styles that checkpoints use for content.
@@ -193,7 +193,10 @@ def test_a_template_file_reads_the_same_however_it_was_saved(with_template, enco
     assert chat(builder, user("hi")).text == "Grüße 🐦\n<|im_start|>user\nhi<|im_end|>\n"
 
 
-@pytest.mark.parametrize(("source", "cause"), [("{% for %}", "line 1"), (" ", "empty"), (b"\xff\xff", "UTF-8")])
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("{% for %}", "line 1"), (" ", "empty"), (b"\xff\xff", "UTF-8"), (b"{{ messages }}\n\0", "NUL")],
+)
 def test_a_bad_template_stops_the_start(with_template, source, cause):
     with pytest.raises(StartupError, match=cause):
         with_template(source)
@@ -275,6 +278,6 @@ print(sorted({{"torch", "transformers", "av", "httpx"}} & set(sys.modules)))
 def test_a_damaged_copy_of_the_tokenizer_is_rebuilt(text_builder, smollm2, tmp_path, monkeypatch):
     monkeypatch.setenv("WHIMBREL_CACHE_DIR", str(tmp_path))
     make_builder(smollm2)
-    [file] = (cache_folder() / "tokenizers").iterdir()
+    file = max(notes_folder().iterdir(), key=lambda note: note.stat().st_size)
     file.write_bytes(file.read_bytes().replace(b"im_end", b"im_enD"))
     assert chat(make_builder(smollm2), CONVERSATION) == chat(text_builder, CONVERSATION)

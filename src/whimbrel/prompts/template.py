@@ -29,11 +29,13 @@ def read_text_file(path: Path) -> str:
         data = path.read_bytes()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             encoding = "utf-16"
-        elif b"\0" in data:  # UTF-16 without a BOM: the zeros are the high bytes of ASCII characters
+        elif data.count(0) > len(data) / 8:  # UTF-16 without a BOM: the zeros are the high bytes of ASCII characters
             encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
         else:
             encoding = "utf-8-sig"
-        return data.decode(encoding).replace("\r\n", "\n")
+        if "\0" in (text := data.decode(encoding)):
+            raise UnicodeError("it holds a NUL character")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
     except (OSError, UnicodeError) as error:
         raise StartupError(f"{path} cannot be read as text ({error}); save it as UTF-8.") from None
 
