@@ -2,7 +2,7 @@
 
     python benchmarks/routing_trace.py conversation_trace.jsonl
 
-The trace is in Mooncake's format, plain or gzipped. docs/performance-routing.md states the assumptions.
+The trace is in Mooncake's format, plain or gzipped. docs/performance.md states the assumptions.
 """
 
 import argparse
