@@ -8,13 +8,15 @@ template <class F> Matrix map(Team& team, const Matrix& x, F f) {
   require(x.holds_floats(), "arithmetic takes floats");
   const Matrix out = Matrix::empty(x.rows, x.width);
   team.for_each_row(x.rows, x.width, [&](int64_t row, int) {
-    for (int64_t i = 0, width = x.width; i < width; i += kLanes) store(out[row] + i, f(load(x[row] + i, width - i), row, i), width - i);
+    for (int64_t i = 0, width = x.width; i < width; i += kLanes)
+      store(out[row] + i, f(load(x[row] + i, width - i), row, i), width - i);
   });
   return out;
 }
 
 template <class F> Matrix combine(Team& team, const Matrix& a, const Matrix& b, F f) {
-  require(b.holds_floats() && (b.rows == a.rows || b.rows == 1) && (b.width == a.width || b.width == 1), "the operands' shapes do not fit");
+  require(b.holds_floats() && (b.rows == a.rows || b.rows == 1) && (b.width == a.width || b.width == 1),
+          "the operands' shapes do not fit");
   return map(team, a, [&](Vec x, int64_t row, int64_t i) INLINE_LAMBDA {
     const float* other = b[b.rows == 1 ? 0 : row];
     return f(x, b.width == 1 ? splat(*other) : load(other + i, b.width - i));
@@ -50,13 +52,15 @@ Matrix multiply(Team& team, const Matrix& a, const Matrix& b) {
 Matrix activate(Team& team, const Matrix& x, Activation activation) {
   Matrix out;
   with_activation(activation, [&](auto constant) {
-    out = map(team, x, [](Vec value, int64_t, int64_t) INLINE_LAMBDA { return activated<decltype(constant)::value>(value); });
+    out = map(team, x,
+              [](Vec value, int64_t, int64_t) INLINE_LAMBDA { return activated<decltype(constant)::value>(value); });
   });
   return out;
 }
 
 Matrix clamp(Team& team, const Matrix& x, float lowest, float highest) {
-  return map(team, x, [&](Vec value, int64_t, int64_t) INLINE_LAMBDA { return min(splat(highest), max(splat(lowest), value)); });
+  return map(team, x,
+             [&](Vec value, int64_t, int64_t) INLINE_LAMBDA { return min(splat(highest), max(splat(lowest), value)); });
 }
 
 Matrix norm(Team& team, const Matrix& x, const Matrix& weight, const Matrix& bias, float eps) {
@@ -69,13 +73,15 @@ Matrix norm(Team& team, const Matrix& x, const Matrix& weight, const Matrix& bia
 }
 
 Matrix rotation(Team& team, const Matrix& positions, const Matrix& frequencies, float scale) {
-  require(positions.is_integer && frequencies.holds_floats(positions.width, frequencies.width), "positions and frequencies differ in axes");
+  require(positions.is_integer && frequencies.holds_floats(positions.width, frequencies.width),
+          "positions and frequencies differ in axes");
   const int64_t head_dim = frequencies.width;
   const Matrix out = Matrix::empty(positions.rows, 2 * head_dim);
   team.for_each_row(out.rows, 16 * head_dim, [&](int64_t row, int) {
     for (int64_t i = 0; i < head_dim; ++i) {
       float angle = 0;
-      for (int64_t axis = 0; axis < positions.width; ++axis) angle += float(positions.integers(row)[axis]) * frequencies[axis][i];
+      for (int64_t axis = 0; axis < positions.width; ++axis)
+        angle += float(positions.integers(row)[axis]) * frequencies[axis][i];
       out[row][i] = scale * std::cos(angle), out[row][head_dim + i] = scale * std::sin(angle);
     }
   });

@@ -28,28 +28,36 @@ Matrix top_ids(Team& team, const Matrix& logits, int64_t count) {
 }
 
 Matrix softmax_shares(Team& team, const Matrix& logits, const Matrix& ids, bool renormalize) {
-  require(logits.holds_floats() && ids && ids.rows == logits.rows && ids.holds_indices(0, logits.width), "an expert's id is out of range");
+  require(logits.holds_floats() && ids && ids.rows == logits.rows && ids.holds_indices(0, logits.width),
+          "an expert's id is out of range");
   const Matrix shares = Matrix::empty(ids.rows, ids.width);
   team.for_each_row(ids.rows, 4 * logits.width, [&](int64_t row, int) {
     const float* x = logits[row];
     const float largest = *std::max_element(x, x + logits.width);
     float total = 0;
-    for (int64_t rank = 0; rank < ids.width; ++rank) total += shares[row][rank] = std::exp(x[ids.integers(row)[rank]] - largest);
-    if (!renormalize) total = std::accumulate(x, x + logits.width, 0.f, [&](float sum, float logit) { return sum + std::exp(logit - largest); });
+    for (int64_t rank = 0; rank < ids.width; ++rank)
+      total += shares[row][rank] = std::exp(x[ids.integers(row)[rank]] - largest);
+    if (!renormalize)
+      total = std::accumulate(x, x + logits.width, 0.f,
+                              [&](float sum, float logit) { return sum + std::exp(logit - largest); });
     for (int64_t rank = 0; rank < ids.width; ++rank) shares[row][rank] /= total;
   });
   return shares;
 }
 
-Matrix experts(Team& team, const Matrix& x, const Matrix& ids, const Matrix& shares, const std::vector<const Weight*>& ups,
-               const std::vector<const Weight*>& downs, Activation activation) {
-  require(!ups.empty() && ups.size() == downs.size() && are_alike(ups) && are_alike(downs), "the experts differ in shape");
-  require(x.holds_floats(ids.rows, ups[0]->num_inputs) && ups[0]->num_outputs == downs[0]->num_inputs, "the experts do not fit their input");
-  require(ids.holds_indices(0, std::ssize(ups)) && shares.holds_floats(ids.rows, ids.width), "an expert's id is out of range");
+Matrix experts(Team& team, const Matrix& x, const Matrix& ids, const Matrix& shares,
+               const std::vector<const Weight*>& ups, const std::vector<const Weight*>& downs, Activation activation) {
+  require(!ups.empty() && ups.size() == downs.size() && are_alike(ups) && are_alike(downs),
+          "the experts differ in shape");
+  require(x.holds_floats(ids.rows, ups[0]->num_inputs) && ups[0]->num_outputs == downs[0]->num_inputs,
+          "the experts do not fit their input");
+  require(ids.holds_indices(0, std::ssize(ups)) && shares.holds_floats(ids.rows, ids.width),
+          "an expert's id is out of range");
   const int64_t top_k = ids.width, num_choices = x.rows * top_k, width = downs[0]->num_outputs;
 
   std::vector<int64_t> next_place(ups.size() + 1);
-  for (int64_t choice = 0; choice < num_choices; ++choice) ++next_place[ids.integers(choice / top_k)[choice % top_k] + 1];
+  for (int64_t choice = 0; choice < num_choices; ++choice)
+    ++next_place[ids.integers(choice / top_k)[choice % top_k] + 1];
   std::vector<Product> up_products, down_products;
   for (size_t expert = 0; expert < ups.size(); ++expert) {
     if (const int64_t count = next_place[expert + 1]) {
@@ -64,7 +72,8 @@ Matrix experts(Team& team, const Matrix& x, const Matrix& ids, const Matrix& sha
     sources[places[choice]] = int32_t(choice / top_k);
   }
 
-  const Matrix none, inner = Matrix::empty(num_choices, ups[0]->num_outputs), results = Matrix::empty(num_choices, width);
+  const Matrix none, inner = Matrix::empty(num_choices, ups[0]->num_outputs),
+                     results = Matrix::empty(num_choices, width);
   const Norm no_norm{none, none, 0};
   run_products(team, {up_products, x, sources.data(), no_norm, none, activation, none, inner});
   run_products(team, {down_products, inner, nullptr, no_norm, none, Activation::none, none, results});

@@ -30,7 +30,10 @@ template <int kVecs> INLINE void rotate_block(const float* x, const float* facto
       v[i] = a + b, v[i + distance] = a - b;
     }
   }
-  constexpr float kUnitLength = kVecs == 16 ? 0.0625f : kVecs == 8 ? 0.08838834765f : kVecs == 4 ? 0.125f : 0.1767766953f;
+  constexpr float kUnitLength = kVecs == 16  ? 0.0625f
+                                : kVecs == 8 ? 0.08838834765f
+                                : kVecs == 4 ? 0.125f
+                                             : 0.1767766953f;
   UNROLLED(int i = 0; i < kVecs; ++i) store(out + i * kLanes, v[i] = v[i] * splat(kUnitLength));
   UNROLLED(int i = 0; i < kVecs; i += 2) largest = max(max(abs(v[i]), abs(v[i + 1])), largest);
 }

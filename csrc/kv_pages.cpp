@@ -48,8 +48,10 @@ void write_value_pairs(const Pages& pages, uint8_t* page, int64_t token, const f
 
 Matrix write_kv(Team& team, const Pages* pages, const Matrix& keys, const Matrix& values, const Matrix& slots) {
   const int64_t num_rows = slots.rows, head_dim = pages->head_dim, width = pages->num_heads * head_dim;
-  require(pages->data && keys.holds_floats(num_rows, width) && values.holds_floats(num_rows, width), "keys or values do not fit their pages");
-  require(slots.width == 1 && slots.holds_indices(0, pages->num_blocks * pages->block_size), "a KV slot is out of range");
+  require(pages->data && keys.holds_floats(num_rows, width) && values.holds_floats(num_rows, width),
+          "keys or values do not fit their pages");
+  require(slots.width == 1 && slots.holds_indices(0, pages->num_blocks * pages->block_size),
+          "a KV slot is out of range");
   // A task takes all the rows that share a page, since they share its cache lines and words.
   std::vector<int64_t> starts;
   for (int64_t row = 0; row < num_rows; ++row) {

@@ -22,16 +22,17 @@ template <class Task> double best_seconds(Team& team, const Task& task) {
 template <int kStreams> double read_rate(Team& team, const uint8_t* data, int64_t num_bytes) {
   const int64_t stream_bytes = num_bytes / team.size() / kStreams / kStepBytes * kStepBytes;
   return double(stream_bytes * kStreams * team.size()) / best_seconds(team, [&](int64_t share, int) {
-    Vec tops[kStreams] = {};
-    for (int64_t offset = 0; offset < stream_bytes; offset += kStepBytes) {
-      UNROLLED(int s = 0; s < kStreams; ++s) {
-        const uint8_t* line = data + (share * kStreams + s) * stream_bytes + offset;
-        prefetch(line + 2048);
-        tops[s] = max(load(reinterpret_cast<const float*>(line)), tops[s]);
-      }
-    }
-    for (Vec top : tops) [[maybe_unused]] volatile float kept = lane_max(top);
-  });
+           Vec tops[kStreams] = {};
+           for (int64_t offset = 0; offset < stream_bytes; offset += kStepBytes) {
+             UNROLLED(int s = 0; s < kStreams; ++s) {
+               const uint8_t* line = data + (share * kStreams + s) * stream_bytes + offset;
+               prefetch(line + 2048);
+               tops[s] = max(load(reinterpret_cast<const float*>(line)), tops[s]);
+             }
+           }
+           for (Vec top : tops) [[maybe_unused]]
+             volatile float kept = lane_max(top);
+         });
 }
 
 // The products' own inner loop, on operands that stay in L1.
@@ -43,21 +44,27 @@ template <class Format> double product_rate(Team& team) {
   const uint8_t* bytes = reinterpret_cast<const uint8_t*>(operands[0]);
   const double ops = 2. * kRounds * kSteps * Format::kDepth * kTileRows * kStrips * kLanes * team.size();
   return ops / best_seconds(team, [&](int64_t, int) {
-    typename Format::Sum sums[kTileRows][kStrips] = {};
-    for (int64_t round = 0; round < kRounds; ++round) {
-      accumulate<Format>(sums, bytes, 64, [&](int s) INLINE_LAMBDA { return bytes + s * kSteps * kStepBytes; }, kStepBytes, kSteps, [](int64_t) {});
-    }
-    UNROLLED(int r = 0; r < kTileRows; ++r) UNROLLED(int s = 0; s < kStrips; ++s) {
-      if constexpr (kIsInteger<Format>) [[maybe_unused]] volatile float kept = lane_sum(to_float(sums[r][s]));
-      else [[maybe_unused]] volatile float kept = lane_sum(sums[r][s]);
-    }
-  });
+           typename Format::Sum sums[kTileRows][kStrips] = {};
+           for (int64_t round = 0; round < kRounds; ++round) {
+             accumulate<Format>(
+                 sums, bytes, 64, [&](int s) INLINE_LAMBDA { return bytes + s * kSteps * kStepBytes; }, kStepBytes,
+                 kSteps, [](int64_t) {});
+           }
+           UNROLLED(int r = 0; r < kTileRows; ++r)
+             UNROLLED(int s = 0; s < kStrips; ++s) {
+               if constexpr (kIsInteger<Format>) [[maybe_unused]]
+                 volatile float kept = lane_sum(to_float(sums[r][s]));
+               else [[maybe_unused]]
+                 volatile float kept = lane_sum(sums[r][s]);
+             }
+         });
 }
 
 }  // namespace
 
 double measure_bytes_per_second(Team& team, const uint8_t* data, int64_t num_bytes) {
-  return std::max({read_rate<1>(team, data, num_bytes), read_rate<2>(team, data, num_bytes), read_rate<4>(team, data, num_bytes)});
+  return std::max(
+      {read_rate<1>(team, data, num_bytes), read_rate<2>(team, data, num_bytes), read_rate<4>(team, data, num_bytes)});
 }
 
 double measure_ops_per_second(Team& team, Precision precision) {

@@ -10,7 +10,8 @@ Matrix linear(Team& team, const Matrix& x, const Weight* weight, const Matrix& b
   require(weight->data, "a weight is used before loading has finished");
   require(x.holds_floats(x.rows, weight->num_inputs), "a linear layer's input has the wrong width");
   const int64_t bias_width = weight->num_outputs * (weight->is_gated ? 2 : 1);
-  require(!bias || bias.holds_floats(1, bias_width) || bias.holds_floats(x.rows, bias_width), "a linear layer's bias does not fit");
+  require(!bias || bias.holds_floats(1, bias_width) || bias.holds_floats(x.rows, bias_width),
+          "a linear layer's bias does not fit");
   if (residual && !residual.holds_floats(x.rows, weight->num_outputs)) {  // the product is to be broadcast
     return add(team, residual, linear(team, x, weight, bias, activation, norm_weight, norm_bias, eps, {}));
   }
@@ -35,7 +36,8 @@ Matrix rescore(Team& team, const Matrix& logits, const Matrix& x, const Table* e
     for (const Candidate& candidate : best) {
       exact->read(candidate.id, buffers[thread]);
       Vec sum = splat(0);
-      for (int64_t i = 0; i < x.width; i += kLanes) sum = fma(load(x[row] + i, x.width - i), load(buffers[thread] + i, x.width - i), sum);
+      for (int64_t i = 0; i < x.width; i += kLanes)
+        sum = fma(load(x[row] + i, x.width - i), load(buffers[thread] + i, x.width - i), sum);
       logits[row][candidate.id] = lane_sum(sum);
     }
   });

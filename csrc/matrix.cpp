@@ -67,7 +67,8 @@ Matrix Matrix::empty(int64_t rows, int64_t width, bool is_integer) {
 bool Matrix::holds_indices(int64_t lowest, int64_t end) const {
   bool holds = is_integer;
   for (int64_t row = 0; holds && row < rows; ++row) {
-    holds = std::all_of(integers(row), integers(row) + width, [&](int32_t index) { return lowest <= index && index < end; });
+    holds = std::all_of(integers(row), integers(row) + width,
+                        [&](int32_t index) { return lowest <= index && index < end; });
   }
   return holds;
 }

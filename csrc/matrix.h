@@ -24,7 +24,9 @@ struct Matrix {
   explicit operator bool() const { return width > 0; }
   float* operator[](int64_t row) const { return static_cast<float*>(data) + row * stride; }
   int32_t* integers(int64_t row) const { return static_cast<int32_t*>(data) + row * stride; }
-  bool holds_floats(int64_t num_rows, int64_t num_columns) const { return !is_integer && rows == num_rows && width == num_columns; }
+  bool holds_floats(int64_t num_rows, int64_t num_columns) const {
+    return !is_integer && rows == num_rows && width == num_columns;
+  }
   bool holds_floats() const { return !is_integer && width > 0; }
   bool holds_indices(int64_t lowest, int64_t end) const;
 };

@@ -115,7 +115,8 @@ Matrix rotate(Team&, const Matrix& x, const Matrix& rotation, int64_t pair_dista
 Matrix write_kv(Team&, const Pages* pages, const Matrix& keys, const Matrix& values, const Matrix& slots);
 
 // attention.cpp
-Matrix paged_attention(Team&, const Matrix& queries, const Pages* pages, const Matrix& table, const Matrix& views, float scale);
+Matrix paged_attention(Team&, const Matrix& queries, const Pages* pages, const Matrix& table, const Matrix& views,
+                       float scale);
 Matrix attention(Team&, const Matrix& queries, const Matrix& keys, const Matrix& values, const Matrix& ranges,
                  int64_t head_dim, float scale, Precision);
 

@@ -18,12 +18,15 @@ struct Inputs {
   std::shared_ptr<uint8_t> memory;
   int64_t stride;
 
-  Inputs(int64_t rows, int64_t row_bytes) : stride((round_up(row_bytes, 64) + 64) | 64) { memory = allocate(rows * stride); }
+  Inputs(int64_t rows, int64_t row_bytes) : stride((round_up(row_bytes, 64) + 64) | 64) {
+    memory = allocate(rows * stride);
+  }
   Header& header(int64_t row) const { return *reinterpret_cast<Header*>(memory.get() + row * stride); }
   uint8_t* words(int64_t row) const { return memory.get() + row * stride + 64; }
 };
 
-template <class Format> void prepare_row(const Weight& weight, const float* x, float* buffer, const Inputs& inputs, int64_t row) {
+template <class Format> void prepare_row(const Weight& weight, const float* x, float* buffer, const Inputs& inputs,
+                                         int64_t row) {
   const int64_t size = weight.padded_inputs();
   if (size > weight.num_inputs) {
     if (x != buffer) std::copy_n(x, weight.num_inputs, buffer);
@@ -74,32 +77,41 @@ NOINLINE void multiply_tile(const Tile& tile, const Inputs& inputs, int64_t row,
   for (int first = 0; first < kTileStrips; first += kStrips) {
     const uint8_t* strips = tile.strips + first * strip_bytes;
     typename Format::Sum sums[kRows][kStrips];
-    UNROLLED(int r = 0; r < kRows; ++r) UNROLLED(int s = 0; s < kStrips; ++s) UNROLLED(int i = 0; i < kParts; ++i) {
-      if constexpr (kIsInteger<Format>) sums[r][s].part[i] = reg::splat(inputs.header(row + r).start);
-      else sums[r][s].part[i] = reg::splat(0.f);
-    }
+    UNROLLED(int r = 0; r < kRows; ++r)
+      UNROLLED(int s = 0; s < kStrips; ++s)
+        UNROLLED(int i = 0; i < kParts; ++i) {
+          if constexpr (kIsInteger<Format>)
+            sums[r][s].part[i] = reg::splat(inputs.header(row + r).start);
+          else
+            sums[r][s].part[i] = reg::splat(0.f);
+        }
     accumulate<Format>(
-        sums, inputs.words(row), inputs.stride, [&](int s) INLINE_LAMBDA { return strips + s * strip_bytes; }, kStepBytes,
-        strip_bytes / kStepBytes, [&](int64_t) INLINE_LAMBDA {
+        sums, inputs.words(row), inputs.stride, [&](int s) INLINE_LAMBDA { return strips + s * strip_bytes; },
+        kStepBytes, strip_bytes / kStepBytes,
+        [&](int64_t) INLINE_LAMBDA {
           prefetch(next);
-          if (pace * kStrips > kStepBytes) UNROLLED(int s = 1; s < kStrips; ++s) prefetch(next + s * pace);
+          if (pace * kStrips > kStepBytes)
+            UNROLLED(int s = 1; s < kStrips; ++s) prefetch(next + s * pace);
           next += kStrips * pace;
         });
-    UNROLLED(int r = 0; r < kRows; ++r) UNROLLED(int s = 0; s < kStrips; ++s) {
-      float* place = out[r] + (first + s) * kLanes;
-      if constexpr (kIsInteger<Format>) {
-        const Vec scales = load(tile.scales + (first + s) * kLanes);
-        store(place, to_float(sums[r][s]) * scales * splat(inputs.header(row + r).scale));
-      } else {
-        store(place, sums[r][s]);
+    UNROLLED(int r = 0; r < kRows; ++r)
+      UNROLLED(int s = 0; s < kStrips; ++s) {
+        float* place = out[r] + (first + s) * kLanes;
+        if constexpr (kIsInteger<Format>) {
+          const Vec scales = load(tile.scales + (first + s) * kLanes);
+          store(place, to_float(sums[r][s]) * scales * splat(inputs.header(row + r).scale));
+        } else {
+          store(place, sums[r][s]);
+        }
       }
-    }
   }
   ahead.next = next;
 }
 
-NOINLINE void finish_tile(const ProductJob& job, const Weight& weight, const TileSums& sums, int64_t row, int64_t num_rows, int64_t tile) {
-  const int64_t first = tile * weight.outputs_per_tile(), width = std::min(weight.outputs_per_tile(), weight.num_outputs - first);
+NOINLINE void finish_tile(const ProductJob& job, const Weight& weight, const TileSums& sums, int64_t row,
+                          int64_t num_rows, int64_t tile) {
+  const int64_t first = tile * weight.outputs_per_tile(),
+                width = std::min(weight.outputs_per_tile(), weight.num_outputs - first);
   const bool is_gated = weight.is_gated;
   with_activation(job.activation, [&](auto activation) INLINE_LAMBDA {
     for (int64_t r = 0; r < num_rows; ++r) {
@@ -120,7 +132,8 @@ NOINLINE void finish_tile(const ProductJob& job, const Weight& weight, const Til
   });
 }
 
-template <class Format> void pass_over(const Tile& tile, const ProductJob& job, const Product& block, const Inputs& inputs, int64_t index) {
+template <class Format> void pass_over(const Tile& tile, const ProductJob& job, const Product& block,
+                                       const Inputs& inputs, int64_t index) {
   const Weight& weight = *block.weight;
   const int64_t num_passes = ceil_div(block.count, kTileRows);
   ReadAhead ahead{weight.tile(index + 1), ceil_div(kStepBytes * weight.strip_bytes(), num_passes * tile.strip_bytes)};
@@ -131,22 +144,27 @@ template <class Format> void pass_over(const Tile& tile, const ProductJob& job, 
       prefetch(job.out[r] + index * weight.outputs_per_tile(), weight.outputs_per_tile());
       if (job.residual) prefetch(job.residual[r] + index * weight.outputs_per_tile(), weight.outputs_per_tile());
     }
-    with_constant<kTileRows>(num_rows, [&](auto rows) INLINE_LAMBDA { multiply_tile<Format, rows>(tile, inputs, row, ahead, sums); });
+    with_constant<kTileRows>(
+        num_rows, [&](auto rows) INLINE_LAMBDA { multiply_tile<Format, rows>(tile, inputs, row, ahead, sums); });
     finish_tile(job, weight, sums, row, num_rows, index);
     row += num_rows;
   }
 }
 
-template <class Format> void multiply_block(const ProductJob& job, const Product& block, const Inputs& inputs, int64_t index, float* buffer) {
+template <class Format> void multiply_block(const ProductJob& job, const Product& block, const Inputs& inputs,
+                                            int64_t index, float* buffer) {
   const Weight& weight = *block.weight;
-  const Tile tile{reinterpret_cast<const float*>(weight.tile(index)), weight.tile(index) + weight.scale_bytes(), weight.strip_bytes()};
+  const Tile tile{reinterpret_cast<const float*>(weight.tile(index)), weight.tile(index) + weight.scale_bytes(),
+                  weight.strip_bytes()};
   if constexpr (std::is_same_v<Format, Int4>) {
     if (block.count > kTileRows) {
       float* levels = buffer;
       for (int64_t offset = 0; offset < kTileStrips * tile.strip_bytes; offset += kStepBytes) {
-        UNROLLED(int phase = 0; phase < Int4::kPhases; ++phase, levels += kLanes) store(levels, as_floats(Int4::weights(tile.strips + offset, phase)));
+        UNROLLED(int phase = 0; phase < Int4::kPhases; ++phase, levels += kLanes)
+          store(levels, as_floats(Int4::weights(tile.strips + offset, phase)));
       }
-      return pass_over<Int4Levels>({tile.scales, reinterpret_cast<const uint8_t*>(buffer), 2 * tile.strip_bytes}, job, block, inputs, index);
+      return pass_over<Int4Levels>({tile.scales, reinterpret_cast<const uint8_t*>(buffer), 2 * tile.strip_bytes}, job,
+                                   block, inputs, index);
     }
   }
   pass_over<Format>(tile, job, block, inputs, index);
@@ -182,11 +200,16 @@ template <class Format> void run(Team& team, const ProductJob& job) {
 void run_products(Team& team, const ProductJob& job) {
   if (job.out.rows == 0) return;
   switch (job.products[0].weight->precision) {
-    case Precision::float32: return run<Float32>(team, job);
-    case Precision::float16: return run<Float16>(team, job);
-    case Precision::bfloat16: return run<BFloat16>(team, job);
-    case Precision::int8: return run<Int8>(team, job);
-    case Precision::int4: return run<Int4>(team, job);
+    case Precision::float32:
+      return run<Float32>(team, job);
+    case Precision::float16:
+      return run<Float16>(team, job);
+    case Precision::bfloat16:
+      return run<BFloat16>(team, job);
+    case Precision::int8:
+      return run<Int8>(team, job);
+    case Precision::int4:
+      return run<Int4>(team, job);
   }
 }
 

@@ -47,8 +47,10 @@ class Program {
   };
 
   template <class T> T fetch(const Kept<T>& kept) {
-    if constexpr (std::is_same_v<T, const Matrix&>) return (*this)[kept];
-    else return kept;
+    if constexpr (std::is_same_v<T, const Matrix&>)
+      return (*this)[kept];
+    else
+      return kept;
   }
 
   std::vector<Matrix> registers_;

@@ -43,7 +43,8 @@ void survey_columns(const Table& rows, float* sums_of_squares, float* largest_sq
   }
 }
 
-void quantize_rows(Team& team, const Table& rows, const Weight& into, const float* factors, uint8_t* codes, float* scales) {
+void quantize_rows(Team& team, const Table& rows, const Weight& into, const float* factors, uint8_t* codes,
+                   float* scales) {
   const int64_t size = into.padded_inputs();
   const Matrix buffers = scratch(team.size(), size + size / 4);
   team.for_each_row(rows.rows, size, [&](int64_t row, int thread) {

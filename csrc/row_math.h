@@ -13,7 +13,8 @@ template <Activation kActivation> INLINE Vec activated(Vec x) {
   using enum Activation;
   if constexpr (kActivation == silu) return x / one_plus_exp(x, -1);
   if constexpr (kActivation == quick_gelu) return x / one_plus_exp(x, -1.702f);
-  if constexpr (kActivation == gelu_tanh) return x / one_plus_exp(x * fma(x * x, splat(0.044715f), splat(1)), -1.5957691216f);
+  if constexpr (kActivation == gelu_tanh)
+    return x / one_plus_exp(x * fma(x * x, splat(0.044715f), splat(1)), -1.5957691216f);
   if constexpr (kActivation == sigmoid) return splat(1) / one_plus_exp(x, -1);
   if constexpr (kActivation == tanh) return splat(1) - splat(2) / one_plus_exp(x, 2);
   if constexpr (kActivation == relu) return max(x, splat(0));
@@ -42,7 +43,8 @@ struct Norm {
 
   explicit operator bool() const { return bool(weight); }
   void check(int64_t width) const {
-    require(!weight || (weight.holds_floats(1, weight.width) && width % weight.width == 0), "a norm's weight does not fit its input");
+    require(!weight || (weight.holds_floats(1, weight.width) && width % weight.width == 0),
+            "a norm's weight does not fit its input");
     require(!bias || bias.holds_floats(1, weight.width), "a norm's bias does not fit its weight");
   }
   void apply(const float* x, float* out, int64_t width) const {

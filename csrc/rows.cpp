@@ -34,8 +34,10 @@ Matrix take_rows(Team& team, const Matrix& x, const Matrix& indices) {
   const Matrix out = Matrix::empty(indices.rows, indices.width * x.width, x.is_integer);
   team.for_each_row(out.rows, out.width, [&](int64_t row, int) {
     for (int64_t i = 0; i < indices.width; ++i) {
-      if (const int32_t index = indices.integers(row)[i]; index < 0) std::memset(out[row] + i * x.width, 0, 4 * x.width);
-      else std::memcpy(out[row] + i * x.width, x[index], 4 * x.width);
+      if (const int32_t index = indices.integers(row)[i]; index < 0)
+        std::memset(out[row] + i * x.width, 0, 4 * x.width);
+      else
+        std::memcpy(out[row] + i * x.width, x[index], 4 * x.width);
     }
   });
   return out;
@@ -43,7 +45,8 @@ Matrix take_rows(Team& team, const Matrix& x, const Matrix& indices) {
 
 Matrix put_rows(Team& team, const Matrix& x, const Matrix& indices, const Matrix& rows) {
   require(indices.width == 1 && indices.holds_indices(0, x.rows), "a row to replace is out of range");
-  require(rows.rows == indices.rows && rows.width == x.width && rows.is_integer == x.is_integer, "the new rows do not fit");
+  require(rows.rows == indices.rows && rows.width == x.width && rows.is_integer == x.is_integer,
+          "the new rows do not fit");
   if (rows.rows == 0 && x.owner) return x;
   const Matrix out = Matrix::empty(x.rows, x.width, x.is_integer);
   team.for_each_row(x.rows, x.width, [&](int64_t row, int) { std::memcpy(out[row], x[row], 4 * x.width); });
@@ -69,7 +72,8 @@ Matrix join(Team& team, const Matrix& left, const Matrix& right) {
 Matrix reshape(Team& team, const Matrix& x, int64_t width) {
   require(width > 0 && x.rows * x.width % width == 0, "the new width does not divide the elements");
   const std::shared_ptr<uint8_t> dense = allocate(4 * x.rows * x.width);
-  team.for_each_row(x.rows, x.width, [&](int64_t row, int) { std::memcpy(dense.get() + 4 * row * x.width, x[row], 4 * x.width); });
+  team.for_each_row(x.rows, x.width,
+                    [&](int64_t row, int) { std::memcpy(dense.get() + 4 * row * x.width, x[row], 4 * x.width); });
   return {dense, dense.get(), x.rows * x.width / width, width, width, x.is_integer};
 }
 

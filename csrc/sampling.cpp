@@ -20,7 +20,8 @@ float largest_of(const float* x, int64_t size) {
 // weights = exp((x - top) / temperature), so the likeliest token has weight 1.
 void weigh(const float* x, int64_t size, float top, double temperature, float* weights) {
   const Vec factor = splat(float(std::min(kLog2E / temperature, 1e38)));
-  for (int64_t i = 0; i < size; i += kLanes) store(weights + i, exp2((load(x + i, size - i) - splat(top)) * factor), size - i);
+  for (int64_t i = 0; i < size; i += kLanes)
+    store(weights + i, exp2((load(x + i, size - i) - splat(top)) * factor), size - i);
 }
 
 double mass_from(const float* weights, int64_t size, float floor) {
@@ -50,8 +51,10 @@ float nucleus_floor(const float* weights, int64_t size, float top_p, float* heav
   uint32_t low = std::bit_cast<uint32_t>(light), high = std::bit_cast<uint32_t>(1.f);
   while (low < high) {
     const uint32_t middle = low + (high - low + 1) / 2;
-    if (mass_from(heavy, num_heavy, std::bit_cast<float>(middle)) >= wanted) low = middle;
-    else high = middle - 1;
+    if (mass_from(heavy, num_heavy, std::bit_cast<float>(middle)) >= wanted)
+      low = middle;
+    else
+      high = middle - 1;
   }
   return std::bit_cast<float>(low);
 }
@@ -76,12 +79,15 @@ int64_t pick(const float* weights, int64_t size, float floor, double uniform) {
 const float* edited(const float* logits, int64_t size, const Draw& draw, float* copy) {
   if (draw.repeated_ids.empty() && draw.bias_ids.empty() && draw.mask.empty()) return logits;
   std::copy_n(logits, size, copy);
-  for (int32_t id : draw.repeated_ids) copy[id] = copy[id] > 0 ? copy[id] / draw.repetition_penalty : copy[id] * draw.repetition_penalty;
+  for (int32_t id : draw.repeated_ids)
+    copy[id] = copy[id] > 0 ? copy[id] / draw.repetition_penalty : copy[id] * draw.repetition_penalty;
   for (size_t i = 0; i < draw.bias_ids.size(); ++i) copy[draw.bias_ids[i]] += draw.biases[i];
   for (int64_t first = 0; first < size && !draw.mask.empty(); first += 32) {
     const uint32_t allowed = draw.mask[first / 32];
-    if (allowed == 0) std::fill_n(copy + first, 32, kMinusInfinity);  // the scratch row has room past its end
-    else for (uint32_t bits = ~allowed; bits; bits &= bits - 1) copy[first + std::countr_zero(bits)] = kMinusInfinity;
+    if (allowed == 0)
+      std::fill_n(copy + first, 32, kMinusInfinity);  // the scratch row has room past its end
+    else
+      for (uint32_t bits = ~allowed; bits; bits &= bits - 1) copy[first + std::countr_zero(bits)] = kMinusInfinity;
   }
   return copy;
 }
@@ -113,15 +119,19 @@ bool all_below(std::span<const int32_t> ids, int64_t end) {
 
 // One pass, in which the bar rises as candidates are found. Of equal values the first wins; NaN never does.
 void find_largest(const float* values, int64_t size, int64_t count, std::vector<Candidate>& best) {
-  const auto is_better = [](Candidate a, Candidate b) { return a.value > b.value || (a.value == b.value && a.id < b.id); };
+  const auto is_better = [](Candidate a, Candidate b) {
+    return a.value > b.value || (a.value == b.value && a.id < b.id);
+  };
   Vec bar = splat(kMinusInfinity);
   best.clear();
   if (count <= 0) return;
   best.reserve(2 * std::min(count, size) + kLanes);
   for (int64_t i = 0; i < size; i += kLanes) {
     uint32_t bits = greater(load(values + i, size - i, kMinusInfinity), bar);
-    if (!bits) [[likely]] continue;
-    for (; bits; bits &= bits - 1) best.push_back({values[i + std::countr_zero(bits)], int32_t(i + std::countr_zero(bits))});
+    if (!bits) [[likely]]
+      continue;
+    for (; bits; bits &= bits - 1)
+      best.push_back({values[i + std::countr_zero(bits)], int32_t(i + std::countr_zero(bits))});
     if (std::ssize(best) < 2 * count) continue;
     std::nth_element(best.begin(), best.begin() + count - 1, best.end(), is_better);
     best.resize(count);
@@ -131,12 +141,16 @@ void find_largest(const float* values, int64_t size, int64_t count, std::vector<
   best.resize(std::min(count, int64_t(best.size())));
 }
 
-std::vector<int32_t> sample(Team& team, const Matrix& logits, std::span<const int32_t> rows, std::span<const Draw> draws) {
+std::vector<int32_t> sample(Team& team, const Matrix& logits, std::span<const int32_t> rows,
+                            std::span<const Draw> draws) {
   const int64_t size = logits.width;
-  require(logits.holds_floats() && rows.size() == draws.size() && all_below(rows, logits.rows), "a row to sample is out of range");
+  require(logits.holds_floats() && rows.size() == draws.size() && all_below(rows, logits.rows),
+          "a row to sample is out of range");
   for (const Draw& draw : draws) {
-    require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p >= 0 && draw.min_p <= 1, "a sampling value is out of range");
-    require(all_below(draw.repeated_ids, size) && all_below(draw.bias_ids, size) && draw.bias_ids.size() == draw.biases.size(),
+    require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p >= 0 && draw.min_p <= 1,
+            "a sampling value is out of range");
+    require(all_below(draw.repeated_ids, size) && all_below(draw.bias_ids, size) &&
+                draw.bias_ids.size() == draw.biases.size(),
             "a token to penalize is outside the vocabulary");
     require(draw.mask.empty() || 32 * std::ssize(draw.mask) >= size, "a mask is shorter than the vocabulary");
   }
@@ -150,7 +164,8 @@ std::vector<int32_t> sample(Team& team, const Matrix& logits, std::span<const in
 
 Matrix score(Team& team, const Matrix& logits, std::span<const int32_t> rows, const Matrix& ids, float floor) {
   const int64_t size = logits.width;
-  require(logits.holds_floats() && ids.rows == std::ssize(rows) && all_below(rows, logits.rows), "a row to score is out of range");
+  require(logits.holds_floats() && ids.rows == std::ssize(rows) && all_below(rows, logits.rows),
+          "a row to score is out of range");
   require(ids && ids.holds_indices(0, size), "a token to score is outside the vocabulary");
   const Matrix buffers = scratch(team.size(), size), logprobs = Matrix::empty(ids.rows, ids.width);
   team.for_each(ids.rows, [&](int64_t i, int thread) {

@@ -56,7 +56,9 @@ void Team::run(int64_t num_tasks, const void* task, Call call) {
   }
   ++job_number_;
   if (num_asleep_ > 0) {
-    { std::lock_guard lock(sleep_mutex_); }
+    {
+      std::lock_guard lock(sleep_mutex_);
+    }
     wake_.notify_all();
   }
   work(0);

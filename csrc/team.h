@@ -21,7 +21,8 @@ class Team {
     if (num_tasks == 1 || size() == 1) {
       for (int64_t index = 0; index < num_tasks; ++index) task(index, 0);
     } else if (num_tasks > 0) {
-      run(num_tasks, &task, [](const void* f, int64_t index, int thread) { (*static_cast<const Task*>(f))(index, thread); });
+      run(num_tasks, &task,
+          [](const void* f, int64_t index, int thread) { (*static_cast<const Task*>(f))(index, thread); });
     }
   }
 

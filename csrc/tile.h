@@ -62,7 +62,8 @@ struct BFloat16 : FloatInputs {
   static constexpr int kDepth = 2, kPhases = 2;
   static INLINE Vec weights(const uint8_t* step, int phase) {
     const Words pairs = load_words(step);
-    EACH_PART(Vec, reg::as_float(phase ? reg::bit_and(pairs.part[i], reg::splat(-65536)) : reg::shift_left<16>(pairs.part[i])));
+    EACH_PART(Vec, reg::as_float(phase ? reg::bit_and(pairs.part[i], reg::splat(-65536))
+                                       : reg::shift_left<16>(pairs.part[i])));
   }
 };
 #endif
@@ -86,7 +87,8 @@ struct Int4 {
   static constexpr int kDepth = 8, kPhases = 2, kInputBytes = 1, kZero = reg::kNibbleZero;
   // The 16 levels with the least squared error on a normal distribution (Max, 1960), at this many units a sigma.
   static constexpr float kUnitsPerSigma = 23.05f;
-  static constexpr std::array<int8_t, 16> kLevels = {-63, -48, -37, -29, -22, -15, -9, -3, 3, 9, 15, 22, 29, 37, 48, 63};
+  static constexpr std::array<int8_t, 16> kLevels = {-63, -48, -37, -29, -22, -15, -9, -3,
+                                                     3,   9,   15,  22,  29,  37,  48, 63};
   static constexpr std::array<int8_t, 16> kLevelsPlusZero = [] {
     auto levels = kLevels;
     for (int8_t& level : levels) level += kZero;
@@ -119,7 +121,8 @@ INLINE void accumulate(typename Format::Sum (&sums)[kRows][kStrips], const uint8
     UNROLLED(int phase = 0; phase < Format::kPhases; ++phase, inputs += 4) {
       UNROLLED(int s = 0; s < kStrips; ++s) {
         const typename Format::Weights weights = Format::weights(strip_at(s) + offset, phase);
-        UNROLLED(int r = 0; r < kRows; ++r) sums[r][s] = Format::add_product(sums[r][s], weights, inputs + r * input_stride);
+        UNROLLED(int r = 0; r < kRows; ++r)
+          sums[r][s] = Format::add_product(sums[r][s], weights, inputs + r * input_stride);
       }
     }
   }

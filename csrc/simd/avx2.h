@@ -41,14 +41,18 @@ inline Int as_int(Float x) { return _mm256_castps_si256(x); }
 inline Int bit_and(Int a, Int b) { return _mm256_and_si256(a, b); }
 template <int kBits> Int shift_left(Int x) { return _mm256_slli_epi32(x, kBits); }
 template <int kDistance> Float swap_lanes(Float x) {
-  if constexpr (kDistance <= 2) return _mm256_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);
-  else return _mm256_permute2f128_ps(x, x, 1);
+  if constexpr (kDistance <= 2)
+    return _mm256_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);
+  else
+    return _mm256_permute2f128_ps(x, x, 1);
 }
 
 // The byte product saturates on full-range weights, so they are widened: even bytes first, then odd ones.
 // The levels of int4 take 7 bits, which it can multiply as they are.
 constexpr int kBytePhases = 2, kByteZero = 128, kNibbleZero = 64;
-inline Int byte_weights(Int raw, int phase) { return phase ? _mm256_srli_epi16(raw, 8) : bit_and(raw, splat(0x00FF00FF)); }
+inline Int byte_weights(Int raw, int phase) {
+  return phase ? _mm256_srli_epi16(raw, 8) : bit_and(raw, splat(0x00FF00FF));
+}
 inline Int dot_bytes(Int sum, Int weights, Int inputs) {
   sum = _mm256_add_epi32(sum, _mm256_madd_epi16(weights, inputs));
 #ifdef __GNUC__

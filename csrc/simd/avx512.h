@@ -38,8 +38,10 @@ inline Int as_int(Float x) { return _mm512_castps_si512(x); }
 inline Int bit_and(Int a, Int b) { return _mm512_and_si512(a, b); }
 template <int kBits> Int shift_left(Int x) { return _mm512_slli_epi32(x, kBits); }
 template <int kDistance> Float swap_lanes(Float x) {
-  if constexpr (kDistance <= 2) return _mm512_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);
-  else return _mm512_shuffle_f32x4(x, x, kDistance == 4 ? 0xB1 : 0x4E);
+  if constexpr (kDistance <= 2)
+    return _mm512_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);
+  else
+    return _mm512_shuffle_f32x4(x, x, kDistance == 4 ? 0xB1 : 0x4E);
 }
 
 constexpr int kBytePhases = 1, kByteZero = 128, kNibbleZero = 64;
@@ -61,7 +63,9 @@ inline Float dot_bf16(Float sum, Int weights, Int inputs) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
 }
-inline void store_bf16(void* p, Float x) { _mm256_storeu_si256(static_cast<__m256i*>(p), (__m256i)_mm512_cvtneps_pbh(x)); }
+inline void store_bf16(void* p, Float x) {
+  _mm256_storeu_si256(static_cast<__m256i*>(p), (__m256i)_mm512_cvtneps_pbh(x));
+}
 #endif
 
 }  // namespace whimbrel::reg

@@ -17,7 +17,9 @@ inline Float splat(float x) { return vdupq_n_f32(x); }
 inline Int splat(int32_t x) { return vdupq_n_s32(x); }
 inline Float load(const float* p) { return vld1q_f32(p); }
 inline Int load_words(const void* p) { return vreinterpretq_s32_u8(vld1q_u8(static_cast<const uint8_t*>(p))); }
-inline Float load_f16(const void* p) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const uint8_t*>(p)))); }
+inline Float load_f16(const void* p) {
+  return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const uint8_t*>(p))));
+}
 inline void store(float* p, Float x) { vst1q_f32(p, x); }
 inline void store_i8(int8_t* p, Int x) {
   const int16x4_t halves = vmovn_s32(x);
@@ -53,7 +55,8 @@ inline Int dot_bytes(Int sum, Int weights, Int inputs) {
 }
 inline Int nibble_weights(Int raw, int phase, const int8_t* levels) {
   const uint8x16_t bytes = vreinterpretq_u8_s32(raw);
-  return vreinterpretq_s32_s8(vqtbl1q_s8(vld1q_s8(levels), phase ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15))));
+  return vreinterpretq_s32_s8(
+      vqtbl1q_s8(vld1q_s8(levels), phase ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15))));
 }
 inline Int dot_nibbles(Int sum, Int weights, Int inputs) { return dot_bytes(sum, weights, inputs); }
 

@@ -43,15 +43,17 @@ struct Words {
   reg::Int part[kParts];
 };
 
-#define EACH_PART(Type, expression)                             \
-  Type out;                                                     \
+#define EACH_PART(Type, expression)                              \
+  Type out;                                                      \
   UNROLLED(int i = 0; i < kParts; ++i) out.part[i] = expression; \
   return out
 
 INLINE Vec splat(float x) { EACH_PART(Vec, reg::splat(x)); }
 INLINE Vec load(const float* p) { EACH_PART(Vec, reg::load(p + i * reg::kLanes)); }
 INLINE Vec load_f16(const void* p) { EACH_PART(Vec, reg::load_f16(static_cast<const uint16_t*>(p) + i * reg::kLanes)); }
-INLINE Words load_words(const void* p) { EACH_PART(Words, reg::load_words(static_cast<const uint32_t*>(p) + i * reg::kLanes)); }
+INLINE Words load_words(const void* p) {
+  EACH_PART(Words, reg::load_words(static_cast<const uint32_t*>(p) + i * reg::kLanes));
+}
 INLINE Vec operator+(Vec a, Vec b) { EACH_PART(Vec, reg::add(a.part[i], b.part[i])); }
 INLINE Vec operator-(Vec a, Vec b) { EACH_PART(Vec, reg::sub(a.part[i], b.part[i])); }
 INLINE Vec operator*(Vec a, Vec b) { EACH_PART(Vec, reg::mul(a.part[i], b.part[i])); }
@@ -63,7 +65,9 @@ INLINE Vec abs(Vec a) { EACH_PART(Vec, reg::abs(a.part[i])); }
 INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
   EACH_PART(Vec, reg::if_less(a.part[i], b.part[i], yes.part[i], no.part[i]));
 }
-INLINE Vec power_of_two(Vec exponent_bits) { EACH_PART(Vec, reg::as_float(reg::shift_left<23>(reg::as_int(exponent_bits.part[i])))); }
+INLINE Vec power_of_two(Vec exponent_bits) {
+  EACH_PART(Vec, reg::as_float(reg::shift_left<23>(reg::as_int(exponent_bits.part[i]))));
+}
 INLINE Vec as_floats(Words x) { EACH_PART(Vec, reg::as_float(x.part[i])); }
 INLINE Vec to_float(Words x) { EACH_PART(Vec, reg::to_float(x.part[i])); }
 template <int kDistance> INLINE Vec swap_lanes(Vec x) {
@@ -74,7 +78,9 @@ template <int kDistance> INLINE Vec swap_lanes(Vec x) {
   }
 }
 
-INLINE void store(float* p, Vec x) { UNROLLED(int i = 0; i < kParts; ++i) reg::store(p + i * reg::kLanes, x.part[i]); }
+INLINE void store(float* p, Vec x) {
+  UNROLLED(int i = 0; i < kParts; ++i) reg::store(p + i * reg::kLanes, x.part[i]);
+}
 INLINE void store_rounded(int8_t* p, Vec x) {
   UNROLLED(int i = 0; i < kParts; ++i) reg::store_i8(p + i * reg::kLanes, reg::to_int(x.part[i]));
 }
@@ -86,13 +92,15 @@ INLINE uint32_t greater(Vec a, Vec b) {
 
 // The last vector of a row goes through the same arithmetic as the others, by way of a copy.
 INLINE Vec load(const float* p, int64_t count, float filler = 0) {
-  if (count >= kLanes) [[likely]] return load(p);
+  if (count >= kLanes) [[likely]]
+    return load(p);
   float lanes[kLanes];
   for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? p[i] : filler;
   return load(lanes);
 }
 INLINE void store(float* p, Vec x, int64_t count) {
-  if (count >= kLanes) [[likely]] return store(p, x);
+  if (count >= kLanes) [[likely]]
+    return store(p, x);
   float lanes[kLanes];
   store(lanes, x);
   for (int i = 0; i < count; ++i) p[i] = lanes[i];
@@ -118,7 +126,8 @@ INLINE Vec exp2(Vec x) {
   x = max(x, splat(-127));
   const Vec exponent_bits = x + rounder, fraction = x - (exponent_bits - rounder);
   Vec series = splat(1.3264726e-3f);
-  for (float term : {9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f}) series = fma(series, fraction, splat(term));
+  for (float term : {9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f})
+    series = fma(series, fraction, splat(term));
   return series * power_of_two(exponent_bits);
 }
 
