@@ -211,7 +211,7 @@ def test_requests_with_images_that_are_preempted_keep_their_bits(folder, prepare
     prompts = [prepare("dense", noise(90, 60, seed), "What is this?") for seed in range(3)]
     requests = [make_request(prepared.prompt, str(index), max_tokens=60) for index, prepared in enumerate(prompts)]
     tensors = {digest: each for prepared in prompts for digest, each in prepared.tensors.items()}
-    cramped = make_engine(folder("dense"), kv_cache_memory="400KiB", max_model_len=256, block_size=16)
+    cramped = make_engine(folder("dense"), kv_cache_memory="500KiB", max_model_len=256, block_size=16)
     assert run(cramped, *requests, tensors=tensors) == run(engine("dense"), *requests, tensors=tensors)
     assert cramped.load().num_preemptions > 0
 

@@ -147,8 +147,8 @@ def test_nine_images_in_a_row_are_refused(folder):
 def test_requests_that_take_turns_in_a_small_cache_give_the_same_bits(folder):
     prompts = [prepare(folder, noise(100, 90, seed), "Hm?") for seed in range(4)]
     tensors = {digest: item for prepared in prompts for digest, item in prepared.tensors.items()}
-    requests = [make_request(prepared.prompt, str(at), max_tokens=30) for at, prepared in enumerate(prompts)]
-    small = make_engine(folder, kv_cache_memory="120KiB")
+    requests = [make_request(prepared.prompt, str(at), max_tokens=100) for at, prepared in enumerate(prompts)]
+    small = make_engine(folder, kv_cache_memory="150KiB")
     assert run(small, *requests, tensors=tensors) == run(make_engine(folder), *requests, tensors=tensors)
     assert small.load().num_preemptions > 0
 
