@@ -32,7 +32,7 @@ class MappedFile:
         self.bytes = _with_huge_pages(self._mapping)
 
     def pieces(self, start: int) -> Iterator[np.ndarray]:
-        """Read through the mapping, so that what comes from the disk is cached in huge pages. Nothing stays mapped."""
+        """Read through the mapping, which lets the kernel use huge pages if it has any. Nothing stays mapped."""
         for first in range(start, len(self.bytes), _PIECE_BYTES):
             yield self.bytes[first : first + _PIECE_BYTES]
             self.let_go(0)
