@@ -60,23 +60,31 @@ class BatchFiles:
     def add(self, line: Line, result: bytes, is_failure: bool) -> None:
         """Once this returns, the result outlives the process."""
         assert result.startswith(_RESULT_START)
-        with self._results.open("ab") as file:
-            self._offsets[line.id] = file.tell()
-            file.write(result + b"\n")
+        offset = self._results.stat().st_size
+        try:
+            with self._results.open("ab") as file:
+                file.write(result + b"\n")
+        except OSError:
+            os.truncate(self._results, offset)  # on a full disk; half a line would spoil the next that fits
+            raise
+        self._offsets[line.id] = offset
         self.num_failed += is_failure
 
     def put_in_order(self) -> None:
         """Write the results anew, in the order of the requests. A kill leaves the old file or the new one."""
         draft = self._results.with_name(f".{self._results.name}.part")
-        with self._results.open("rb") as old, draft.open("wb") as new:
-            for line_id in filter(self._offsets.__contains__, self._ids):
-                old.seek(self._offsets[line_id])
-                self._offsets[line_id] = new.tell()
-                new.write(old.readline())
-            new.flush()
-            os.fsync(new.fileno())
-        shutil.copymode(self._results, draft)
-        draft.replace(self._results)
+        try:
+            with self._results.open("rb") as old, draft.open("wb") as new:
+                for line_id in filter(self._offsets.__contains__, self._ids):
+                    old.seek(self._offsets[line_id])
+                    self._offsets[line_id] = new.tell()
+                    new.write(old.readline())
+                new.flush()
+                os.fsync(new.fileno())
+            shutil.copymode(self._results, draft)
+            draft.replace(self._results)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _find_answers(self) -> None:
         foreign = StartupError(

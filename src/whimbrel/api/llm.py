@@ -1,13 +1,9 @@
 """The offline door: a model as a Python object."""
 
-import asyncio
-import copy
 import logging
 import os
-import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from functools import partial
@@ -17,12 +13,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from whimbrel.api.adapters import AdapterFolders, LoRARequest
 from whimbrel.api.batch import Job, run_jobs
 from whimbrel.api.outputs import RequestOutput
+from whimbrel.api.runtime import Runtime
 from whimbrel.api.service import Service, find_checkpoint
 from whimbrel.api.settings import UNNEEDED_OPTIONS
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.adapters import adapter_uses
-from whimbrel.core.errors import RequestError, StartupError, WhimbrelError, WorkerError
+from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterUse
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, Settings
@@ -31,7 +28,6 @@ from whimbrel.prompts.settings import PromptSettings
 if TYPE_CHECKING:
     from whimbrel.prompts.builder import PreparedPrompt
 
-T = TypeVar("T")
 S = TypeVar("S", bound=Settings)
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -52,13 +48,11 @@ class LLM:
         # The queue's bound guards a server from its clients; a batch paces itself.
         workers = _pick(ClusterSettings, options | {"max_queued_requests": 2**31 - 1})
         self._adapter_folders = AdapterFolders()
-        self._runtime = _Runtime(Cluster(engine, workers))
+        self._runtime = Runtime(Cluster(engine, workers))
         self._finalizer = weakref.finalize(self, self._runtime.close)
         try:
             checkpoint = find_checkpoint(os.fspath(model), revision, engine)
-            self._runtime.run(
-                self._runtime.start(Service.start(checkpoint, self._runtime.cluster, prompts, trusted=True))
-            )
+            self._runtime.start(Service.start(checkpoint, self._runtime.cluster, prompts, trusted=True))
         except BaseException:
             self.close()
             raise
@@ -94,11 +88,11 @@ class LLM:
         """Answer one conversation (a list of messages in OpenAI's form) or a list of them."""
         is_batch = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
         conversations = messages if is_batch else [messages]
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
         prepare = partial(
             self._runtime.service.prompts.from_messages,
-            add_generation_prompt=not continue_final_message
-            if add_generation_prompt is None
-            else add_generation_prompt,
+            add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
@@ -161,66 +155,6 @@ class LLM:
         else:
             raise RequestError('A prompt needs a string under "prompt", or "prompt_token_ids".', "prompt")
         return Job(prepare, sampling, prompt.get("cache_salt"))
-
-
-class _Runtime:
-    """The cluster, on an event loop and thread of its own: a notebook's thread already runs a loop.
-
-    Nothing here refers to the LLM, so dropping that closes this.
-    """
-
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self._service: Service | None = None
-        self._pid = os.getpid()
-        self._loop = asyncio.new_event_loop()
-        self._closing = asyncio.Event()
-        self._thread = threading.Thread(target=self._live, name="whimbrel-llm", daemon=True)
-        self._thread.start()
-
-    @property
-    def service(self) -> Service:
-        if self._pid != os.getpid():
-            raise WorkerError("This LLM belongs to the process that made it; make another after the fork.")
-        if self._service is None:
-            raise WorkerError("This LLM has been closed; make another.")
-        return self._service
-
-    async def start(self, starting: Awaitable[Service]) -> None:
-        self._service = await starting
-
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            if isinstance(error := future.exception(), WhimbrelError):
-                # The original is part of reference cycles, which would keep the caller's LLM alive past its `del`.
-                raise copy.copy(error)
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C, this aborts the requests and leaves the LLM usable
-
-    def close(self) -> None:
-        if self._pid != os.getpid():
-            return
-        service, self._service = self._service, None
-        self._loop.call_soon_threadsafe(self._closing.set)
-        if threading.current_thread() is not self._thread:  # the collector may run on any thread
-            self._thread.join()
-        if service:
-            service.prompts.close()
-
-    def _live(self) -> None:
-        async def until_closed() -> None:
-            await self._closing.wait()
-            await self.cluster.close()
-            calls = asyncio.all_tasks() - {asyncio.current_task()}
-            for call in calls:
-                call.cancel()
-            await asyncio.gather(*calls, return_exceptions=True)
-
-        # Not asyncio.run, whose clean-up starts a thread, which Python forbids while the program exits.
-        with closing(self._loop):
-            self._loop.run_until_complete(until_closed())
 
 
 def _check_names(options: Mapping[str, Any]) -> None:

@@ -14,7 +14,8 @@ from typing import Any, TextIO
 from urllib.parse import urlsplit
 
 from whimbrel.api.settings import is_loopback
-from whimbrel.cli.local import add_model_flags, local_model
+from whimbrel.cli.local import add_local_flags, local_model
+from whimbrel.cli.model import add_model_argument
 from whimbrel.core.errors import RequestError, StartupError, WhimbrelError
 
 Json = dict[str, Any]
@@ -29,7 +30,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's words must 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags], or %(prog)s --url URL [flags]"
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    add_model_argument(parser, "model")
     parser.add_argument("-p", "--prompt", help="answer this and exit; - reads it from standard input")
     for modality in _MODALITIES:
         parser.add_argument(
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="for a model that can think")
     parser.add_argument("--url", help="talk to the server at this address, and load no model")
     parser.add_argument("--api-key", metavar="KEY", help="that server's key (default: WHIMBREL_API_KEY)")
-    add_model_flags(parser)
+    add_local_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -178,11 +179,11 @@ def _media_part(modality: str, name: str) -> Json:
 
 @contextmanager
 def _from_local_model(args: argparse.Namespace) -> Iterator[Ask]:
-    with local_model(args) as model:
+    with local_model(args) as (state, runtime):
         from whimbrel.api.http.calls import start_chat
 
         async def stream(body: Json, show: Callable[[Json], None]) -> None:
-            layout = await start_chat(model.state, body)
+            layout = await start_chat(state, body)
             try:
                 async with aclosing(layout.chunks()) as batches:
                     async for chunks in batches:
@@ -191,7 +192,7 @@ def _from_local_model(args: argparse.Namespace) -> Iterator[Ask]:
             finally:
                 layout.reply.abort()
 
-        yield lambda body, show: model.run(stream(body, show))
+        yield lambda body, show: runtime.run(stream(body, show))
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import signal
 import socket
 
 from whimbrel.cli.flags import add_settings, read_settings
-from whimbrel.cli.serve import listen
+from whimbrel.cli.ports import listen, url_of
 from whimbrel.cluster.settings import RouterSettings
 
 
@@ -32,9 +32,5 @@ async def _route(settings: RouterSettings, listener: socket.socket) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     directory = Directory(settings.num_workers, settings.block_size, assumes_up=True)
     async with following(directory, settings), serving_routes(directory, listener):
-        host, port = listener.getsockname()[:2]
-        print(
-            f"Routing for {settings.num_workers} workers at http://{f'[{host}]' if ':' in host else host}:{port}",
-            flush=True,
-        )
+        print(f"Routing for {settings.num_workers} workers at {url_of('http', listener)}", flush=True)
         await stop.wait()

@@ -1,7 +1,6 @@
 """`whimbrel serve`: the HTTP server."""
 
 import argparse
-import errno
 import gc
 import logging
 import os
@@ -15,7 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from whimbrel.api.settings import UNNEEDED_OPTIONS, ServerSettings, is_loopback
 from whimbrel.cli.flags import add_settings, add_unneeded, read_settings
+from whimbrel.cli.model import add_model_argument, add_room_flags, leave_cores_to_workers, take_model
 from whimbrel.cli.persona import persona_defaults
+from whimbrel.cli.ports import listen, url_of
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
@@ -29,11 +30,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
     parser.epilog = "Every flag is also a variable: --max-model-len is WHIMBREL_MAX_MODEL_LEN."
-    parser.add_argument("given_model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    add_model_argument(parser)
     add_settings(parser, ServerSettings, "server")
-    add_settings(parser, EngineSettings, "engine")
-    add_settings(parser, PromptSettings, "prompts and media")
-    add_settings(parser, ClusterSettings, "workers")
+    add_room_flags(parser)
     add_unneeded(parser, UNNEEDED_OPTIONS)
 
 
@@ -46,12 +45,6 @@ def run(args: argparse.Namespace) -> int:
         if name in defaults:  # a flag changes only the keys that it has
             settings = replace(settings, **{name: defaults[name] | getattr(settings, name)})
     return launch(args, settings, defaults, takes_paths=bool(defaults) or settings.socket_port is not None)
-
-
-def take_model(args: argparse.Namespace) -> None:
-    if args.given_model and args.model not in (None, args.given_model):
-        raise StartupError(f"Both {args.given_model} and --model {args.model} are given; name one model.")
-    args.model = args.given_model or args.model
 
 
 def launch(
@@ -70,8 +63,7 @@ def launch(
     engine, prompts = read_settings(args, EngineSettings, defaults), read_settings(args, PromptSettings, defaults)
     workers = read_settings(args, ClusterSettings, defaults)
 
-    # The cores belong to the workers' kernels: the libraries of this process get no thread pools.
-    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="0")
+    leave_cores_to_workers()
     gc.disable()  # until the server is ready: imports leave little garbage, and looking for it slows them
 
     with ExitStack() as ports:
@@ -126,22 +118,6 @@ def exposure_warning(settings: ServerSettings, workers: ClusterSettings, has_htt
     return None
 
 
-def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
-    try:
-        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        code = getattr(error, "errno", None)
-        if code == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} is in use; stop what holds it, or choose another with {flag}.") from None
-        if code == errno.EACCES:
-            raise StartupError(f"Port {port} needs privileges; choose one above 1023 with {flag}.") from None
-        raise StartupError(f"{host!r} is not an address of this machine; check --host.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so no token waits
-    return listener
-
-
 def _summary(
     service: "Service",
     state: "ServerState",
@@ -155,8 +131,8 @@ def _summary(
     each = f" in each of {num_workers} workers" if num_workers > 1 else ""
     threads = f"{info.num_threads} thread{'s' * (info.num_threads > 1)}"
     details = "the CUDA path has not yet run on a GPU" if info.device == "cuda" else threads
-    socket_url = _url("tcp", socket_listener) if socket_listener else None
-    url = f"{_url('http', http_listener)}/v1" if http_listener else socket_url
+    socket_url = url_of("tcp", socket_listener) if socket_listener else None
+    url = f"{url_of('http', http_listener)}/v1" if http_listener else socket_url
     folders = " and ".join(dict.fromkeys(prompts.allowed_local_media_path))
     return {
         "Model": f"{state.settings.model} ({inputs})",
@@ -172,8 +148,3 @@ def _summary(
         "Socket": socket_url if http_listener else None,
         "Ready": f"{url} after {state.load_seconds:.1f} s",
     }
-
-
-def _url(scheme: str, listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -4,10 +4,9 @@ import argparse
 
 from whimbrel.api.settings import ServerSettings
 from whimbrel.cli.flags import add_settings, read_settings
-from whimbrel.cli.serve import launch, take_model
-from whimbrel.cluster.settings import ClusterSettings
+from whimbrel.cli.model import add_model_argument, add_room_flags, take_model
+from whimbrel.cli.serve import launch
 from whimbrel.core.settings import EngineSettings
-from whimbrel.prompts.settings import PromptSettings
 
 _PORT = 16666
 _OF_HTTP = ("served_model_name", "socket_port", "api_key", "allowed_origins", "allowed_hosts", "stream_by_default")
@@ -15,14 +14,12 @@ _OF_HTTP = ("served_model_name", "socket_port", "api_key", "allowed_origins", "a
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model-path MODEL [flags]"
-    parser.add_argument("given_model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    add_model_argument(parser)
     parser.add_argument("--model-path", dest="model", metavar="MODEL", help="the same as MODEL")
     parser.add_argument("--nproc", dest="num_workers", metavar="N", help="workers (default: one a GPU, or else 1)")
     parser.add_argument("--port", help=f"port to listen on; 0 takes a free one (default: {_PORT})")
     add_settings(parser, ServerSettings, "server", without=("port", *_OF_HTTP))
-    add_settings(parser, EngineSettings, "engine")
-    add_settings(parser, PromptSettings, "prompts and media")
-    add_settings(parser, ClusterSettings, "workers")
+    add_room_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:

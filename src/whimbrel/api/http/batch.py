@@ -43,6 +43,7 @@ class _Run:
         finally:
             for task in self._under_way:
                 task.cancel()
+            await asyncio.gather(*self._under_way, return_exceptions=True)  # a full disk fails several at once
 
     async def _wait_for_one(self) -> None:
         done, _ = await asyncio.wait(self._under_way, return_when=asyncio.FIRST_COMPLETED)
