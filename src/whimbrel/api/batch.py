@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from whimbrel.api.outputs import RequestOutput, request_output
 from whimbrel.api.reply import Usage
-from whimbrel.api.service import Service, held_to_grammar
+from whimbrel.api.service import Service
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import AdapterUse
 from whimbrel.core.sampling import SamplingParams
@@ -64,7 +64,7 @@ class _Batch:
                     prepared = await job.prepare()
                     self._service.info.check(prepared.prompt, job.sampling)
                     if job.sampling.structured_outputs:
-                        job = replace(job, sampling=await held_to_grammar(job.sampling))
+                        job = replace(job, sampling=await self._service.held_to_grammar(job.sampling))
                 self._media_bytes += media_bytes(prepared)
                 answers.append(group.create_task(self._answer(place, job, prepared)))
         return [answer.result() for answer in answers]

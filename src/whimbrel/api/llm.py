@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from whimbrel.api.adapters import AdapterFolders, LoRARequest
 from whimbrel.api.batch import Job, run_jobs
+from whimbrel.api.limits import Limits
 from whimbrel.api.outputs import RequestOutput
 from whimbrel.api.runtime import Runtime
 from whimbrel.api.service import Service, find_checkpoint
@@ -44,7 +45,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> None:
         _check_names(options)
-        engine, prompts = _pick(EngineSettings, options), _pick(PromptSettings, options)
+        engine, prompts, limits = _pick(EngineSettings, options), _pick(PromptSettings, options), _pick(Limits, options)
         # The queue's bound guards a server from its clients; a batch paces itself.
         workers = _pick(ClusterSettings, options | {"max_queued_requests": 2**31 - 1})
         self._adapter_folders = AdapterFolders()
@@ -52,7 +53,7 @@ class LLM:
         self._finalizer = weakref.finalize(self, self._runtime.close)
         try:
             checkpoint = find_checkpoint(os.fspath(model), revision, engine)
-            self._runtime.start(Service.start(checkpoint, self._runtime.cluster, prompts, trusted=True))
+            self._runtime.start(Service.start(checkpoint, self._runtime.cluster, prompts, limits, trusted=True))
         except BaseException:
             self.close()
             raise
@@ -90,6 +91,8 @@ class LLM:
         conversations = messages if is_batch else [messages]
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
+        for conversation in conversations:
+            self._runtime.service.limits.check_messages(conversation, tools)
         prepare = partial(
             self._runtime.service.prompts.from_messages,
             add_generation_prompt=add_generation_prompt,
@@ -158,7 +161,7 @@ class LLM:
 
 
 def _check_names(options: Mapping[str, Any]) -> None:
-    known = [entry.name for kind in (EngineSettings, PromptSettings, ClusterSettings) for entry in fields(kind)]
+    known = [entry.name for kind in (EngineSettings, PromptSettings, ClusterSettings, Limits) for entry in fields(kind)]
     for name in options:
         if name in UNNEEDED_OPTIONS:
             logging.getLogger("whimbrel").warning("%s is not needed by Whimbrel, and has no effect.", name)

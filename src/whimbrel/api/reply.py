@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from whimbrel.api.limits import Limits
 from whimbrel.cluster.cluster import Generation
 from whimbrel.core.request import FinishReason
 from whimbrel.core.sampling import SamplingParams
@@ -26,10 +27,13 @@ class Usage:
 class Reply:
     """Read it once, as `pieces` or `whole`, and `abort` it in a `finally`. Answers are in order of prompt."""
 
-    def __init__(self, reply_id: str, prompts: Sequence["PreparedPrompt"], sampling: SamplingParams) -> None:
+    def __init__(
+        self, reply_id: str, prompts: Sequence["PreparedPrompt"], sampling: SamplingParams, limits: Limits
+    ) -> None:
         self.id = reply_id
         self.prompts = prompts
         self.sampling = sampling
+        self._limits = limits
         self._children: list[tuple[Generation, Answer]] = []
         # Seconds on the monotonic clock: of the call, and of each piece of each answer.
         self.started_at = time.monotonic()
@@ -73,9 +77,13 @@ class Reply:
 
     async def whole(self) -> list[Piece]:
         by_answer: list[list[Piece]] = [[] for _ in self._children]
+        num_logprobs = 0
         async with aclosing(self.pieces()) as pieces:
             async for piece in pieces:
                 by_answer[piece.index].append(piece)
+                if piece.logprobs:  # counted as they come, since most answers end long before max_tokens
+                    num_logprobs += len(piece.logprobs) * (1 + (self.sampling.logprobs or 0))
+                    self._limits.check_reply(num_logprobs, "logprobs")
         return [join(pieces) for pieces in by_answer]
 
     def abort(self) -> None:

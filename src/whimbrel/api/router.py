@@ -8,8 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, FailFast, Field, ValidationError
 
+from whimbrel.api.http.connection import Connection
 from whimbrel.cluster.dynamo.directory import Directory
 
 _MAX_BODY_BYTES = 8 * 2**20  # the hashes of some ten million tokens
@@ -20,7 +21,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 
 class Query(BaseModel):
-    local_hashes: list[Hash]
+    local_hashes: Annotated[list[Hash], FailFast()]
     num_tokens: Annotated[int, Field(lt=2**63)]
 
 
@@ -82,7 +83,13 @@ class _Guest(uvicorn.Server):
 @asynccontextmanager
 async def serving_routes(directory: Directory, listener: socket.socket) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        create_app(directory), lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=1
+        create_app(directory),
+        http=Connection,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=1,
     )
     server = _Guest(config)
     serving = asyncio.create_task(server.serve([listener]))

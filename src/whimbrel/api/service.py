@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from whimbrel.api.adapters import ServedAdapters
+from whimbrel.api.limits import Limits
 from whimbrel.api.reply import Reply
 from whimbrel.api.settings import GENERATION_KEYS
 from whimbrel.cluster.cluster import Cluster
@@ -18,7 +19,7 @@ from whimbrel.core.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.hashing import content_name
 from whimbrel.core.request import AdapterUse, EngineInfo, Request
-from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.sampling import SamplingParams, is_text
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.replies.answer import Answer
@@ -44,10 +45,17 @@ class Service:
     vocabulary: Vocabulary
     dialect: Dialect
     adapters: ServedAdapters
+    limits: Limits
 
     @classmethod
     async def start(
-        cls, checkpoint: Checkpoint, cluster: Cluster, settings: PromptSettings, *, trusted: bool = False
+        cls,
+        checkpoint: Checkpoint,
+        cluster: Cluster,
+        settings: PromptSettings,
+        limits: Limits,
+        *,
+        trusted: bool = False,
     ) -> "Service":
         """The workers load the weights while this process loads the tokenizer and the processor."""
 
@@ -70,7 +78,7 @@ class Service:
         adapters = ServedAdapters(cluster.engine_settings, info.adapters)
         vocabulary = Vocabulary(prompts.backend)
         dialect = Dialect.of(prompts.chat_template or "", vocabulary)
-        return cls(checkpoint, info, cluster, prompts, vocabulary, dialect, adapters)
+        return cls(checkpoint, info, cluster, prompts, vocabulary, dialect, adapters, limits)
 
     def submit(
         self,
@@ -89,12 +97,17 @@ class Service:
         """
         if adapters is None:
             adapters = self.adapters.choose()
+        self.limits.check_sampling(sampling, len(prompts))
         for prepared in prompts:
             self.info.check(prepared.prompt, sampling)
+        if sampling.prompt_logprobs is not None:
+            num_tokens = sampling.n * sum(len(prepared.prompt.token_ids) for prepared in prompts)
+            self.limits.check_reply(num_tokens * (1 + sampling.prompt_logprobs), "prompt_logprobs")
         _check_salt(cache_salt)
         if sampling.stop and self.prompts.backend is None:
             raise RequestError("The model's folder has no tokenizer, so use stop_token_ids in place of stop.", "stop")
-        reply = Reply(uuid.uuid4().hex, prompts, sampling)
+        self.cluster.check_room(len(prompts) * sampling.n)
+        reply = Reply(uuid.uuid4().hex, prompts, sampling, self.limits)
         is_watched = is_streamed or bool(sampling.stop)
         try:
             for index in range(len(prompts) * sampling.n):
@@ -108,18 +121,18 @@ class Service:
             raise
         return reply
 
-
-async def held_to_grammar(
-    sampling: SamplingParams, form: MessageForm | None = None, param: str | None = "structured_outputs"
-) -> SamplingParams:
-    """Put the shape that `param` gave, and the tools' schemas, into one checked grammar. Raises RequestError."""
-    if not (form.is_held if form else sampling.structured_outputs):
-        return sampling
-    shape = None if form and form.must_call else sampling.structured_outputs
-    grammar = await checked_grammar(
-        shape, form.grammar() if form else "start: shaped", param if shape and param else "tools"
-    )
-    return replace(sampling, structured_outputs=grammar)
+    async def held_to_grammar(
+        self, sampling: SamplingParams, form: MessageForm | None = None, param: str | None = "structured_outputs"
+    ) -> SamplingParams:
+        """Put the shape that `param` gave, and the tools' schemas, into one checked grammar. Raises RequestError."""
+        if not (form.is_held if form else sampling.structured_outputs):
+            return sampling
+        shape = None if form and form.must_call else sampling.structured_outputs
+        blamed = param if shape and param else "tools"
+        if shape:
+            self.limits.check_shape(shape, blamed)
+        grammar = await checked_grammar(shape, form.grammar() if form else "start: shaped", blamed)
+        return replace(sampling, structured_outputs=grammar)
 
 
 def find_checkpoint(model: str, revision: str | None, engine: EngineSettings) -> Checkpoint:
@@ -168,6 +181,5 @@ def _child_seed(seed: int | None, child: int) -> int:
 
 
 def _check_salt(salt: object) -> None:
-    is_text = isinstance(salt, str) and not any("\ud800" <= mark <= "\udfff" for mark in salt[:MAX_SALT_CHARACTERS])
-    if salt is not None and not (is_text and len(str(salt)) <= MAX_SALT_CHARACTERS):
+    if salt is not None and not (is_text(salt) and len(str(salt)) <= MAX_SALT_CHARACTERS):
         raise RequestError(f"cache_salt must be text of at most {MAX_SALT_CHARACTERS} characters.", "cache_salt")

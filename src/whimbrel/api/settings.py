@@ -18,7 +18,6 @@ UNNEEDED_OPTIONS = {
     "enable_chunked_prefill": False,
     "enable_log_requests": False,
     "enable_prompt_tokens_details": False,
-    "max_logprobs": True,
     "max_seq_len_to_capture": True,
     "swap_space": True,
     "tokenizer_mode": True,
@@ -110,6 +109,11 @@ class ServerSettings(Settings):
     )
     strict_max_tokens: bool = option(False, "refuse a request whose prompt and max_tokens exceed the context", switch)
     max_body_size: int = option(128 * 2**20, "largest request body or frame, such as 64MiB", byte_size)
+    max_json_depth: int = option(256, "most levels of nesting in a body or frame", whole_number(1, 400))
+    max_json_values: int = option(2**22, "most commas and opening brackets in a body or frame", whole_number(1))
+    client_timeout: float = option(
+        300.0, "seconds for which an HTTP client may stall in sending or reading", number(0.01, 86400)
+    )
     shutdown_timeout: float = option(60.0, "seconds that requests get to finish after SIGTERM", number(0, 86400))
 
     @property

@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from whimbrel.api.limits import Limits
 from whimbrel.cli.flags import add_settings
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.errors import StartupError
@@ -25,6 +26,7 @@ def add_room_flags(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, EngineSettings, "engine")
     add_settings(parser, PromptSettings, "prompts and media")
     add_settings(parser, ClusterSettings, "workers")
+    add_settings(parser, Limits, "limits")
 
 
 def leave_cores_to_workers() -> None:

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from whimbrel.api.limits import Limits
 from whimbrel.api.settings import UNNEEDED_OPTIONS, ServerSettings, is_loopback
 from whimbrel.cli.flags import add_settings, add_unneeded, read_settings
 from whimbrel.cli.model import add_model_argument, add_room_flags, leave_cores_to_workers, take_model
@@ -61,7 +62,7 @@ def launch(
         command = "serve" if has_http else "socket"
         raise StartupError(f"Name a model, as in `whimbrel {command} HuggingFaceTB/SmolVLM-256M-Instruct`.")
     engine, prompts = read_settings(args, EngineSettings, defaults), read_settings(args, PromptSettings, defaults)
-    workers = read_settings(args, ClusterSettings, defaults)
+    workers, limits = read_settings(args, ClusterSettings, defaults), read_settings(args, Limits)
 
     leave_cores_to_workers()
     gc.disable()  # until the server is ready: imports leave little garbage, and looking for it slows them
@@ -93,7 +94,7 @@ def launch(
                 lines = _summary(service, state, prompts, http_listener, socket_listener)
                 print("\n".join(f"{label:<10} {text}" for label, text in lines.items() if text), flush=True)
 
-            state = ServerState(settings, cluster, launched_at=launched_at)
+            state = ServerState(settings, cluster, limits, launched_at=launched_at)
             server = Server(state, engine, prompts, http_listener, socket_listener, on_ready=announce)
             if cluster.publisher and cluster.publisher.directory:
                 from whimbrel.api.router import run_beside

@@ -93,18 +93,25 @@ class Cluster:
         """Let requests use it. A worker, new or restarted, loads it with the first one that does."""
         self._added_adapters[adapter.digest] = adapter
 
+    def check_room(self, num_requests: int, num_coming: int = 0) -> None:
+        """Refuse what the queue cannot take, if `num_coming` others have been promised a place."""
+        num_places = len(self._workers) * self.engine_settings.max_num_seqs + self.settings.max_queued_requests
+        if num_requests > num_places:
+            raise RequestError(
+                f"The request asks for {num_requests} answers, and the limit is {num_places} (--max-queued-requests)."
+            )
+        if (num_taken := len(self._generations) + num_coming) + num_requests > num_places:
+            raise RequestError(
+                f"The server is full, with {num_taken} requests (--max-queued-requests). Try again soon.", status=429
+            )
+
     def submit(self, request: Request, tensors: Mapping[str, MediaTensors], worker_id: int | None = None) -> Generation:
         """Route a request at once, to `worker_id` if that one is ready. If no worker is, it waits for one."""
         if self._is_closed:
             raise WorkerError("The engine has been shut down.")
         assert request.request_id not in self._generations
         assert all(item.digest in tensors for item in request.prompt.media)
-        num_seats = len(self._workers) * self.engine_settings.max_num_seqs
-        if len(self._generations) >= num_seats + self.settings.max_queued_requests:
-            raise RequestError(
-                f"The server is full, with {len(self._generations)} requests (--max-queued-requests). Try again soon.",
-                status=429,
-            )
+        self.check_room(1)
         try:
             command = self._add_command(request)
         except UnicodeEncodeError:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Real
@@ -9,11 +10,11 @@ from typing import Any
 
 from whimbrel.core.errors import RequestError
 
-MAX_CHOICES = 128
-MAX_LOGPROBS = 100
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARACTERS = 1024
+# What no setting can raise. The doors' own limits are lower: see api/limits.py.
+MAX_CHOICES = 2**16
+MAX_LOGPROBS = 1000
 _MAX_COUNT = 2**31 - 1
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # name: (type, lowest, highest)
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -112,7 +113,7 @@ class SamplingParams:
                 tidy[name] = _number(name, value, *limits)
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
             if getattr(self, name) not in (True, False):
-                raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r}.", name)
+                raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.60}.", name)
             tidy[name] = bool(getattr(self, name))
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
@@ -124,6 +125,11 @@ class SamplingParams:
             raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).", "min_tokens")
         if self.ignore_eos and self.structured_outputs:
             raise RequestError("An answer that is held to a shape must be able to end; drop ignore_eos.", "ignore_eos")
+
+
+def is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which no encoding carries."""
+    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
 
 
 def _schema_text(schema: Any, param: str) -> str:
@@ -145,21 +151,28 @@ def _number(name: str, value: Any, kind: type, lowest: float, highest: float) ->
     return kind(value)
 
 
+def _numbers(name: str, values: Iterable[Any], kind: type, lowest: float, highest: float) -> tuple[Any, ...]:
+    """Each answer of a request is checked again, here and in its worker, so tidy values pass at C's speed."""
+    given = tuple(values)
+    is_tidy = set(map(type, given)) == {kind} and lowest <= min(given) and max(given) <= highest
+    if is_tidy and not math.isnan(sum(given)):
+        return given
+    return tuple(_number(name, value, kind, lowest, highest) for value in given)
+
+
 def _token_ids(name: str, values: Any) -> tuple[int, ...]:
     if values is None:
         return ()
     if not isinstance(values, Iterable) or isinstance(values, str):
         raise RequestError(f"{name} must be a list of token ids.", name)
-    return tuple(_number(name, value, int, 0, _MAX_COUNT) for value in values)
+    return _numbers(name, values, int, 0, _MAX_COUNT)
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
     strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
     if not isinstance(strings, list | tuple) or not all(isinstance(string, str) for string in strings):
         raise RequestError("stop must be a string or a list of strings.", "stop")
-    if len(strings) > MAX_STOP_STRINGS or any(len(string) > MAX_STOP_CHARACTERS for string in strings):
-        raise RequestError(f"stop takes up to {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARACTERS} characters.", "stop")
-    if any("\ud800" <= character <= "\udfff" for string in strings for character in string):
+    if not is_text("".join(strings)):
         raise RequestError("stop holds a lone surrogate, which is not text.", "stop")
     return tuple(string for string in strings if string)
 
@@ -170,5 +183,5 @@ def _logit_bias(bias: Any) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
     keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 11 else key for key in bias]
-    values = [_number("logit_bias", value, float, -100, 100) for value in bias.values()]
+    values = _numbers("logit_bias", bias.values(), float, -100, 100)
     return dict(zip(_token_ids("logit_bias", keys), values, strict=True))

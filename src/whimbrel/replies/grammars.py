@@ -13,7 +13,6 @@ from functools import lru_cache
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import Shape
 
-MAX_GRAMMAR_CHARACTERS = 2**19
 _MAX_KEPT_GRAMMARS = 128
 _PATIENCE_SECONDS = 60  # the checker limits its own processor time where the system lets it
 
@@ -22,9 +21,6 @@ _threads = ThreadPoolExecutor(4, "whimbrel-grammar")
 
 async def checked_grammar(shape: Shape | None, frame: str, param: str) -> Shape:
     """`frame` is Lark, in which `shaped` stands for the shape. Raises RequestError, which blames `param`."""
-    texts = [frame, shape.json, shape.regex, shape.grammar, *(shape.choice or ())] if shape else [frame]
-    if (size := sum(len(text) + 1 for text in texts if text is not None)) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(f"{param} has {size} characters; shorten it to {MAX_GRAMMAR_CHARACTERS}.", param)
     # Requests with the same grammar share one check, so one that leaves must not cancel it.
     try:
         verdict = await asyncio.shield(asyncio.wrap_future(_verdict(shape, frame)))

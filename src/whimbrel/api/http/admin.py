@@ -70,7 +70,7 @@ async def set_adapter_scales(request: Request) -> Response:
     """Set the scales for later requests. An adapter that is left out gets 0."""
     state = state_of(request)
     served = state.ready_service().adapters
-    served.scales = served.read_scales(await read_json_value(request, state.settings.max_body_size))
+    served.scales = served.read_scales(await read_json_value(request, state.settings))
     write_state_file(state)
     return JsonResponse({"success": True})
 

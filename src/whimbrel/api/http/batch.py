@@ -10,9 +10,10 @@ from tqdm import tqdm
 from whimbrel.api.batch import MAX_MEDIA_BYTES, media_bytes
 from whimbrel.api.batch_files import BatchFiles, Line
 from whimbrel.api.http.calls import Starter, start_chat, start_completion
+from whimbrel.api.http.encoding import Json, encode
 from whimbrel.api.http.layouts import Layout
 from whimbrel.api.http.state import ServerState
-from whimbrel.api.http.wire import Json, describe_error, encode
+from whimbrel.api.http.wire import describe_error
 from whimbrel.core.errors import RequestError, WhimbrelError
 
 _STARTERS: dict[str, Starter] = {"/v1/chat/completions": start_chat, "/v1/completions": start_completion}

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, StrictBool, ValidationError, field_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    FailFast,
+    Field,
+    StrictBool,
+    ValidationError,
+    field_validator,
+)
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import MAX_LOGPROBS, SamplingParams, Shape
@@ -69,8 +78,24 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class GenerationBody(BaseModel):
-    """What both routes take. A null is the same as an absent field."""
+class Body(BaseModel):
+    """A null is the same as an absent field."""
+
+    @classmethod
+    def read(cls, content: Mapping[str, Any]) -> Self:
+        given = {name: value for name, value in content.items() if value is not None or name in _NEVER_NULL}
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_url=False)[0]
+            place = ".".join(map(str, first["loc"]))
+            fault = first["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
+            message = "is required" if first["type"] == "missing" else f"{fault}, not {first['input']!r:.60}"
+            raise RequestError(f"{place:.80} {message}.", str(first["loc"][0])) from None
+
+
+class GenerationBody(Body):
+    """What both routes take."""
 
     default_max_tokens: ClassVar[int | None] = None
 
@@ -94,7 +119,7 @@ class GenerationBody(BaseModel):
     )
     logit_bias: dict[str, Number] | None = None
     stop: Any = None
-    stop_token_ids: list[Whole] | None = None
+    stop_token_ids: Annotated[list[Whole], FailFast()] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -107,30 +132,27 @@ class GenerationBody(BaseModel):
     structured_outputs: dict[str, Any] | None = None
     guided_json: Any = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Annotated[list[str], FailFast()] | None = None
     guided_grammar: str | None = None
     json_schema: Any = None
     grammar: str | None = None
 
     @classmethod
     def read(cls, content: Mapping[str, Any]) -> Self:
-        given = {name: value for name, value in content.items() if value is not None or name in _NEVER_NULL}
-        for name, value in given.items():
-            if name in _UNSUPPORTED and name not in cls.model_fields and value not in _UNSUPPORTED[name]:
+        for name, harmless in _UNSUPPORTED.items():
+            if (value := content.get(name)) is not None and name not in cls.model_fields and value not in harmless:
                 raise RequestError(f"{name} is not supported; leave it out.", name)
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"]))
-            fault = first["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
-            message = "is required" if first["type"] == "missing" else f"{fault}, not {first['input']!r:.60}"
-            raise RequestError(f"{place:.80} {message}.", str(first["loc"][0])) from None
+        return super().read(content)
 
     def sampling(self, defaults: Mapping[str, Any]) -> SamplingParams:
         given = {name: value for name, value in self if name in _SAMPLING_FIELDS and value is not None}
         given["structured_outputs"] = next(iter(self._shapes().values()), None)
         return SamplingParams(**{"max_tokens": self.default_max_tokens, **defaults, **given, **self._logprob_counts()})
+
+    @property
+    def repeats_prompt(self) -> str | None:
+        """The field that puts the prompt into each choice."""
+        return "return_token_ids" if self.return_token_ids else None
 
     @property
     def shape_field(self) -> str | None:
@@ -201,12 +223,14 @@ class CompletionBody(GenerationBody):
         return None if value is False else value
 
     @property
-    def prompts(self) -> list[str | list[int]]:
-        is_single = not isinstance(self.prompt, list) or _is_token_ids(self.prompt)
-        prompts = [self.prompt] if is_single else self.prompt
-        if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):
-            raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
-        return prompts
+    def prompts(self) -> list[Any]:
+        """Each is yet to be checked."""
+        is_several = isinstance(self.prompt, list) and self.prompt and type(self.prompt[0]) is not int
+        return self.prompt if is_several else [self.prompt]
+
+    @property
+    def repeats_prompt(self) -> str | None:
+        return "echo" if self.echo else super().repeats_prompt
 
     def _logprob_counts(self) -> dict[str, int | None]:
         # A request that generates nothing is one that scores its prompt, even if no score is shown.
@@ -229,7 +253,3 @@ def _shape_of(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
     if response_format and response_format.get("type") != "text":
         raise RequestError("The type of response_format must be text, json_object or json_schema.", "response_format")
     return None
-
-
-def _is_token_ids(value: object) -> bool:
-    return isinstance(value, list) and set(map(type, value)) <= {int}

@@ -3,10 +3,11 @@
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import ClassVar
 
 from whimbrel.api.http.bodies import CompletionBody, GenerationBody
-from whimbrel.api.http.wire import Json
+from whimbrel.api.http.encoding import MANY_ENTRIES, Json, Large, aside
 from whimbrel.api.outputs import prompt_logprob_tables
 from whimbrel.api.reply import Reply
 from whimbrel.core.request import TokenLogprobs
@@ -31,14 +32,10 @@ class Layout:
         self._head = {"id": f"{self.id_prefix}-{reply.id}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> Json:
-        choices = [self._choice(answer) for answer in await self.reply.whole()]
-        return {
-            **self._head,
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(),
-            **self._closing(),
-        }
+        answers = await self.reply.whole()
+        if sum(map(self._num_entries, answers)) > MANY_ENTRIES:
+            return Large(await aside(partial(self._whole, answers)))
+        return self._whole(answers)
 
     async def chunks(self) -> AsyncGenerator[list[Json], None]:
         include_usage = self._body.stream_options.include_usage
@@ -50,13 +47,29 @@ class Layout:
                     piece.text or piece.reasoning or piece.calls or piece.logprobs or self._body.return_token_ids
                 )
                 if piece.is_first or piece.finish_reason or not is_silent:
-                    chunks = [{**head, "choices": [choice]} for choice in self._streamed_choices(piece)]
+                    if piece.is_first and self._num_entries(piece) > MANY_ENTRIES:  # it lists the prompt
+                        choices = await aside(partial(self._streamed_choices, piece))
+                        chunks: list[Json] = [Large(head, choices=[choice]) for choice in choices]
+                    else:
+                        chunks = [{**head, "choices": [choice]} for choice in self._streamed_choices(piece)]
                     num_unfinished -= piece.finish_reason is not None
                     if not (num_unfinished or include_usage):
                         chunks[-1] |= self._closing()
                     yield chunks
         if include_usage:
             yield [{**head, "choices": [], "usage": self._usage(), **self._closing()}]
+
+    def _whole(self, answers: list[Piece]) -> Json:
+        content = {"object": self.whole_object, "choices": list(map(self._choice, answers)), "usage": self._usage()}
+        return self._head | content | self._closing()
+
+    def _num_entries(self, piece: Piece) -> int:
+        sampling = self.reply.sampling
+        num_entries = len(piece.logprobs or ()) * (1 + (sampling.logprobs or 0))
+        if self._body.repeats_prompt or piece.prompt_logprobs:
+            num_tokens = len(self.reply.prompt_of(piece.index).prompt.token_ids) + len(piece.token_ids)
+            num_entries += num_tokens * (1 + (sampling.prompt_logprobs or 0))
+        return num_entries
 
     def _choice(self, piece: Piece) -> Json:
         raise NotImplementedError

@@ -3,8 +3,9 @@
 from fastapi import APIRouter, Request, Response
 
 from whimbrel.api.http.calls import Starter, start_chat, start_completion
+from whimbrel.api.http.encoding import Json
 from whimbrel.api.http.state import ServerState, state_of
-from whimbrel.api.http.wire import EventStream, Json, JsonResponse, read_json, while_connected
+from whimbrel.api.http.wire import EventStream, JsonResponse, json_response, read_json, while_connected
 from whimbrel.api.reply import Reply
 from whimbrel.core.errors import RequestError
 
@@ -31,21 +32,22 @@ async def models(request: Request) -> Response:
 async def model(request: Request, name: str) -> Response:
     state = state_of(request)
     if name not in state.model_names:
-        raise RequestError(f"No model is named {name!r}; /v1/models lists the names.", "model", 404)
+        raise RequestError(f"No model is named {name!r:.100}; /v1/models lists the names.", "model", 404)
     return JsonResponse(_model_card(state, name))
 
 
 async def _respond(request: Request, start: Starter) -> Response:
     state = state_of(request)
-    state.ready_service()  # before a large body is read
-    content = await read_json(request, state.settings.max_body_size)
-    layout = await while_connected(request.receive, start(state, content))
+    state.check_queue()  # before a large body is read
+    content = await read_json(request, state.settings)
+    with state.preparing():
+        layout = await while_connected(request.receive, start(state, content))
     reply = request.state.reply = layout.reply  # for the log line and the metrics
     if layout.is_streamed:
         return EventStream(layout.chunks(), _headers(reply), on_close=reply.abort)
     try:
         whole = await while_connected(request.receive, layout.whole())
-        return JsonResponse(whole, headers=_headers(reply))
+        return await json_response(whole, _headers(reply))
     finally:
         reply.abort()
 

@@ -12,6 +12,7 @@ from functools import partial
 import uvicorn
 
 from whimbrel.api.http.app import create_app
+from whimbrel.api.http.connection import Connection
 from whimbrel.api.http.state import ServerState
 from whimbrel.api.http.status import clear_state_file, write_state_file
 from whimbrel.api.service import Service
@@ -47,6 +48,7 @@ class Server(uvicorn.Server):
         self._stop_now = asyncio.Event()
         config = uvicorn.Config(
             create_app(state, is_local=http_listener is None or is_loopback(http_listener.getsockname()[0])),
+            http=Connection.with_patience(state.settings.client_timeout),
             lifespan="off",
             ws="none",
             log_config=None,

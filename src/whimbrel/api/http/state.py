@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.requests import Request
 
+from whimbrel.api.limits import Limits
 from whimbrel.api.metrics import Metrics
 from whimbrel.api.reply import Reply
 from whimbrel.api.service import Service, find_checkpoint, in_background, sampling_defaults
@@ -30,10 +31,12 @@ _logger = logging.getLogger("whimbrel")
 class ServerState:
     settings: ServerSettings
     cluster: Cluster
+    limits: Limits = field(default_factory=Limits)
     service: Service | None = None  # None while the model loads
     sampling_defaults: dict[str, Any] = field(default_factory=dict)
     system_prompt: SystemPrompt | None = None
     is_draining: bool = False
+    num_preparing: int = 0
     started_at: int = field(default_factory=lambda: int(time.time()))
     launched_at: float = field(default_factory=time.monotonic)
     load_seconds: float | None = None
@@ -54,7 +57,7 @@ class ServerState:
                 f"--model-type is {settings.model_type}, but {settings.model} is a {model_type} model; leave it out."
             )
         self.sampling_defaults = sampling_defaults(checkpoint, settings.override_generation_config)
-        service = await Service.start(checkpoint, self.cluster, prompts)
+        service = await Service.start(checkpoint, self.cluster, prompts, self.limits)
         if self.system_prompt:
             try:
                 await self._compute_system_prompt(service)
@@ -70,6 +73,21 @@ class ServerState:
             raise RequestError("Loading model", status=503)
         return self.service
 
+    def check_queue(self) -> None:
+        """Refuse a request that the server cannot take now."""
+        self.ready_service()
+        self.cluster.check_room(1, self.num_preparing)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Hold a place in the queue while a request waits for its media, its tokens or its grammar."""
+        self.check_queue()
+        self.num_preparing += 1
+        try:
+            yield
+        finally:
+            self.num_preparing -= 1
+
     @property
     def model_names(self) -> tuple[str, ...]:
         return (*self.settings.names, *self.ready_service().adapters.ids_by_name)
@@ -83,6 +101,7 @@ class ServerState:
 
     async def chat_prompt(self, messages: Any, *, with_system_prompt: bool = True, **options: Any) -> PreparedPrompt:
         """`PromptBuilder.from_messages`, with the server's system prompt and its defaults for the template."""
+        self.limits.check_messages(messages)
         return await self._chat_prompt(self.ready_service(), messages, with_system_prompt, options)
 
     def check_room(self, prompts: Sequence[PreparedPrompt], sampling: SamplingParams) -> None:

@@ -1,7 +1,6 @@
 """Bytes in and out: JSON bodies, errors, server-sent events, and clients that go away."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
@@ -12,13 +11,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from whimbrel.api.http.encoding import Json, Large, encode, encode_large
+from whimbrel.api.json_input import parse_json
+from whimbrel.api.settings import ServerSettings
 from whimbrel.core.errors import RequestError, WorkerError
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 _logger = logging.getLogger("whimbrel")
-_encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -29,13 +29,6 @@ _ERROR_TYPES = {
 }
 
 
-def encode(content: object) -> bytes:
-    text = _encoder.encode(content)
-    if not text.isascii():  # clients that split a stream with `splitlines` would break an event at these
-        text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
-    return text.encode(errors="backslashreplace")  # a lone surrogate, quoted in an error, becomes its JSON escape
-
-
 class JsonResponse(Response):
     media_type = "application/json"
 
@@ -43,15 +36,21 @@ class JsonResponse(Response):
         return encode(content)
 
 
-async def read_json(request: Request, max_bytes: int) -> Json:
-    content = await read_json_value(request, max_bytes)
+async def json_response(content: Json, headers: Mapping[str, str] | None = None) -> Response:
+    body = await encode_large(content) if isinstance(content, Large) else encode(content)
+    return Response(body, headers=headers, media_type=JsonResponse.media_type)
+
+
+async def read_json(request: Request, settings: ServerSettings) -> Json:
+    content = await read_json_value(request, settings)
     if not isinstance(content, dict):
         raise RequestError("The body must be a JSON object.")
     return content
 
 
-async def read_json_value(request: Request, max_bytes: int) -> Any:
-    """The body is JSON whatever its Content-Type says, with or without a BOM, in UTF-8 or UTF-16."""
+async def read_json_value(request: Request, settings: ServerSettings) -> Any:
+    """The body is JSON whatever its Content-Type says."""
+    max_bytes = settings.max_body_size
     too_large = RequestError(f"The body is larger than {max_bytes} bytes (--max-body-size).", status=413)
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
@@ -60,10 +59,7 @@ async def read_json_value(request: Request, max_bytes: int) -> Any:
         body += chunk
         if len(body) > max_bytes:
             raise too_large
-    try:
-        return json.loads(body, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    return await parse_json(body, settings, "body")
 
 
 def describe_error(error: Exception) -> Json:
@@ -136,7 +132,8 @@ class EventStream(Response):
         try:
             async with aclosing(self._events) as batches:
                 async for events in batches:
-                    await send({"type": "http.response.body", "body": _frames(events), "more_body": True})
+                    body = await _large_frames(events) if isinstance(events[0], Large) else _frames(events)
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
         except Exception as error:  # the status has gone out, so the error travels as an event
             if not isinstance(error, RequestError | WorkerError):
                 _logger.exception("A stream failed.")
@@ -146,3 +143,7 @@ class EventStream(Response):
 
 def _frames(events: list[Json]) -> bytes:
     return b"".join(b"data: %s\n\n" % encode(event) for event in events)
+
+
+async def _large_frames(events: list[Json]) -> bytes:
+    return b"".join([b"data: %s\n\n" % await encode_large(event) for event in events])

@@ -1,0 +1,59 @@
+"""How much one request may ask for, at any door."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from whimbrel.core.errors import RequestError
+from whimbrel.core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, Shape
+from whimbrel.core.settings import Settings, flag_name, option, whole_number
+
+
+def _logprob_count(value: Any) -> int:
+    """As in vLLM, -1 asks for the most."""
+    count = whole_number(-1)(value)
+    return MAX_LOGPROBS if count < 0 else min(count, MAX_LOGPROBS)
+
+
+@dataclass(frozen=True)
+class Limits(Settings):
+    max_messages: int = option(2**14, "most messages in a conversation", whole_number(1))
+    max_n: int = option(128, "most answers to one prompt", whole_number(1, MAX_CHOICES))
+    max_answers: int = option(1024, "most answers in one request: its prompts times n", whole_number(1))
+    max_stop_strings: int = option(64, "most stop strings in a request", whole_number(0))
+    max_stop_length: int = option(1024, "most characters in a stop string", whole_number(1))
+    max_logprobs: int = option(100, "most alternatives that are listed for a token", _logprob_count)
+    max_reply_entries: int = option(2**22, "most logprobs, or repeated prompt tokens, in a reply", whole_number(1))
+    max_schema_length: int = option(2**20, "most characters in a schema, regex, grammar or `tools`", whole_number(1))
+
+    def check_messages(self, messages: Any, tools: Any = None) -> None:
+        """What is malformed is left for their readers to refuse."""
+        if isinstance(messages, list | tuple):
+            self._check("max_messages", len(messages), "The conversation has {} messages", "messages")
+        if tools:
+            try:
+                text = json.dumps(tools, ensure_ascii=False, separators=(",", ":"), default=str)
+            except (TypeError, ValueError, RecursionError):
+                return
+            self._check("max_schema_length", len(text), "tools has {} characters as JSON", "tools")
+
+    def check_shape(self, shape: Shape, param: str) -> None:
+        texts = [text for text in (shape.json, shape.regex, shape.grammar, *(shape.choice or ())) if text is not None]
+        self._check("max_schema_length", sum(map(len, texts)) + len(texts) - 1, param + " has {} characters", param)
+
+    def check_sampling(self, sampling: SamplingParams, num_prompts: int = 1, logprobs_param: str = "logprobs") -> None:
+        self._check("max_n", sampling.n, "n is {}", "n")
+        self._check("max_answers", num_prompts * sampling.n, "The prompts times n make {} answers", "prompt")
+        self._check("max_stop_strings", len(sampling.stop), "stop has {} strings", "stop")
+        self._check("max_stop_length", max(map(len, sampling.stop), default=0), "A stop has {} characters", "stop")
+        for param, count in ((logprobs_param, sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
+            self._check("max_logprobs", count or 0, param + " is {}", param)
+
+    def check_reply(self, num_entries: int, param: str) -> None:
+        self._check(
+            "max_reply_entries", num_entries, f"With {param}, the reply would list at least {{}} entries", param
+        )
+
+    def _check(self, name: str, amount: int, finding: str, param: str) -> None:
+        if amount > (limit := getattr(self, name)):
+            raise RequestError(f"{finding.format(amount)}, and the limit is {limit} ({flag_name(name)}).", param)
