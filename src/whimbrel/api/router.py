@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
-from pydantic import BaseModel, FailFast, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from whimbrel.api.http.connection import Connection
 from whimbrel.cluster.dynamo.directory import Directory
@@ -21,7 +21,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 
 class Query(BaseModel):
-    local_hashes: Annotated[list[Hash], FailFast()]
+    local_hashes: Annotated[list[Hash], Field(fail_fast=True)]
     num_tokens: Annotated[int, Field(lt=2**63)]
 
 

@@ -8,7 +8,6 @@ from pydantic import (
     AliasChoices,
     BaseModel,
     BeforeValidator,
-    FailFast,
     Field,
     StrictBool,
     ValidationError,
@@ -119,7 +118,7 @@ class GenerationBody(Body):
     )
     logit_bias: dict[str, Number] | None = None
     stop: Any = None
-    stop_token_ids: Annotated[list[Whole], FailFast()] | None = None
+    stop_token_ids: Annotated[list[Whole], Field(fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -132,7 +131,7 @@ class GenerationBody(Body):
     structured_outputs: dict[str, Any] | None = None
     guided_json: Any = None
     guided_regex: str | None = None
-    guided_choice: Annotated[list[str], FailFast()] | None = None
+    guided_choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     guided_grammar: str | None = None
     json_schema: Any = None
     grammar: str | None = None

@@ -4,7 +4,7 @@ import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import ConfigDict, FailFast, Field, StrictBool, StrictInt
+from pydantic import ConfigDict, Field, StrictBool, StrictInt
 
 from whimbrel.api.http.bodies import Body, ChatBody
 from whimbrel.api.http.calls import chat_prompt_of
@@ -44,7 +44,7 @@ class TokenizeBody(Body):
 class DetokenizeBody(Body):
     model_config = ConfigDict(defer_build=True)
 
-    tokens: Annotated[list[Annotated[StrictInt, Field(ge=0)]], FailFast()]
+    tokens: Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=True)]
 
 
 @router.post("/tokenize")
