@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
+from whimbrel.core.checkpoint import fault_in, listed
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterInfo, AdapterUse
 from whimbrel.core.settings import MAX_LORA_SCALE, number
@@ -58,14 +60,14 @@ class Adapter:
 
 def read_adapter(name: str, path: str) -> Adapter:
     """Verify all that can be verified without the model. Raises StartupError."""
-    folder = Path(path).expanduser().absolute()
+    folder = Path(os.path.expanduser(path)).absolute()
     try:
         config = _read_config(folder)
         tensors = _read_tensors(folder)
         modules = _paired(tensors, config)
         if all(module.is_zero for module in modules.values()):
             raise ValueError(f"its update is all zero, as before training ({listed(modules)})")
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except ValueError as error:
         raise StartupError(f"The adapter in {folder} cannot be used: {error}.") from None
     digest = hashlib.sha256(json.dumps({key: module.scale for key, module in modules.items()}).encode())
     for key, tensor in tensors.items():
@@ -94,19 +96,18 @@ def adapter_uses(scales: Iterable[tuple[str, Any]]) -> tuple[AdapterUse, ...]:
     return tuple(AdapterUse(digest, scale) for digest, scale in sorted(totals.items()) if scale)
 
 
-def listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
+def _parsed(file: Path, parse: Callable[[bytes], Any], advice_if_missing: str) -> Any:
+    try:
+        return parse(file.read_bytes())
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not file.is_symlink():
+            raise ValueError(f"there is no {file.name}; {advice_if_missing}") from None
+        raise ValueError(fault_in(file, error)) from None
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
     file = folder / "adapter_config.json"
-    if not file.is_file():
-        raise ValueError(f"there is no {file.name}; give the folder that PEFT's save_pretrained wrote")
-    try:
-        config = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file.name} is not JSON ({error})") from None
+    config = _parsed(file, json.loads, "give the folder that PEFT's save_pretrained wrote")
     if not isinstance(config, dict):
         raise ValueError(f"{file.name} does not hold a JSON object")
     if config.get("peft_type") != "LORA":
@@ -123,10 +124,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
     file = folder / "adapter_model.safetensors"
-    if not file.is_file():
-        raise ValueError(f"there is no {file.name}, and other weight formats are not read")
+    entries = _parsed(file, safetensors.deserialize, "other weight formats are not read")
     tensors = {}
-    for key, stored in sorted(safetensors.deserialize(file.read_bytes()), key=lambda entry: entry[0]):
+    for key, stored in sorted(entries, key=lambda entry: entry[0]):
         if stored["dtype"] not in _DTYPES:
             raise ValueError(f"{key} is {stored['dtype']}, not a float of 16 bits or more")
         tensors[key] = np.frombuffer(stored["data"], _DTYPES[stored["dtype"]]).reshape(stored["shape"])

@@ -1,6 +1,9 @@
 """Find a model by hub name or folder, and read what describes it."""
 
 import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,10 +12,8 @@ from msgspec import Struct
 
 from whimbrel.core.errors import StartupError
 from whimbrel.core.families import Family, family_of
+from whimbrel.core.hub import download, how_to_replace
 from whimbrel.core.store import remembered
-
-_DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = ["model*.safetensors"]
 
 
 class Checkpoint(Struct, frozen=True):
@@ -36,26 +37,59 @@ class Checkpoint(Struct, frozen=True):
 
 def open_checkpoint(model: str, revision: str | None = None, with_weights: bool = True) -> Checkpoint:
     """Download the model unless it is a folder. No code of the checkpoint's is fetched or run."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        folder = _download(model, revision, with_weights)
+    folder = Path(os.path.expanduser(model))
+    try:
+        is_folder = folder.is_dir()
+    except OSError as error:
+        raise StartupError(f"{folder} cannot be opened ({error.strerror}).") from None
+    if not is_folder:
+        folder = download(model, revision, with_weights, lambda folder: family_of(read_json(folder / "config.json")))
     config = read_json(folder / "config.json")
     if family_of(config).in_transformers:
         config = _with_defaults(config, folder)
     generation_file = folder / "generation_config.json"
-    return Checkpoint(str(folder.resolve()), config, read_json(generation_file) if generation_file.exists() else {})
+    generation_config = read_json(generation_file) if os.path.lexists(generation_file) else {}
+    checkpoint = Checkpoint(str(folder.resolve()), config, generation_config)
+    if strays := [repr(each) for each in checkpoint.eos_token_ids if not isinstance(each, int)]:
+        file = generation_file if generation_config.get("eos_token_id") is not None else folder / "config.json"
+        raise StartupError(f"eos_token_id in {file} must be a token id or a list of them, not {listed(strays)}.")
+    return checkpoint
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise StartupError(f"{path.parent} has no {path.name}; give the folder of a Hugging Face checkpoint.") from None
     except (OSError, ValueError) as error:
-        raise StartupError(f"{path} cannot be read ({error}); download it again.") from None
+        if isinstance(error, FileNotFoundError) and not path.is_symlink():
+            raise StartupError(
+                f"{path.parent} has no {path.name}; give the folder of a Hugging Face checkpoint."
+            ) from None
+        raise StartupError(f"{fault_in(path, error)}.") from None
     if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object; download it again.")
+        raise StartupError(f"{fault_in(path, 'it does not hold a JSON object')}.")
     return content
+
+
+def fault_in(path: Path, cause: Exception | str) -> str:
+    """What is wrong with a file of a model or an adapter, and what to do. `cause` is what its reader found."""
+    if isinstance(cause, PermissionError):
+        return f"{path} may not be read; check its permissions and those of its folder"
+    if isinstance(cause, FileNotFoundError):
+        if path.is_symlink():
+            return f"{path} links to {path.readlink()}, which is missing; copy such a folder with `cp -rL`"
+        return f"{path} is missing; {how_to_replace(path)}"
+    with suppress(OSError), path.open("rb") as stream:
+        if (start := stream.read(32)).startswith(b"version https://git-lfs"):
+            return f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder"
+        cause = cause if start else "it is empty"
+    if isinstance(cause, json.JSONDecodeError):
+        return f"{path} is not valid JSON ({cause}); mend it, or {how_to_replace(path)}"
+    return f"{path} cannot be read ({cause}); {how_to_replace(path)}"
+
+
+def listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
 
 
 def _with_defaults(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -73,41 +107,3 @@ def _with_defaults(config: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     # Asking imports torch, which takes seconds and 600 MB that a text model has no other use for.
     return json.loads(remembered(f"config {version('transformers')} {json.dumps(config)}", ask_transformers))
-
-
-def _download(name: str, revision: str | None, with_weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from tqdm.auto import tqdm
-
-    class Patient(tqdm):
-        """Shows only once there is something to wait for, so a model that is already here starts quietly."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options["delay"] = 1
-            super().__init__(*args, **options)
-
-        def display(self, *args: Any, **options: Any) -> None:  # the hub calls `refresh`, which ignores the delay
-            if self.format_dict["elapsed"] >= 1:
-                super().display(*args, **options)
-
-    def fetch(patterns: list[str]) -> Path:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"], tqdm_class=Patient
-            )
-        )
-
-    try:
-        folder = fetch(_DESCRIPTIONS)
-        family_of(read_json(folder / "config.json"))  # refuse an unknown architecture before the large files
-        return fetch(_DESCRIPTIONS + _WEIGHTS) if with_weights else folder
-    except errors.GatedRepoError:
-        advice = f"{name} is gated: accept its terms at huggingface.co/{name}, then run `hf auth login`."
-    except errors.RevisionNotFoundError:
-        advice = f"{name} has no revision {revision!r}; check --revision."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        advice = f"{name!r} is neither a folder nor a model on the Hugging Face hub; check its spelling."
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, OSError) as error:
-        cause = str(error).strip().splitlines()[0]
-        advice = f"{name!r} is not a folder and could not be downloaded ({cause}); check its spelling and the network."
-    raise StartupError(advice)

@@ -1,5 +1,6 @@
 """Build a checkpoint's model on a backend."""
 
+import traceback
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,7 +36,7 @@ def load_model(checkpoint: Checkpoint, settings: EngineSettings, ops: Ops, peers
     weights.ignore("rotary_emb.inv_freq")  # old checkpoints store what the config implies
     adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
     parts = Parts(ops, weights, settings, settings.quantization, adapters, peers)
-    model = checkpoint.family.model_class()(parts, Config(checkpoint.config))
+    model = _build(checkpoint, parts)
     weights.check_all_claimed()
     origin = Origin(
         checkpoint.folder,
@@ -46,3 +47,17 @@ def load_model(checkpoint: Checkpoint, settings: EngineSettings, ops: Ops, peers
     )
     ops.finish_loading(origin if weights.files else None)
     return LoadedModel(model, parts.cache_groups, parts.precision, adapters)
+
+
+def _build(checkpoint: Checkpoint, parts: Parts) -> Model:
+    model_class = checkpoint.family.model_class()
+    try:
+        return model_class(parts, Config(checkpoint.config))
+    except StartupError:
+        raise
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # transformers checks only some values
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise StartupError(
+            f"A value in {Path(checkpoint.folder, 'config.json')} does not fit its architecture: {error!r} in "
+            f"`{place.line}` ({Path(place.filename).name}, line {place.lineno})."
+        ) from error

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from whimbrel.core.adapters import Adapter, LowRank, listed
+from whimbrel.core.adapters import Adapter, LowRank
+from whimbrel.core.checkpoint import listed
 from whimbrel.core.errors import StartupError
 from whimbrel.models.sharding import Share
 from whimbrel.models.weights import Weights

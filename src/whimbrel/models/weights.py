@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import xxhash
 
-from whimbrel.core.checkpoint import read_json
+from whimbrel.core.checkpoint import fault_in, listed, read_json
 from whimbrel.core.errors import StartupError
 
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
@@ -48,11 +48,7 @@ class SafetensorsWeights:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        index = folder / "model.safetensors.index.json"
-        if (folder / "model.safetensors").exists() or not index.exists():
-            self.files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("*.safetensors"))
-        else:
-            self.files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        self.files = _weight_files(folder)
         if not self.files:
             raise StartupError(f"{folder} has no .safetensors file; other weight formats are not read.")
         self.entries = {name: entry for file in self.files for name, entry in _read_header(file).items()}
@@ -75,19 +71,22 @@ class SafetensorsWeights:
     def read(self, name: str, start: int, end: int) -> np.ndarray:
         entry = self.entries[name]
         dtype = _DTYPES[entry.dtype]
-        raw = np.fromfile(
-            entry.file, np.uint8, (end - start) * dtype.itemsize, offset=entry.offset + start * dtype.itemsize
-        )
+        num_bytes = (end - start) * dtype.itemsize
+        try:
+            raw = np.fromfile(entry.file, np.uint8, num_bytes, offset=entry.offset + start * dtype.itemsize)
+            if len(raw) < num_bytes:
+                raise ValueError("it was cut short while it was being read")
+        except (OSError, ValueError) as error:
+            raise StartupError(f"{fault_in(entry.file, error)}.") from None
         return raw.view(dtype)
 
     def ignore(self, suffix: str = "", prefix: str = "") -> None:
         self.unclaimed -= {name for name in self.unclaimed if name.startswith(prefix) and name.endswith(suffix)}
 
     def check_all_claimed(self) -> None:
-        if names := sorted(self.unclaimed):
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        if self.unclaimed:
             raise StartupError(
-                f"{self.folder} has weights that its config.json has no use for: {', '.join(names[:5])}{more}."
+                f"{self.folder} has weights that its config.json has no use for: {listed(self.unclaimed)}."
             )
 
 
@@ -121,24 +120,48 @@ class DummyWeights:
         """No tensor exists until it is claimed."""
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists():
+        return [whole]
+    if not index.exists():
+        return sorted(folder.glob("[!.]*.safetensors"))  # macOS leaves a hidden file beside each that it copies
+    shards = read_json(index).get("weight_map")
+    if not (shards and isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
+        raise StartupError(f"{fault_in(index, 'it has no weight_map from tensors to files')}.")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
 def _read_header(file: Path) -> dict[str, _Entry]:
     try:
         with file.open("rb") as stream:
             file_bytes = os.fstat(stream.fileno()).st_size
             header_bytes = int.from_bytes(stream.read(8), "little")
-            if header_bytes > min(file_bytes, _MAX_HEADER_BYTES):
+            if header_bytes > _MAX_HEADER_BYTES:
                 raise ValueError("it is not a safetensors file")
-            header = json.loads(stream.read(header_bytes))
-        entries = {}
-        for name, facts in header.items():
-            if name != "__metadata__":
-                start, end = (8 + header_bytes + offset for offset in facts["data_offsets"])
-                if end > file_bytes:
-                    raise ValueError(f"it is cut short at {file_bytes} bytes")
-                dtype, shape = facts["dtype"], tuple(facts["shape"])
-                if dtype in _DTYPES and end - start != math.prod(shape) * _DTYPES[dtype].itemsize:
-                    raise ValueError(f"the size of {name} does not fit its shape")
-                entries[name] = _Entry(file, dtype, shape, start)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartupError(f"{file} cannot be read ({error}); download it again.") from None
+            if 8 + header_bytes > file_bytes:
+                raise ValueError(f"it is cut short in its header, at {file_bytes:,} bytes")
+            entries, full_bytes = _parse_header(file, stream.read(header_bytes))
+        if file_bytes != full_bytes:  # a download that was resumed at the wrong place makes a file too long
+            fault = "cut short" if file_bytes < full_bytes else "too long"
+            raise ValueError(f"it is {fault}: {file_bytes:,} bytes in place of {full_bytes:,}")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{fault_in(file, error)}.") from None
     return entries
+
+
+def _parse_header(file: Path, header: bytes) -> tuple[dict[str, _Entry], int]:
+    """The entries, and the size that they give the file."""
+    entries, data_start = {}, 8 + len(header)
+    full_bytes = data_start
+    try:
+        for name, facts in json.loads(header).items():
+            if name != "__metadata__":
+                (start, end), dtype, shape = facts["data_offsets"], facts["dtype"], tuple(facts["shape"])
+                if start < 0 or (dtype in _DTYPES and end - start != math.prod(shape) * _DTYPES[dtype].itemsize):
+                    raise ValueError(f"the place of {name} does not fit its shape")
+                entries[name] = _Entry(file, dtype, shape, data_start + start)
+                full_bytes = max(full_bytes, data_start + end)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"its header is damaged: {error}") from None
+    return entries, full_bytes

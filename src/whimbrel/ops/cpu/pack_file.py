@@ -32,6 +32,8 @@ from whimbrel.ops.interface import Origin
 logger = logging.getLogger(__name__)
 
 _HEADER_BYTES = 4096
+_LABEL_LENGTH = 300  # JSON may take 12 bytes a character
+_SPARE_DISK_BYTES = 2**28  # a cache should not be what fills a disk
 _WRITE_BYTES = 2**21  # whole huge pages, which lets the file's cache be made of them
 
 
@@ -104,7 +106,10 @@ def _mapped_pack(entries: Sequence[Entry], origin: Origin, num_bytes: int) -> Ma
         _ensure(path, entries, origin, num_bytes)
         return MappedFile(path)
     except OSError as error:
-        logger.warning(f"Packed weights cannot be kept in {path.parent} ({error}), so each start packs them again.")
+        logger.warning(
+            f"Packed weights cannot be kept in {path.parent} ({error}), so each start packs them again. "
+            f"{'--offload-dir' if origin.folder else 'WHIMBREL_CACHE_DIR'} chooses another folder."
+        )
         return None
 
 
@@ -145,16 +150,21 @@ def _ensure(path: Path, entries: Sequence[Entry], origin: Origin, num_bytes: int
             path.unlink()
         draft = path.with_suffix(".partial")
         draft.unlink(missing_ok=True)
-        if shutil.disk_usage(path.parent).free < num_bytes + 2**28:
-            raise OSError(f"its disk has no room for {num_bytes / 2**30:.1f} GiB")
+        if (free := shutil.disk_usage(path.parent).free) < (needed := num_bytes + _SPARE_DISK_BYTES):
+            raise OSError(f"its disk has {free / 2**20:,.0f} MiB free, and should have {needed / 2**20:,.0f}")
         try:
-            _write(draft, entries, {"name": path.stem, "model": origin.label[-500:], "precision": origin.precision})
+            _write(
+                draft,
+                entries,
+                {"name": path.stem, "model": origin.label[-_LABEL_LENGTH:], "precision": origin.precision},
+            )
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
 
 
 def _write(path: Path, entries: Sequence[Entry], header: dict[str, object]) -> None:
+    """Not through a mapping, where a full disk would be a SIGBUS in place of an error."""
     digest, pending = xxhash.xxh3_128(), bytearray(_HEADER_BYTES)
     with path.open("wb") as stream:
         for piece in _pieces(entries):
