@@ -1,9 +1,11 @@
 """What a model says about its caches, and what it is given for one step."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from whimbrel.ops.interface import Handle, Tensor
+
+Keeps: TypeAlias = Literal["everything", "window", "chunk", "media"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class CacheKind:
 
     num_heads: int
     head_dim: int
-    keeps: Literal["everything", "window", "chunk", "media"] = "everything"
+    keeps: Keeps = "everything"
     size: int = 0
     sees_spans: bool = False  # a token inside one of the prompt's spans also sees the rest of that span
 

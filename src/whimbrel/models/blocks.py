@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from whimbrel.models.batch import Batch, CacheKind
+from whimbrel.models.batch import Batch, CacheKind, Keeps
 from whimbrel.models.config import Config
 from whimbrel.models.parts import Parts
 from whimbrel.models.rope import Rotation
@@ -17,10 +17,18 @@ def head_dim_of(config: Config) -> int:
 
 
 class SelfAttention:
-    """Causal grouped-query attention with rotary positions."""
+    """Causal grouped-query attention with rotary positions. A token sees all before it, its window, or its chunk."""
 
     def __init__(
-        self, parts: Parts, config: Config, *, qkv_bias: bool, out_bias: bool, qk_norm: bool, window: int | None = None
+        self,
+        parts: Parts,
+        config: Config,
+        *,
+        qkv_bias: bool,
+        out_bias: bool,
+        qk_norm: bool,
+        window: int | None = None,
+        chunk: int | None = None,
     ) -> None:
         width, head_dim = config.hidden_size, head_dim_of(config)
         q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
@@ -28,9 +36,8 @@ class SelfAttention:
         self.o_proj = parts.linear("o_proj", q, width, out_bias)
         self.q_norm = parts.rms_norm("q_norm", head_dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = parts.rms_norm("k_norm", head_dim, config.rms_norm_eps) if qk_norm else None
-        self.cache = parts.kv_cache(
-            CacheKind(len(kv) // head_dim, head_dim, "window" if window else "everything", window or 0)
-        )
+        keeps: Keeps = "window" if window else "chunk" if chunk else "everything"
+        self.cache = parts.kv_cache(CacheKind(len(kv) // head_dim, head_dim, keeps, window or chunk or 0))
         self.scale = head_dim**-0.5
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:

@@ -13,7 +13,6 @@ from whimbrel.models.batch import Batch, CacheKind
 from whimbrel.models.blocks import GatedMLP
 from whimbrel.models.config import Config
 from whimbrel.models.gemma4_audio import AudioTower, SampleEmbedder
-from whimbrel.models.gemma4_blocks import weightless_norm
 from whimbrel.models.gemma4_vision import PixelEmbedder, VisionTower
 from whimbrel.models.layers import KVCache, RMSNorm
 from whimbrel.models.model import Encoding, Model
@@ -39,7 +38,7 @@ class Attention:
         self.qkv_proj = parts.fused_linear(width, bias, **widths)
         self.o_proj = parts.linear("o_proj", q, width, bias)
         self.q_norm, self.k_norm = parts.rms_norm("q_norm", head_dim, eps), parts.rms_norm("k_norm", head_dim, eps)
-        self.v_norm = weightless_norm(parts.ops, head_dim, eps)
+        self.v_norm = parts.weightless_norm(head_dim, eps)
         kind = CacheKind(len(kv) // head_dim, head_dim)
         if is_sliding:
             kind = replace(kind, keeps="window", size=config.sliding_window, sees_spans=_sees_whole_images(config))

@@ -1,17 +1,10 @@
-"""The pieces that Gemma 4's decoder and towers have in common."""
+"""The pieces that Gemma 4's two towers have in common."""
 
 from functools import reduce
 from operator import add
 
-import numpy as np
-
-from whimbrel.models.layers import RMSNorm
 from whimbrel.models.parts import Parts
 from whimbrel.ops.interface import Ops, Tensor
-
-
-def weightless_norm(ops: Ops, width: int, eps: float) -> RMSNorm:
-    return RMSNorm(ops, ops.upload(np.ones((1, width), np.float32)), eps)
 
 
 def sum_of_runs(ops: Ops, x: Tensor, count: int, width: int) -> Tensor:
@@ -37,7 +30,7 @@ class MediaEmbedder:
     """From a tower's rows to the decoder's width."""
 
     def __init__(self, parts: Parts, width: int, text_width: int, eps: float) -> None:
-        self.norm = weightless_norm(parts.ops, width, eps)
+        self.norm = parts.weightless_norm(width, eps)
         self.embedding_projection = parts.linear("embedding_projection", width, text_width)
 
     def __call__(self, rows: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ import numpy as np
 
 from whimbrel.core.request import MediaTensors
 from whimbrel.models.config import Config
-from whimbrel.models.gemma4_blocks import ClippedLinear, MediaEmbedder, sum_of_runs, weightless_norm
+from whimbrel.models.gemma4_blocks import ClippedLinear, MediaEmbedder, sum_of_runs
 from whimbrel.models.model import Encoding
 from whimbrel.models.parts import Parts
 from whimbrel.models.rope import Rope, Rotation, plain_frequencies
+from whimbrel.models.tower_blocks import seeing_all
 from whimbrel.ops.interface import Ops, Tensor
 
 _LAYER_NORM_EPS = 1e-5  # torch's default; the config has no say
@@ -42,7 +43,7 @@ class VisionLayer:
         self.o_proj = linear("self_attn.o_proj", q_width, width)
         self.q_norm = parts.rms_norm("self_attn.q_norm", self.head_dim, eps)
         self.k_norm = parts.rms_norm("self_attn.k_norm", self.head_dim, eps)
-        self.v_norm = weightless_norm(self.ops, self.head_dim, eps)
+        self.v_norm = parts.weightless_norm(self.head_dim, eps)
         self.post_attention_layernorm = parts.rms_norm("post_attention_layernorm", width, eps)
         self.pre_feedforward_layernorm = parts.rms_norm("pre_feedforward_layernorm", width, eps)
         self.gate_proj = linear("mlp.gate_proj", width, inner_width)
@@ -87,7 +88,7 @@ class VisionTower:
     def __call__(self, tensors: MediaTensors) -> Encoding:
         positions, upload = tensors["positions"], self.ops.upload
         angles = self.rope(upload(positions)).table
-        ranges = upload(np.tile(np.array([0, len(positions)], np.int32), (len(positions), 1)))
+        ranges = upload(seeing_all(len(positions), len(positions)))
         rows = []
         for pixels in _frames(tensors):
             hidden = self.input_proj(upload(2 * pixels - 1)) + self.position_table(positions)

@@ -8,6 +8,7 @@ from whimbrel.models.config import Config
 from whimbrel.models.llama import Llama
 from whimbrel.models.model import Encoding
 from whimbrel.models.parts import Parts
+from whimbrel.models.pixels import pixel_shuffle, scaled
 from whimbrel.models.siglip import Siglip
 
 
@@ -25,18 +26,12 @@ class Idefics3(Llama):
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         rows = []
         for index, tile in enumerate(tensors["tiles"]):
-            pixels = tile * tensors["scale"][:, None, None] + tensors["shift"][:, None, None]
+            pixels = scaled(tile, tensors)
             size = None
             if "sizes" in tensors:
                 size = tuple(tensors["sizes"][index])
                 pixels[:, size[0] :] = pixels[:, :, size[1] :] = 0
             patches = yield from self.vision_model.encode(pixels, size)
-            squares = self._squares(tile.shape[1] // self.vision_model.patch_size)
+            squares = pixel_shuffle(tile.shape[1] // self.vision_model.patch_size, self.scale_factor)
             rows.append(self.ops.download(self.connector(self.ops.take_rows(patches, self.ops.upload(squares)))))
         return np.concatenate(rows)
-
-    def _squares(self, side: int) -> np.ndarray:
-        """Pixel shuffle: for each token, the square of patches that it is made of."""
-        factor = self.scale_factor
-        grid = np.arange(side * side, dtype=np.int32).reshape(side // factor, factor, side // factor, factor)
-        return grid.transpose(0, 2, 1, 3).reshape(-1, factor * factor)

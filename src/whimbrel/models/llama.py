@@ -39,9 +39,11 @@ class Llama(Model):
     def make_mlp(self, parts: Parts, config: Config, index: int) -> FeedForward:
         return GatedMLP(parts, config.hidden_size, config.intermediate_size, config.activation())
 
+    def embed(self, batch: Batch) -> Tensor:
+        return self.ops.put_rows(self.embed_tokens(batch.token_ids), batch.media_targets, batch.media_rows)
+
     def forward(self, batch: Batch) -> Tensor:
-        hidden = self.ops.put_rows(self.embed_tokens(batch.token_ids), batch.media_targets, batch.media_rows)
-        rotate = self.rope(batch.positions)
+        hidden, rotate = self.embed(batch), self.rope(batch.positions)
         for layer in self.layers:
             hidden = layer.attend(hidden, rotate, batch)
             if layer is self.layers[-1]:  # past the last attention, no token matters to another

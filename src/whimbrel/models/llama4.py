@@ -7,15 +7,15 @@ import numpy as np
 
 from whimbrel.core.errors import StartupError
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.batch import Batch, CacheKind
+from whimbrel.models.batch import Batch
 from whimbrel.models.blocks import DecoderLayer, FeedForward, GatedMLP, SelfAttention, head_dim_of
 from whimbrel.models.config import Config
-from whimbrel.models.levels import leveled
 from whimbrel.models.llama import Llama
 from whimbrel.models.model import Encoding
 from whimbrel.models.parts import Parts
+from whimbrel.models.pixels import leveled, patchify, pixel_shuffle
 from whimbrel.models.rope import Rope, Rotation, plain_frequencies, rope_frequencies
-from whimbrel.models.siglip import patchify
+from whimbrel.models.tower_blocks import MLP, EncoderLayer, seeing_all
 from whimbrel.ops.interface import Matrix, Tensor
 
 
@@ -60,25 +60,19 @@ def _query_scales(parts: Parts, config: Config) -> Tensor:
 
 class Llama4Attention(SelfAttention):
     def __init__(self, parts: Parts, config: Config, index: int, query_scales: Tensor | None) -> None:
-        width, head_dim, bias = config.hidden_size, head_dim_of(config), config.attention_bias
-        q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
-        self.ops, self.scale, self.eps = parts.ops, head_dim**-0.5, config.rms_norm_eps
-        self.qkv_proj = parts.fused_linear(width, bias, q_proj=q, k_proj=kv, v_proj=kv)
-        self.o_proj = parts.linear("o_proj", q, width, bias)
+        chunk = config.attention_chunk_size if config.layer_types[index] == "chunked_attention" else None
+        bias = config.attention_bias
+        super().__init__(parts, config, qkv_bias=bias, out_bias=bias, qk_norm=False, chunk=chunk)
+        self.ops, self.query_scales = parts.ops, query_scales
         self.uses_rope = config.no_rope_layers[index]  # despite its name, the list marks the layers that have RoPE
-        self.query_scales = query_scales
-        self.norm_weight = self.ops.upload(np.ones((1, head_dim), np.float32)) if config.use_qk_norm else None
-        if config.layer_types[index] == "chunked_attention":
-            self.cache = parts.kv_cache(CacheKind(len(kv) // head_dim, head_dim, "chunk", config.attention_chunk_size))
-        else:
-            self.cache = parts.kv_cache(CacheKind(len(kv) // head_dim, head_dim))
+        self.qk_norm = parts.weightless_norm(head_dim_of(config), config.rms_norm_eps) if config.use_qk_norm else None
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
         queries, keys, values = self.qkv_proj(hidden)
         if self.uses_rope:
             queries, keys = rotate(queries), rotate(keys)
-            if self.norm_weight is not None:
-                queries, keys = (self.ops.rms_norm(x, self.norm_weight, self.eps) for x in (queries, keys))
+            if self.qk_norm:
+                queries, keys = self.qk_norm(queries), self.qk_norm(keys)
         elif self.query_scales is not None:
             queries = queries * self.ops.take_rows(self.query_scales, batch.positions)
         self.cache.write(keys, values, batch)
@@ -138,24 +132,18 @@ class MixtureOfExperts:
         return self.experts(hidden * score, ids, whole_shares) + self.shared_expert(hidden)
 
 
-class VisionLayer:
-    def __init__(self, parts: Parts, config: Config, rope: Rope) -> None:
-        width, inner_width = config.hidden_size, config.intermediate_size
-        self.ops, self.head_dim = parts.ops, width // config.num_attention_heads
-        self.input_layernorm = parts.layer_norm("input_layernorm", width, config.norm_eps)
-        self.qkv_proj = (parts / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width)
-        self.o_proj = parts.linear("self_attn.o_proj", width, width, bias=True)
-        self.post_attention_layernorm = parts.layer_norm("post_attention_layernorm", width, config.norm_eps)
-        self.fc1 = parts.linear("mlp.fc1", width, inner_width, bias=True, activation="gelu")
-        self.fc2 = parts.linear("mlp.fc2", inner_width, width, bias=True)
-        self.rope = rope
-
-    def __call__(self, hidden: Tensor, positions: Tensor, ranges: Tensor) -> Tensor:
-        rotate = self.rope(positions)
-        queries, keys, values = self.qkv_proj(self.input_layernorm(hidden))
-        mixed = self.ops.attention(rotate(queries), rotate(keys), values, ranges, self.head_dim, self.head_dim**-0.5)
-        hidden = hidden + self.o_proj(mixed)
-        return hidden + self.fc2(self.fc1(self.post_attention_layernorm(hidden)))
+def _vision_layer(parts: Parts, config: Config, rope: Rope) -> EncoderLayer:
+    width = config.hidden_size
+    return EncoderLayer(
+        parts.ops,
+        head_dim=width // config.num_attention_heads,
+        norm1=parts.layer_norm("input_layernorm", width, config.norm_eps),
+        qkv_proj=(parts / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width),
+        out_proj=parts.linear("self_attn.o_proj", width, width, bias=True),
+        norm2=parts.layer_norm("post_attention_layernorm", width, config.norm_eps),
+        mlp=MLP(parts / "mlp", width, config.intermediate_size, "gelu"),
+        rope=rope,
+    )
 
 
 class Llama4Vision:
@@ -176,16 +164,14 @@ class Llama4Vision:
         rope = Rope(self.ops, np.kron(np.eye(2), frequencies.repeat(2)), 1)
         places = 1 + np.indices((side, side), np.int32)[::-1].reshape(2, -1).T
         self.positions = self.ops.upload(np.pad(places, ((0, 1), (0, 0))))
-        self.ranges = self.ops.upload(np.tile(np.array([0, self.num_rows], np.int32), (self.num_rows, 1)))
+        self.ranges = self.ops.upload(seeing_all(self.num_rows, self.num_rows))
         self.layernorm_pre = parts.layer_norm("layernorm_pre", width, config.norm_eps)
         self.layers = [
-            self.ops.record(VisionLayer(parts / "model.layers" / i, config, rope))
+            self.ops.record(_vision_layer(parts / "model.layers" / i, config, rope))
             for i in range(config.num_hidden_layers)
         ]
         self.layernorm_post = parts.layer_norm("layernorm_post", width, config.norm_eps)
-        # Pixel shuffle: for each token, the square of patches that it is made of.
-        grid = np.arange(side**2, dtype=np.int32).reshape(side // factor, factor, side // factor, factor)
-        self.squares = self.ops.upload(grid.transpose(0, 2, 1, 3).reshape(-1, factor**2))
+        self.squares = self.ops.upload(pixel_shuffle(side, factor))
         adapter, inner_width = parts / "vision_adapter.mlp", config.projector_input_dim
         self.fc1 = adapter.linear("fc1", width * factor**2, inner_width, activation="gelu")
         self.fc2 = adapter.linear("fc2", inner_width, config.projector_output_dim, activation="gelu")
@@ -194,6 +180,6 @@ class Llama4Vision:
         patches = np.pad(patchify(pixels, self.patch_size).reshape(self.num_rows - 1, -1), ((0, 1), (0, 0)))
         hidden = self.layernorm_pre(self.patch_embedding(self.ops.upload(patches)) + self.embedding)
         for layer in self.layers:
-            hidden = layer(hidden, self.positions, self.ranges)
+            hidden = layer(hidden, self.ranges, self.positions)
             yield self.num_rows
         return self.fc2(self.fc1(self.ops.take_rows(self.layernorm_post(hidden), self.squares)))

@@ -15,8 +15,10 @@ from whimbrel.models.llama import Llama
 from whimbrel.models.minicpm_audio import AudioTower
 from whimbrel.models.model import Encoding
 from whimbrel.models.parts import Parts
+from whimbrel.models.pixels import scaled
 from whimbrel.models.rope import Rope, plain_frequencies
 from whimbrel.models.siglip import Siglip
+from whimbrel.models.tower_blocks import seeing_all
 from whimbrel.ops.interface import Matrix, Tensor
 
 _DECODERS = {"2.6": "qwen2", "4.0": "llama", "4.5": "qwen3"}
@@ -59,7 +61,7 @@ class Resampler:
     def __call__(self, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
         upload = self.ops.upload
         queries = self.q_proj(self.ln_q(self.query))
-        ranges = upload(np.tile(np.array([0, len(keys)], np.int32), (self.num_queries, 1)))
+        ranges = upload(seeing_all(self.num_queries, len(keys)))
         mixed = self.ops.attention(queries, upload(keys), upload(values), ranges, self.head_dim, self.head_dim**-0.5)
         return self.ops.download(self.proj(self.ln_post(self.out_proj(mixed))))
 
@@ -121,7 +123,7 @@ class MiniCPM(Llama):
             for view in views:
                 pack = []
                 for at in range(first, min(first + packing, len(view))):
-                    pixels = view[at] * tensors["scale"][:, None, None] + tensors["shift"][:, None, None]
+                    pixels = scaled(view[at], tensors)
                     pack.append((yield from self._look(pixels, tensors["times"][at] if "times" in tensors else None)))
                 rows.append(self.resampler(*np.concatenate(pack, axis=1)))
         return np.concatenate(rows)

@@ -5,9 +5,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from whimbrel.models.config import Config
 from whimbrel.models.flat_config import with_defaults
-from whimbrel.models.layers import Linear
 from whimbrel.models.model import Encoding
 from whimbrel.models.parts import Parts
+from whimbrel.models.tower_blocks import MLP, EncoderLayer, convolution
 from whimbrel.ops.interface import Tensor
 
 _WHISPER_DEFAULTS = {"num_mel_bins": 80, "max_source_positions": 1500, "activation_function": "gelu"}
@@ -15,24 +15,24 @@ _ROWS_A_SECOND = 50
 _EPS = 1e-5
 
 
-class WhisperLayer:
-    def __init__(self, parts: Parts, config: Config) -> None:
-        width, inner_width = config.d_model, config.encoder_ffn_dim
-        self.ops, self.head_dim = parts.ops, width // config.encoder_attention_heads
-        self.self_attn_layer_norm = parts.layer_norm("self_attn_layer_norm", width, _EPS)
-        self.qv_proj = (parts / "self_attn").fused_linear(width, True, q_proj=width, v_proj=width)
-        self.k_proj = parts.linear("self_attn.k_proj", width, width)
-        self.out_proj = parts.linear("self_attn.out_proj", width, width, bias=True)
-        self.final_layer_norm = parts.layer_norm("final_layer_norm", width, _EPS)
-        self.fc1 = parts.linear("fc1", width, inner_width, True, config.activation("activation_function"))
-        self.fc2 = parts.linear("fc2", inner_width, width, bias=True)
+def _whisper_layer(parts: Parts, config: Config) -> EncoderLayer:
+    width = config.d_model
+    qv_proj = (parts / "self_attn").fused_linear(width, True, q_proj=width, v_proj=width)
+    k_proj = parts.linear("self_attn.k_proj", width, width)  # it alone has no bias
 
-    def __call__(self, hidden: Tensor, ranges: Tensor) -> Tensor:
-        normed = self.self_attn_layer_norm(hidden)
-        queries, values = self.qv_proj(normed)
-        mixed = self.ops.attention(queries, self.k_proj(normed), values, ranges, self.head_dim, self.head_dim**-0.5)
-        hidden = hidden + self.out_proj(mixed)
-        return hidden + self.fc2(self.fc1(self.final_layer_norm(hidden)))
+    def qkv_proj(hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        queries, values = qv_proj(hidden)
+        return queries, k_proj(hidden), values
+
+    return EncoderLayer(
+        parts.ops,
+        head_dim=width // config.encoder_attention_heads,
+        norm1=parts.layer_norm("self_attn_layer_norm", width, _EPS),
+        qkv_proj=qkv_proj,
+        out_proj=parts.linear("self_attn.out_proj", width, width, bias=True),
+        norm2=parts.layer_norm("final_layer_norm", width, _EPS),
+        mlp=MLP(parts, width, config.encoder_ffn_dim, config.activation("activation_function")),
+    )
 
 
 class AudioTower:
@@ -42,10 +42,10 @@ class AudioTower:
         self.ops, self.pool_step = parts.ops, config.audio_pool_step
         seconds = config.get("audio_chunk_length", 1.0)
         self.chunk_rows = int(seconds * _ROWS_A_SECOND) if seconds > 0 else audio.max_source_positions
-        self.conv1 = _convolution(apm / "conv1", audio.num_mel_bins, width)
-        self.conv2 = _convolution(apm / "conv2", width, width)
+        self.conv1 = convolution(apm / "conv1", width, audio.num_mel_bins, 3, bias=True, activation="gelu")
+        self.conv2 = convolution(apm / "conv2", width, width, 3, bias=True, activation="gelu")
         self.embed_positions = apm.embedding("embed_positions", audio.max_source_positions, width)
-        self.layers = [self.ops.record(WhisperLayer(apm / "layers" / i, audio)) for i in range(audio.encoder_layers)]
+        self.layers = [self.ops.record(_whisper_layer(apm / "layers" / i, audio)) for i in range(audio.encoder_layers)]
         self.layer_norm = apm.layer_norm("layer_norm", width, _EPS)
         projection = parts / "audio_projection_layer"
         self.linear1 = projection.linear("linear1", width, text_width, bias=True, activation="relu")
@@ -76,11 +76,6 @@ class AudioTower:
         rows = download(self.linear2(self.linear1(self.layer_norm(hidden))))
         num_tokens = num_real_rows // self.pool_step
         return rows[: num_tokens * self.pool_step].reshape(num_tokens, self.pool_step, rows.shape[1]).mean(axis=1)
-
-
-def _convolution(parts: Parts, num_inputs: int, num_outputs: int) -> Linear:
-    kernel = parts.matrix("weight", num_outputs, num_inputs, 3)
-    return parts.unquantized().linear_of(kernel, parts.array("bias", num_outputs), "gelu")
 
 
 def _windows(frames: np.ndarray, stride: int) -> np.ndarray:

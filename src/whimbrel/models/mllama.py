@@ -1,7 +1,7 @@
 """Mllama (Llama 3.2 Vision): a Llama with gated layers of cross-attention, whose keys come from a tiled tower."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -10,11 +10,11 @@ from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.batch import Batch, CacheKind, GroupBatch
 from whimbrel.models.blocks import DecoderLayer, GatedMLP, SelfAttention, head_dim_of
 from whimbrel.models.config import Config
-from whimbrel.models.levels import leveled
 from whimbrel.models.model import Encoding, Model
 from whimbrel.models.parts import Parts
+from whimbrel.models.pixels import leveled, patchify
 from whimbrel.models.rope import Rope
-from whimbrel.models.siglip import patchify
+from whimbrel.models.tower_blocks import MLP, EncoderLayer, convolution
 from whimbrel.ops.interface import Tensor
 
 _MAX_IMAGES_IN_A_ROW = 8  # the processor refuses more
@@ -142,24 +142,22 @@ class CrossAttentionLayer:
         return hidden + self.mlp(self.post_attention_layernorm(hidden)) * gate
 
 
-class VisionLayer:
-    def __init__(self, parts: Parts, config: Config, is_gated: bool) -> None:
-        width, inner_width = config.hidden_size, config.intermediate_size
-        self.ops, self.head_dim = parts.ops, width // config.attention_heads
-        self.input_layernorm = parts.layer_norm("input_layernorm", width, config.norm_eps)
-        self.qkv_proj = (parts / "self_attn").fused_linear(width, q_proj=width, k_proj=width, v_proj=width)
-        self.o_proj = parts.linear("self_attn.o_proj", width, width)
-        self.post_attention_layernorm = parts.layer_norm("post_attention_layernorm", width, config.norm_eps)
-        self.fc1 = parts.linear("mlp.fc1", width, inner_width, bias=True, activation=config.activation())
-        self.fc2 = parts.linear("mlp.fc2", inner_width, width, bias=True)
-        self.gates = (_gate(parts, "gate_attn"), _gate(parts, "gate_ffn")) if is_gated else None
+def _vision_layer(parts: Parts, config: Config) -> EncoderLayer:
+    width = config.hidden_size
+    return EncoderLayer(
+        parts.ops,
+        head_dim=width // config.attention_heads,
+        norm1=parts.layer_norm("input_layernorm", width, config.norm_eps),
+        qkv_proj=(parts / "self_attn").fused_linear(width, q_proj=width, k_proj=width, v_proj=width),
+        out_proj=parts.linear("self_attn.o_proj", width, width),
+        norm2=parts.layer_norm("post_attention_layernorm", width, config.norm_eps),
+        mlp=MLP(parts / "mlp", width, config.intermediate_size, config.activation()),
+    )
 
-    def __call__(self, hidden: Tensor, ranges: Tensor) -> Tensor:
-        queries, keys, values = self.qkv_proj(self.input_layernorm(hidden))
-        mixed = self.o_proj(self.ops.attention(queries, keys, values, ranges, self.head_dim, self.head_dim**-0.5))
-        hidden = hidden + (mixed * self.gates[0] if self.gates else mixed)
-        fed = self.fc2(self.fc1(self.post_attention_layernorm(hidden)))
-        return hidden + (fed * self.gates[1] if self.gates else fed)
+
+def _gated_vision_layer(parts: Parts, config: Config) -> EncoderLayer:
+    layer, gate_attn, gate_ffn = _vision_layer(parts, config), _gate(parts, "gate_attn"), _gate(parts, "gate_ffn")
+    return replace(layer, out_proj=lambda x: layer.out_proj(x) * gate_attn, mlp=lambda x: layer.mlp(x) * gate_ffn)
 
 
 class ShapeEmbedding:
@@ -185,8 +183,8 @@ class MllamaVision:
     def __init__(self, parts: Parts, config: Config) -> None:
         self.ops, self.patch_size, width = parts.ops, config.patch_size, config.hidden_size
         self.max_tiles, self.rows_per_tile = config.max_num_tiles, (config.image_size // self.patch_size) ** 2 + 1
-        kernel = parts.matrix("patch_embedding.weight", width, config.num_channels, self.patch_size, self.patch_size)
-        self.patch_embedding = parts.unquantized().linear_of(kernel)
+        kernel = (config.num_channels, self.patch_size, self.patch_size)
+        self.patch_embedding = convolution(parts / "patch_embedding", width, *kernel, bias=False)
         self.pre_tile, self.post_tile = (
             ShapeEmbedding(parts / f"{when}_tile_positional_embedding", "embedding", config, self.max_tiles)
             for when in ("pre", "post")
@@ -199,11 +197,11 @@ class MllamaVision:
         self.layernorm_pre = parts.layer_norm("layernorm_pre", width, config.norm_eps)
         self.layernorm_post = parts.layer_norm("layernorm_post", width, config.norm_eps)
         self.layers = [
-            self.ops.record(VisionLayer(parts / "transformer.layers" / i, config, is_gated=False))
+            self.ops.record(_vision_layer(parts / "transformer.layers" / i, config))
             for i in range(config.num_hidden_layers)
         ]
         self.global_layers = [
-            self.ops.record(VisionLayer(parts / "global_transformer.layers" / i, config, is_gated=True))
+            self.ops.record(_gated_vision_layer(parts / "global_transformer.layers" / i, config))
             for i in range(config.num_global_layers)
         ]
         self.kept_layers = config.intermediate_layers_indices

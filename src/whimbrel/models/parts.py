@@ -182,6 +182,9 @@ class Parts:
     def rms_norm(self, name: str, width: int, eps: float) -> RMSNorm:
         return RMSNorm(self.ops, self.row(f"{name}.weight", width), eps)
 
+    def weightless_norm(self, width: int, eps: float) -> RMSNorm:
+        return RMSNorm(self.ops, self.ops.upload(np.ones((1, width), np.float32)), eps)
+
     def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
         return LayerNorm(self.ops, self.row(f"{name}.weight", width), self.row(f"{name}.bias", width), eps)
 

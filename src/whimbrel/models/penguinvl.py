@@ -6,20 +6,22 @@ import numpy as np
 
 from whimbrel.core.errors import StartupError
 from whimbrel.core.request import MediaTensors, Modality
+from whimbrel.models.blocks import GatedMLP
 from whimbrel.models.config import Config
 from whimbrel.models.flat_config import decoder_config
 from whimbrel.models.model import Encoding
 from whimbrel.models.parts import Parts
+from whimbrel.models.pixels import patchify, scaled
 from whimbrel.models.qwen import Qwen3
 from whimbrel.models.rope import Rope, Rotation, rope_frequencies
-from whimbrel.models.siglip import patchify
+from whimbrel.models.tower_blocks import convolution, seeing_all
 from whimbrel.ops.interface import Tensor
 
 # A picture may have 16,384 patches that all see each other, so even one layer is too long for one turn.
 _ROWS_A_TURN = 1024
 
 
-class EncoderLayer:
+class VisionLayer:
     """In two halves, so that the queries can come in pieces once all keys and values are known."""
 
     def __init__(self, parts: Parts, config: Config) -> None:
@@ -34,9 +36,7 @@ class EncoderLayer:
         self.k_norm = attention.rms_norm("k_norm", self.head_dim, eps)
         self.o_proj = attention.linear("o_proj", q_width, width, bias)
         self.post_attention_layernorm = parts.rms_norm("post_attention_layernorm", width, eps)
-        mlp = parts / "mlp"
-        self.gate_up_proj = mlp.gated_linear("gate_proj", "up_proj", width, inner_width, config.activation())
-        self.down_proj = mlp.linear("down_proj", inner_width, width)
+        self.mlp = GatedMLP(parts / "mlp", width, inner_width, config.activation())
 
     def keys_and_values(self, hidden: Tensor, angles: Tensor) -> Tensor:
         keys, values = self.kv_proj(self.input_layernorm(hidden))
@@ -47,7 +47,7 @@ class EncoderLayer:
         keys, values = self.ops.split(keys_and_values, [self.kv_width] * 2)
         mixed = self.ops.attention(queries, keys, values, ranges, self.head_dim, self.head_dim**-0.5)
         hidden = hidden + self.o_proj(mixed)
-        return hidden + self.down_proj(self.gate_up_proj(self.post_attention_layernorm(hidden)))
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
     def _rotation(self, angles: Tensor) -> Rotation:
         return Rotation(self.ops, angles, self.head_dim // 2)
@@ -56,13 +56,12 @@ class EncoderLayer:
 class Encoder:
     def __init__(self, parts: Parts, config: Config) -> None:
         self.ops, self.width, self.patch_size = parts.ops, config.hidden_size, config.patch_size
-        embedding = (parts / "embeddings.patch_embedding").unquantized()
-        kernel = embedding.matrix("weight", self.width, config.num_channels, self.patch_size, self.patch_size)
-        self.patch_embedding = embedding.linear_of(kernel, embedding.array("bias", self.width))
+        kernel = (config.num_channels, self.patch_size, self.patch_size)
+        self.patch_embedding = convolution(parts / "embeddings.patch_embedding", self.width, *kernel, bias=True)
         # A head's first half turns with the row and its second with the column, even within one pair.
         frequencies, scale = rope_frequencies(config.rope_parameters, config.head_dim)
         self.rope = Rope(self.ops, np.kron(np.eye(2), frequencies), config.head_dim // 2, scale)
-        layers = [EncoderLayer(parts / "encoder.layers" / i, config) for i in range(config.num_hidden_layers)]
+        layers = [VisionLayer(parts / "encoder.layers" / i, config) for i in range(config.num_hidden_layers)]
         self.layers = [(self.ops.record(layer.keys_and_values), self.ops.record(layer.advance)) for layer in layers]
         self.norm = parts.rms_norm("encoder.norm", self.width, config.rms_norm_eps)
 
@@ -75,7 +74,7 @@ class Encoder:
         pieces = [slice(start, start + _ROWS_A_TURN) for start in range(0, len(patches), _ROWS_A_TURN)]
         hidden = [self.patch_embedding(upload(patches[piece])) for piece in pieces]
         angles = [self.rope(upload(positions[piece])).table for piece in pieces]
-        ranges = np.tile(np.array([0, len(patches)], np.int32), (len(patches), 1))
+        ranges = seeing_all(len(patches), len(patches))
         for keys_and_values, advance in self.layers:
             found = []
             for at, piece in enumerate(pieces):
@@ -110,7 +109,7 @@ class PenguinVL(Qwen3):
         frames = {True: iter(tensors["key_frames"]), False: iter(tensors.get("other_frames", ()))}
         rows: list[np.ndarray] = []
         for is_key in tensors["is_key"]:
-            pixels = next(frames[bool(is_key)]) * tensors["scale"][:, None, None] + tensors["shift"][:, None, None]
+            pixels = scaled(next(frames[bool(is_key)]), tensors)
             grid = yield from self.vision_encoder.encode(pixels)
             merged = _merged(grid, int(tensors["merge_size"][0]))
             rows.append(self.ops.download(self.readout_out(self.readout_in(self.ops.upload(merged)))))

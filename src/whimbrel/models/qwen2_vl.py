@@ -1,20 +1,19 @@
 """Qwen2-VL and Qwen2.5-VL: a vision transformer for pictures of any size, read by a Qwen2 with M-RoPE."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from whimbrel.core.errors import StartupError
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.blocks import FeedForward, head_dim_of
+from whimbrel.models.blocks import head_dim_of
 from whimbrel.models.config import Config
-from whimbrel.models.levels import leveled
 from whimbrel.models.model import Encoding
 from whimbrel.models.parts import Parts
+from whimbrel.models.pixels import leveled
 from whimbrel.models.qwen import Qwen2
 from whimbrel.models.rope import Rope, plain_frequencies, rope_frequencies
-from whimbrel.ops.interface import Tensor
+from whimbrel.models.tower_blocks import MLP, EncoderLayer, Step, convolution
 
 _EPS = 1e-6
 
@@ -27,14 +26,12 @@ class Qwen2Vision:
         self.patch_size, self.merge_size = config.patch_size, config.spatial_merge_size
         self.frames_per_step = config.temporal_patch_size
         self.head_dim = self.width // config.num_heads
-        kernel_shape = (config.in_channels, self.frames_per_step, self.patch_size, self.patch_size)
-        self.patch_embed = parts.unquantized().linear_of(
-            parts.matrix("patch_embed.proj.weight", self.width, *kernel_shape)
-        )
+        kernel = (config.in_channels, self.frames_per_step, self.patch_size, self.patch_size)
+        self.patch_embed = convolution(parts / "patch_embed.proj", self.width, *kernel, bias=False)
         # Of each half of a head, the first half turns with the row and the second with the column.
         frequencies = plain_frequencies(config.rope_parameters.rope_theta, self.head_dim // 2)
         self.rope = Rope(self.ops, np.tile(np.kron(np.eye(2), frequencies), 2), self.head_dim // 2)
-        self.blocks = [self.ops.record(VisionBlock(parts / "blocks" / i, self)) for i in range(config.depth)]
+        self.blocks = [self.ops.record(self.make_block(parts / "blocks" / i)) for i in range(config.depth)]
         self.merged_width = self.width * self.merge_size**2
         self.ln_q = self.make_norm(parts, "merger.ln_q")
         self.fc1 = parts.linear("merger.mlp.0", self.merged_width, self.merged_width, bias=True, activation="gelu")
@@ -44,14 +41,24 @@ class Qwen2Vision:
     def width(self) -> int:
         return self.config.embed_dim
 
-    def make_norm(self, parts: Parts, name: str) -> Callable[[Tensor], Tensor]:
+    def make_block(self, parts: Parts) -> EncoderLayer:
+        qkv = parts.linear("attn.qkv", self.width, 3 * self.width, bias=True)
+        return EncoderLayer(
+            self.ops,
+            self.head_dim,
+            norm1=self.make_norm(parts, "norm1"),
+            qkv_proj=lambda hidden: self.ops.split(qkv(hidden), [self.width] * 3),
+            out_proj=parts.linear("attn.proj", self.width, self.width, bias=True),
+            norm2=self.make_norm(parts, "norm2"),
+            mlp=self.make_mlp(parts / "mlp"),
+            rope=self.rope,
+        )
+
+    def make_norm(self, parts: Parts, name: str) -> Step:
         return parts.layer_norm(name, self.width, _EPS)
 
-    def make_mlp(self, parts: Parts) -> FeedForward:
-        inner_width = int(self.width * self.config.mlp_ratio)
-        fc1 = parts.linear("fc1", self.width, inner_width, bias=True, activation=self.config.activation())
-        fc2 = parts.linear("fc2", inner_width, self.width, bias=True)
-        return lambda hidden: fc2(fc1(hidden))
+    def make_mlp(self, parts: Parts) -> Step:
+        return MLP(parts, self.width, int(self.width * self.config.mlp_ratio), self.config.activation())
 
     def windows(self, rows: int, columns: int) -> np.ndarray:
         """For each token of a grid, in reading order, the number of its window."""
@@ -75,7 +82,7 @@ class Qwen2Vision:
         own_window, everything = (ops.upload(_runs(ids)) for ids in (window_of_patch, 0 * window_of_patch))
         hidden = self.patch_embed(ops.upload(patches.reshape(len(window_of_patch), -1)))
         for index, block in enumerate(self.blocks):
-            hidden = block(hidden, positions, everything if self.sees_everything(index) else own_window)
+            hidden = block(hidden, everything if self.sees_everything(index) else own_window, positions)
             yield len(window_of_patch)
         tokens = self.fc2(self.fc1(ops.reshape(self.ln_q(hidden), self.merged_width)))
         return ops.download(tokens)[np.argsort(order)]
@@ -88,10 +95,10 @@ class Qwen25Vision(Qwen2Vision):
     def width(self) -> int:
         return self.config.hidden_size
 
-    def make_norm(self, parts: Parts, name: str) -> Callable[[Tensor], Tensor]:
+    def make_norm(self, parts: Parts, name: str) -> Step:
         return parts.rms_norm(name, self.width, _EPS)
 
-    def make_mlp(self, parts: Parts) -> FeedForward:
+    def make_mlp(self, parts: Parts) -> Step:
         inner_width = self.config.intermediate_size
         gate_proj = parts.linear("gate_proj", self.width, inner_width, bias=True, activation=self.config.activation())
         up_proj = parts.linear("up_proj", self.width, inner_width, bias=True)
@@ -104,22 +111,6 @@ class Qwen25Vision(Qwen2Vision):
 
     def sees_everything(self, block: int) -> bool:
         return block in self.config.fullatt_block_indexes
-
-
-class VisionBlock:
-    def __init__(self, parts: Parts, tower: Qwen2Vision) -> None:
-        self.ops, self.rope, self.width, self.head_dim = parts.ops, tower.rope, tower.width, tower.head_dim
-        self.norm1, self.norm2 = tower.make_norm(parts, "norm1"), tower.make_norm(parts, "norm2")
-        self.qkv = parts.linear("attn.qkv", self.width, 3 * self.width, bias=True)
-        self.proj = parts.linear("attn.proj", self.width, self.width, bias=True)
-        self.mlp = tower.make_mlp(parts / "mlp")
-
-    def __call__(self, hidden: Tensor, positions: Tensor, ranges: Tensor) -> Tensor:
-        rotate = self.rope(positions)
-        queries, keys, values = self.ops.split(self.qkv(self.norm1(hidden)), [self.width] * 3)
-        mixed = self.ops.attention(rotate(queries), rotate(keys), values, ranges, self.head_dim, self.head_dim**-0.5)
-        hidden = hidden + self.proj(mixed)
-        return hidden + self.mlp(self.norm2(hidden))
 
 
 class Qwen2VL(Qwen2):

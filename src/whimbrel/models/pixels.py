@@ -1,0 +1,30 @@
+"""From the bytes that a processor sends to the rows that a tower sees."""
+
+import numpy as np
+
+from whimbrel.core.request import MediaTensors
+
+
+def leveled(pixels: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """`pixels` is uint8 [..., channels, height, width], and `levels` is float32 [channels, 256]."""
+    return levels[np.arange(len(levels))[:, None, None], pixels]
+
+
+def scaled(pixels: np.ndarray, tensors: MediaTensors) -> np.ndarray:
+    """For a processor that sends a "scale" and a "shift" for each channel, in place of levels."""
+    return pixels * tensors["scale"][:, None, None] + tensors["shift"][:, None, None]
+
+
+def patchify(pixels: np.ndarray, patch_size: int) -> np.ndarray:
+    """[channels, height, width] to [patch rows, patch columns, channels * patch_size * patch_size]."""
+    channels, rows, columns = len(pixels), pixels.shape[1] // patch_size, pixels.shape[2] // patch_size
+    grid = pixels[:, : rows * patch_size, : columns * patch_size].reshape(
+        channels, rows, patch_size, columns, patch_size
+    )
+    return grid.transpose(1, 3, 0, 2, 4).reshape(rows, columns, -1)
+
+
+def pixel_shuffle(side: int, factor: int) -> np.ndarray:
+    """For each token, the square of patches that it is made of, as `Ops.take_rows` takes them."""
+    grid = np.arange(side * side, dtype=np.int32).reshape(side // factor, factor, side // factor, factor)
+    return grid.transpose(0, 2, 1, 3).reshape(-1, factor * factor)
