@@ -112,7 +112,7 @@ class ServerSettings(Settings):
     max_json_depth: int = option(256, "most levels of nesting in a body or frame", whole_number(1, 400))
     max_json_values: int = option(2**22, "most commas and opening brackets in a body or frame", whole_number(1))
     client_timeout: float = option(
-        300.0, "seconds for which an HTTP client may stall in sending or reading", number(0.01, 86400)
+        300.0, "seconds for which a client may stall in sending or reading", number(0.01, 86400)
     )
     shutdown_timeout: float = option(60.0, "seconds that requests get to finish after SIGTERM", number(0, 86400))
 

@@ -29,6 +29,28 @@ def test_frames_are_put_together_wherever_the_reads_cut_them(kind, sent, read_si
     assert fed(kind(2**20), stream, read_size) == [Frame(content) for content in contents]
 
 
+@pytest.mark.parametrize("kind", FRAMINGS)
+@seeded
+@given(st.lists(st.integers(0, 600), max_size=5), st.integers(1, 700))
+def test_frames_past_the_cap_are_reported_once_and_cost_no_other_frame_and_no_memory(kind, lengths, read_size):
+    contents = [json.dumps({"id": at, "data": '"\\<'[at % 3] * length}).encode() for at, length in enumerate(lengths)]
+    framing, stream, frames = kind(300), b"".join(wrapped(kind, content) for content in contents), []
+    for at in range(0, len(stream), read_size):
+        frames += framing.feed(stream[at : at + read_size])
+        assert len(framing._buffer) <= 300 + len(b"<SEP>")
+    assert not framing.is_inside_frame
+    for frame, content in zip(frames, contents, strict=True):
+        assert frame == Frame(content) if len(content) <= 300 else frame.is_too_large
+        assert frame.content[:256] == content[:256]
+
+
+@seeded
+@given(texts, st.integers(1, 200))
+def test_after_any_junk_a_separator_and_a_frame_find_the_stream_again(junk, read_size):
+    good = b'{"id": 2, "data": "<SEP>"}'
+    assert fed(SeparatorFraming(2**20), junk.encode() + b"<SEP>" + good + b"<SEP>", read_size)[-1] == Frame(good)
+
+
 @seeded
 @given(st.lists(texts, max_size=40))
 def test_any_text_reaches_a_client_that_parses_each_full_read_alone(pieces):

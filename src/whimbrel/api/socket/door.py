@@ -1,7 +1,6 @@
 """Answer the requests of socket clients."""
 
 import asyncio
-import json
 import logging
 import re
 import socket
@@ -11,13 +10,14 @@ from typing import Any
 
 from whimbrel.api.http.state import ServerState
 from whimbrel.api.http.wire import describe_error
+from whimbrel.api.json_input import parse_json
 from whimbrel.api.reply import Reply
 from whimbrel.api.socket.frames import END, Frame, LengthFraming, SeparatorFraming, framing_for
 from whimbrel.api.socket.generation_config import read_generation_config
 from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.prompts.settings import PromptSettings
 
-_READ_BYTES = 2**16
+_READ_BYTES = 2**14  # a turn; the worst input, all separators, takes some 10 ms
 _MAX_OPEN_REQUESTS = 1024  # of one connection; its next frames wait unread
 _MAX_ID_CHARACTERS = 64
 _PAUSE_SECONDS = 2.0  # without a byte, after which a frame that may be broken is
@@ -59,11 +59,12 @@ class SocketDoor:
         overrides = state.settings.override_generation_config or {}
         sampled = {"do_sample": True} if overrides.get("temperature") else {}
         defaults = service.checkpoint.generation_config | sampled | overrides
-        prepared = await state.chat_prompt(
-            data["conversation"],
-            chat_template_kwargs={"add_system_prompt": True},
-            mm_processor_kwargs=self._video_defaults if "video" in service.prompts.modalities else None,
-        )
+        with state.preparing():
+            prepared = await state.chat_prompt(
+                data["conversation"],
+                chat_template_kwargs={"add_system_prompt": True},
+                mm_processor_kwargs=self._video_defaults if "video" in service.prompts.modalities else None,
+            )
         sampling = read_generation_config(data.get("generation_config"), defaults, len(prepared.prompt.token_ids))
         state.check_room([prepared], sampling)
         return service.submit([prepared], sampling, is_streamed=True)
@@ -86,12 +87,16 @@ class SocketDoor:
 
 
 class _Connection:
-    """Each answer waits for this client's own buffer to drain, so a slow reader holds up nobody else."""
+    """Each answer waits for this client's own buffer to drain, so a slow reader holds up nobody else.
+
+    A client may be idle for ever, but is dropped if it stalls inside a frame, or stops reading.
+    """
 
     def __init__(
         self, door: SocketDoor, framing: LengthFraming | SeparatorFraming, writer: asyncio.StreamWriter
     ) -> None:
         self._door = door
+        self._settings = door.state.settings
         self._framing = framing
         self._writer = writer
         self._answers: dict[int | str, asyncio.Task[None]] = {}
@@ -100,6 +105,7 @@ class _Connection:
         try:
             while data:
                 await self._feed(data)
+                await asyncio.sleep(0)  # a read that finds bytes waiting gives nobody else a turn
                 data = await self._read(reader)
             await self._feed(b"")
             # A client that has only stopped sending differs from one that has left in that a write to it succeeds.
@@ -115,12 +121,23 @@ class _Connection:
             with suppress(TimeoutError):
                 return await asyncio.wait_for(reader.read(_READ_BYTES), _PAUSE_SECONDS)
             await self._feed(b"")
-        return await reader.read(_READ_BYTES)
+        while True:
+            patience = asyncio.timeout(seconds := self._settings.client_timeout)
+            try:
+                async with patience:
+                    return await reader.read(_READ_BYTES)
+            except TimeoutError:
+                if not patience.expired():  # it is the network's
+                    raise
+            if self._framing.is_inside_frame:
+                error = RequestError(f"The rest of the frame did not come in {seconds:g} s (--client-timeout).")
+                self._writer.write(self._error_frames(None, error))
+                raise ConnectionAbortedError
 
     async def _feed(self, data: bytes) -> None:
         for frame in self._framing.feed(data):
             try:
-                request_id, content = self._parse(frame)
+                request_id, content = await self._parse(frame)
             except RequestError as error:
                 salvaged = _salvage_id(frame.content)
                 self._door.state.record("socket", error.status, time.monotonic())
@@ -134,14 +151,11 @@ class _Connection:
                 await asyncio.wait(self._answers.values(), return_when=asyncio.FIRST_COMPLETED)
             await asyncio.sleep(0)  # a flood of frames takes turns with everyone else
 
-    def _parse(self, frame: Frame) -> tuple[int | str, Any]:
+    async def _parse(self, frame: Frame) -> tuple[int | str, Any]:
         if frame.is_too_large:
-            limit = self._door.state.settings.max_body_size
+            limit = self._settings.max_body_size
             raise RequestError(f"The frame is larger than {limit} bytes (--max-body-size).", status=413)
-        try:
-            message = json.loads(frame.content, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"The frame is not valid JSON: {error}.") from None
+        message = await parse_json(frame.content, self._settings, "frame")
         request_id = message.get("id") if isinstance(message, dict) else None
         if not isinstance(request_id, int | str) or len(str(request_id)) > _MAX_ID_CHARACTERS:
             raise RequestError('A frame must be an object with a number under "id", and "data".')
@@ -181,7 +195,13 @@ class _Connection:
         if self._writer.is_closing():
             raise ConnectionResetError
         self._writer.write(frames)
-        await self._writer.drain()
+        if self._writer.transport.get_write_buffer_size():  # rarely, so a token costs no timer
+            try:
+                async with asyncio.timeout(self._settings.client_timeout):
+                    await self._writer.drain()
+            except TimeoutError:
+                self._writer.transport.abort()
+                raise ConnectionAbortedError from None
 
 
 def _salvage_id(content: bytes) -> int | None:

@@ -18,7 +18,7 @@ _LOOK_AHEAD_BYTES = 19
 
 @dataclass(frozen=True)
 class Frame:
-    content: bytes  # only its start, if it is too large
+    content: bytes  # perhaps only its start, if it is too large
     is_too_large: bool = False
 
 
@@ -29,6 +29,10 @@ class LengthFraming:
         self._max_bytes = max_bytes
         self._buffer = bytearray()
         self._num_to_skip = 0
+
+    @property
+    def is_inside_frame(self) -> bool:
+        return bool(self._buffer or self._num_to_skip)
 
     @staticmethod
     def encode(message: dict[str, Any]) -> bytes:
@@ -66,6 +70,10 @@ class SeparatorFraming:
         self._searched_to = self._counted_to = 0
         self._is_in_string = False  # at `_counted_to`
         self._is_skipping = False
+
+    @property
+    def is_inside_frame(self) -> bool:
+        return bool(self._buffer.strip() or self._is_skipping)
 
     @staticmethod
     def encode(message: dict[str, Any]) -> bytes:
