@@ -10,8 +10,10 @@ from PIL import Image
 
 from tests.api.servers import launched, user
 from tests.api.socket.plain_client import PlainClient
+from tests.api.terminal import chat_in_a_terminal
 from tests.models.adapters import small_checkpoint, text_adapter
 from tests.models.gemma4_checkpoints import TEMPLATE
+from tests.prompts.factories import clip, numbered_frames, part, recording, tone
 
 PROMPT = "You are Numenius, a wading bird.\nSpeak of mudflats, of crabs, and of the long flight south.\nBe brief."
 PROMPT_FILE = f"\ufeff{PROMPT}\n\n".replace("\n", "\r\n").encode()
@@ -184,3 +186,16 @@ def test_the_socket_port_gives_what_http_does(persona, home):
     reply = persona.ask(messages=user(http_parts), max_tokens=24, min_tokens=24)
     assert text == reply["choices"][0]["message"]["content"] != ""
     assert reply["timings"]["prompt_n"] <= 32
+
+
+def test_sound_and_video_that_are_dropped_on_the_terminal_get_the_answers_of_http(persona, tmp_path):
+    media = {"audio": recording(tone(16000, 0.3), 16000), "video": clip(numbered_frames(3), fps=1)}
+    expected = []
+    for modality, content in media.items():
+        (tmp_path / f"my {modality}").write_bytes(content)
+        messages = user([part(content, modality), {"type": "text", "text": "What?"}])
+        expected.append(persona.choice(messages=messages, max_tokens=12)["message"]["content"].lstrip(" ") + "\n")
+    lines = [f"/audio '{tmp_path}/my audio' ", "What?", "/clear", f"/video {tmp_path}/my\\ video", "What?"]
+    _, answers = chat_in_a_terminal(["--url", persona.client.base_url, "--max-tokens", 12], lines, is_piped=True)
+    assert answers == "".join(expected)
+    assert len({*expected, persona.choice(messages=user("What?"), max_tokens=12)["message"]["content"] + "\n"}) == 3

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if not (args.model or args.url):
         raise StartupError("Name a model, as in `whimbrel chat HuggingFaceTB/SmolVLM-256M-Instruct`, or give --url.")
     parts = [_media_part(*file) for file in args.files]  # before the model loads, so that a wrong name costs no wait
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    prompt = _read_standard_input() if args.prompt == "-" else args.prompt
     with _from_server(args) if args.url else _from_local_model(args) as ask, suppress(EOFError):
         conversation = Conversation(ask, args, parts)
         if prompt is None:
@@ -77,11 +77,10 @@ class Conversation:
     def hold(self) -> None:
         """Raises EOFError when the input ends, or nobody reads the output any more."""
         if is_terminal := sys.stdin.isatty():
-            with suppress(ImportError):
-                import readline  # noqa: F401 (importing it gives `input` editing and a history)
             _write(sys.stderr, f"{_HELP}\n", is_aside=True)
+        sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
         while True:
-            line = input("\n> " if is_terminal else "").strip()
+            line = (_ask_for_line() if is_terminal else input()).removeprefix("\ufeff").strip()
             if line in ("/exit", "/quit"):
                 return
             try:
@@ -105,13 +104,15 @@ class Conversation:
 
     def _obey(self, line: str) -> None:
         command, _, rest = line.partition(" ")
-        if command.startswith("/") and command[1:] in _MODALITIES:
+        if command.startswith("/") and command[1:] in _MODALITIES and rest:
             self._parts.append(_media_part(command[1:], _unquoted(rest.strip())))
             _write(sys.stderr, f"(the {command[1:]} goes with the next message)\n", is_aside=True)
         elif command == "/clear":
             self._messages, self._parts = [], []
         elif re.fullmatch("/[a-z?]*", command):
             _write(sys.stderr, f"{_HELP}\n")
+        elif re.search("[\udc80-\udcff]", line):
+            raise RequestError(f"That line is not {sys.stdin.encoding.upper()}; check the encoding of its source.")
         elif line:
             self.say(line)
 
@@ -146,6 +147,26 @@ class _Answer:
         if self._is_thinking:
             self._is_thinking = False
             _write(sys.stderr, "\n\n")
+
+
+def _read_standard_input() -> str:
+    from whimbrel.prompts.template import read_text
+
+    return read_text(sys.stdin.buffer.read, "Standard input")
+
+
+def _ask_for_line() -> str:
+    _write(sys.stderr, "\n")
+    try:
+        if sys.stdout.isatty():
+            with suppress(ImportError):
+                import readline  # noqa: F401 (importing it gives `input` editing and a history)
+            return input("> ")
+        _write(sys.stderr, "> ")  # `input` would put it among the answers
+        return input()
+    except (EOFError, KeyboardInterrupt):
+        _write(sys.stderr, "\n")  # so that the shell's prompt starts a line
+        raise
 
 
 def _write(stream: TextIO, text: str, is_aside: bool = False) -> None:
