@@ -1,9 +1,11 @@
 """`whimbrel run-batch`, on a real model."""
 
 import json
+import resource
 import subprocess
 
 import openai
+import psutil
 import pytest
 
 from tests.api.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for
@@ -27,7 +29,7 @@ def run_batch(model, folder):
 
 def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
     lines = [
-        line("chat", messages=user("What is the capital of France?"), stream=True),
+        line("chat", messages=user("What is the capital of France?"), max_tokens=9, stream=True),
         "{not json",
         line("cold", messages=user("Hi"), temperature=-1),
         line("text", "/v1/completions", prompt="1, 2, 3,", max_tokens=2),
@@ -49,7 +51,7 @@ def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
 
 
 def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_path):
-    lengths = [150, 1, 2, 150]
+    lengths = [60, 1, 2, 60]
     lines = [line(f"r{at}", messages=user("Hi"), max_tokens=n, ignore_eos=True) for at, n in enumerate(lengths)]
     (tmp_path / "in").write_text("\n".join(lines))
     out = tmp_path / "out"
@@ -64,6 +66,20 @@ def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_pa
     assert [each["response"]["body"]["usage"]["completion_tokens"] for each in results] == lengths
     assert all(each in results for each in before)
     assert run_batch(smollm2, tmp_path)[0] == results
+
+
+def test_a_full_disk_gets_one_sentence_and_leaves_whole_lines(smollm2, tmp_path):
+    (tmp_path / "in").write_text("\n".join(line(at, messages=user("Hi"), max_tokens=1) for at in range(8)))
+    with subprocess.Popen(command(smollm2, tmp_path), stderr=subprocess.PIPE, text=True) as process:
+        wait_for(psutil.Process(process.pid).children)  # which need not share the limit
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
+        remarks = process.communicate(timeout=PATIENCE_SECONDS)[1]
+    assert (process.returncode, "Traceback" in remarks) == (1, False)
+    assert remarks.splitlines()[-1].startswith(
+        f"whimbrel: {tmp_path / 'out'} cannot be used (File too large); make room"
+    )
+    kept = [json.loads(each) for each in (tmp_path / "out").read_bytes().splitlines()]
+    assert 0 < len(kept) == BatchFiles(tmp_path / "in", tmp_path / "out", str(smollm2)).num_answered < 8
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -40,11 +40,7 @@ def run(args: argparse.Namespace) -> int:
             files.put_in_order()
     except OSError as error:
         name = error.filename or args.output_file
-        advice = (
-            "make room, and the same command goes on from there"
-            if error.errno in _FULL
-            else "check its path and rights"
-        )
+        advice = "make room, and run this again to go on" if error.errno in _FULL else "mend that, and run this again"
         raise StartupError(f"{name} cannot be used ({error.strerror}); {advice}.") from None
     kept = f" ({num_kept} from an earlier run)" if num_kept else ""
     print(f"{files.num_answered} answered{kept}, {files.num_failed} failed: {args.output_file}", file=sys.stderr)
