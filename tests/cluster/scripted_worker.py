@@ -13,7 +13,7 @@ from pathlib import Path
 from whimbrel.cluster import worker
 from whimbrel.core.errors import StartupError
 from whimbrel.core.events import BlockStored, EncodingStored, EngineLoad
-from whimbrel.core.hashing import block_names, overlapping
+from whimbrel.core.hashing import block_names
 from whimbrel.core.request import EngineInfo, NewTokens
 
 CRASH, DEADLOCK, SPIN, SLOW_STEP, BAD_MEDIA = range(9001, 9006)
@@ -84,7 +84,7 @@ class ScriptedEngine:
         num_hits = sum(name in self.names for name in names)
         for at in range(num_hits, len(names)):
             start, parent = at * size, names[at - 1] if at else None
-            media = overlapping(request.prompt.media, start, start + size)
+            media = request.prompt.media_in(start, start + size)
             self.events.append(BlockStored(names[at], parent, start, tokens[start : start + size], media))
         self.names.update(names)
         return num_hits * size

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from whimbrel.core.machine import free_memory_bytes, usable_threads
+from whimbrel.core.machine import free_memory_bytes, physical_cores, usable_threads
 
 
 def fake_root(root, files):
@@ -29,6 +29,14 @@ def fake_root(root, files):
 def test_threads_fit_affinity_quota_and_physical_cores(tmp_path, monkeypatch, files, threads):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     assert usable_threads(fake_root(tmp_path, files)) == threads
+
+
+def test_cores_come_socket_by_socket_and_hold_only_usable_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(7)), raising=False)
+    folder = "sys/devices/system/cpu/cpu{}/topology/"
+    files = {folder.format(n) + "thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
+    files |= {folder.format(n) + "physical_package_id": str(n % 2) for n in range(8)}
+    assert physical_cores(fake_root(tmp_path, files)) == [[0, 4], [2, 6], [1, 5], [3]]
 
 
 def test_free_memory_is_what_the_cgroup_leaves_with_cached_files_counted_as_free(tmp_path):

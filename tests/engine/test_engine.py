@@ -1,4 +1,6 @@
 from array import array
+from collections import Counter
+from random import Random
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from tests.driving import answer, drain, make_engine, make_request, run
 from tests.engine.toy import Toy
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import MediaItem, Prompt
+from whimbrel.engine.penalties import Tally
 from whimbrel.engine.speculation import Drafter
 
 PROMPT = [5, 6, 7, 8]
@@ -49,6 +52,15 @@ def test_penalties_follow_their_formulas_and_leave_logprobs_alone(engine, penalt
         assert token_id == favoured[row[favoured].argmax()]
 
 
+def test_a_tally_counts_guesses_without_keeping_them():
+    rng, tally, history = Random(0), Tally(3), array("i", [7, 7, 7])
+    for _ in range(50):
+        guesses = rng.choices(range(30), k=rng.randrange(4))
+        ids, counts = tally.count(history, guesses)
+        assert sorted(zip(ids, counts, strict=True)) == sorted(Counter([*history[3:], *guesses]).items())
+        history.extend(rng.choices(range(30), k=rng.randrange(3)))
+
+
 def test_seeds_differ(engine):
     assert len({tuple(answer(engine, PROMPT, temperature=1, seed=seed).token_ids) for seed in (-1, 0, 1, 2**63)}) == 4
 
@@ -77,14 +89,15 @@ def test_a_request_larger_than_the_pool_is_refused_and_the_rest_finish(tiny_chec
     assert [len(each.token_ids) for each in answers] == [8, 8, 127]
 
 
-@pytest.mark.parametrize("num_steps", [0, 1, 5])
+@pytest.mark.parametrize("num_steps", [0, 1, 5], ids=["queued", "in prefill", "in decode"])
 def test_an_abort_frees_the_blocks_at_once(tiny_checkpoint, num_steps):
     engine = make_engine(tiny_checkpoint("qwen2"), max_num_batched_tokens=16)
     engine.add(make_request(range(40), max_tokens=100))
     for _ in range(num_steps):
         engine.step()
+    assert (engine.load().kv_cache_usage > 0) == (num_steps > 0)
     engine.abort("r")
-    assert not engine.has_work and engine.load().kv_cache_usage == 0
+    assert not engine.has_work and engine.load().kv_cache_usage == 0 and engine.step() == []
 
 
 def picture(digest, lead=(1,), tiles=1):
@@ -133,7 +146,7 @@ def test_guesses_grow_while_they_hit_and_rest_while_they_miss():
 
 @pytest.mark.parametrize(("num_requests", "guesses"), [(2, True), (8, False)])
 def test_a_busy_batch_gets_no_guesses(num_requests, guesses):
-    toy = Toy(drafts=8)
+    toy = Toy(speculative_rows=8)
     for number in range(num_requests):
         toy.add(str(number), [0, 1, 2, number], max_tokens=60)
     toy.finish()

@@ -1,10 +1,9 @@
-from random import Random
+from unittest import mock
 
 import pytest
 
-from tests.engine.toy import BLOCK, CHUNK, FULL, MEDIA, WINDOW, Toy, with_images
+from tests.engine.toy import BLOCK, FULL, MEDIA, WINDOW, Toy, with_images
 from whimbrel.core.errors import StartupError
-from whimbrel.core.events import BlockRemoved, BlockStored
 from whimbrel.engine.pool_sizes import longest_sequence, size_pools
 
 
@@ -14,42 +13,8 @@ def run(toy, **prompts):
     return toy.finish()
 
 
-@pytest.mark.parametrize(
-    "kinds",
-    [(FULL,), (FULL, WINDOW), (WINDOW,), (CHUNK, FULL), (MEDIA, FULL)],
-    ids=lambda kinds: "+".join(k.keeps for k in kinds),
-)
-@pytest.mark.parametrize("seed", range(25))
-def test_any_traffic_gives_each_request_its_solo_answer(kinds, seed):
-    rng = Random(seed)
-    toy = Toy(
-        kinds,
-        rng.choice([15, 25, 1000]),
-        rng.choice([1, 3, 16, 64]),
-        rng.random() < 0.8,
-        rng.choice([0, 16]),
-        rng.choice([0, 1000]),
-    )
-    stems, jobs, aborted = [rng.choices(range(3), k=30) for _ in range(2)], {}, set()
-    for number in range(12):
-        ids = rng.choice(stems)[: rng.randint(0, 30)] + rng.choices(range(3), k=rng.randint(1, 9))
-        images = [(at, rng.choice("12")) for at in (2, 7, 19) if at + 5 <= len(ids) and rng.random() < 0.5]
-        jobs[str(number)] = with_images(ids, *images, spans=WINDOW in kinds), rng.randint(1, 20)
-        toy.add(str(number), *jobs[str(number)])
-        for _ in range(rng.choice([0, 0, 1, 5])):
-            toy.step()
-        if rng.random() < 0.2:
-            aborted.add(victim := rng.choice(list(jobs)))
-            toy.scheduler.remove(victim)
-    for request_id, got in toy.finish().items():
-        solo = Toy(kinds, caching=False)
-        solo.add("solo", *jobs[request_id])
-        expected = solo.finish()["solo"]
-        assert got == (expected[: len(got)] if request_id in aborted else expected)
-
-
 def test_decodes_come_first_and_prefill_takes_the_rest_of_the_budget():
-    toy = Toy(budget=8)
+    toy = Toy(num_tokens=8)
     run(toy, short=[1, 2], long=range(100, 120))
     assert toy.plans[:3] == [
         [("short", 0, 2), ("long", 0, 6)],
@@ -58,15 +23,83 @@ def test_decodes_come_first_and_prefill_takes_the_rest_of_the_budget():
     ]
 
 
+def test_a_short_prompt_passes_long_ones_which_keep_half_of_each_step_and_their_order():
+    toy = Toy(num_tokens=8)
+    toy.add("long", range(100, 200))
+    toy.add("long too", range(200, 300))
+    toy.step()
+    run(toy, short=range(6))
+    assert toy.plans[1:4] == [
+        [("long", 8, 12), ("short", 0, 4)],
+        [("long", 12, 18), ("short", 4, 6)],
+        [("long", 18, 25), ("short", 6, 7)],
+    ]
+    assert list(toy.cached) == ["short", "long", "long too"]
+
+
+def test_a_prompt_that_is_mostly_cached_is_short():
+    toy = Toy(num_tokens=8)
+    run(toy, chat=range(300, 400))
+    toy.add("long", range(100, 200))
+    toy.step()
+    toy.add("next turn", range(300, 403))
+    toy.step()
+    assert toy.plans[-1] == [("long", 8, 13), ("next turn", 100, 103)]
+
+
+def test_a_short_prompt_passes_a_clip_whose_every_span_overdraws_the_budget():
+    toy = Toy(num_tokens=2)
+    toy.add("clip", with_images(range(100), *((5 * n, "1") for n in range(20)), spans=True))
+    run(toy, short=[1, 2])
+    assert any([request_id for request_id, *_ in plan] == ["clip", "short"] for plan in toy.plans)
+    assert list(toy.cached) == ["short", "clip"]
+
+
+@pytest.mark.parametrize(("company", "lengths"), [({}, [16, 16, 16, 16]), ({"stream": [1]}, [15, 15, 8, 8, 5])])
+def test_chunks_shrink_deep_in_a_prompt_while_someone_waits_for_each_step(company, lengths):
+    toy = Toy(num_tokens=16, doubling_position=20)
+    run(toy, **company, long=range(100, 164))
+    chunks = [end - start for plan in toy.plans for request_id, start, end in plan if request_id == "long"]
+    assert chunks[: len(lengths)] == lengths
+
+
+def test_an_answer_from_a_lost_worker_does_not_queue_again():
+    toy = Toy(max_num_seqs=1)
+    toy.add("new", [1, 2])
+    toy.add("begun", [3, 4], output_token_ids=(0, 1))
+    toy.finish()
+    assert list(toy.cached) == ["begun", "new"]
+
+
+def test_a_request_without_room_is_not_looked_up_again_until_a_block_comes_free():
+    toy = Toy((FULL,), num_blocks=30)
+    toy.add("stream", range(100, 160), max_tokens=20)
+    toy.add("blocked", range(200, 300))
+    with mock.patch.object(toy.kv_cache, "has_room_for", wraps=toy.kv_cache.has_room_for) as asked:
+        assert [len(tokens) for tokens in toy.finish().values()] == [20, 6]
+    assert asked.call_count == 4
+
+
+def test_an_abort_makes_the_towers_ask_again_for_its_own_media_alone():
+    toy = Toy()
+    for request_id, digest in [("gone", "1"), ("same image", "1"), ("other image", "2")]:
+        toy.add(request_id, with_images(range(9), (0, digest)))
+    toy.engine.step()
+    assert toy.engine.take_wanted_media() == ["1", "2"]
+    toy.engine.abort("gone")
+    toy.engine.step()
+    assert toy.engine.take_wanted_media() == ["1"]
+
+
 @pytest.mark.parametrize("budget", [7, 1000])
 def test_requests_that_arrive_together_compute_their_common_prefix_once(budget):
-    toy = Toy(budget=budget)
+    toy = Toy(num_tokens=budget)
     run(toy, **{name: [*range(100, 140), ord(name)] for name in "abc"})
     assert toy.cached == {"a": 0, "b": 40, "c": 40}
 
 
 def test_a_window_holds_only_its_window_and_a_hit_needs_no_more():
-    toy = Toy(budget=4)
+    toy = Toy(num_tokens=4)
     toy.add("first", range(100, 200))
     while toy.scheduler.sequences:
         toy.step()
@@ -101,7 +134,7 @@ def test_two_requests_that_each_hold_part_of_the_pool_both_finish():
 
 
 def test_a_span_runs_whole_even_past_the_budget():
-    toy = Toy(budget=3)
+    toy = Toy(num_tokens=3)
     run(toy, a=with_images(range(9), (1, "1"), spans=True))
     assert ("a", 1, 6) in [chunk for plan in toy.plans for chunk in plan]
 
@@ -135,14 +168,6 @@ def test_an_encoding_that_has_been_read_is_not_held_past_the_caches_size(kinds):
     while len(toy.outputs["a"]) < 2:
         toy.step()
     assert toy.encoder_cache.num_bytes == 0 and toy.encoded == ["1", "2"]
-
-
-def test_events_tell_what_can_be_hit():
-    toy, known = Toy(num_blocks=8), set()
-    run(toy, **{str(n): range(100 * n, 100 * n + 15) for n in range(5)})
-    for event in toy.events:
-        (known.add if isinstance(event, BlockStored) else known.remove)(event.name)
-    assert known == set(toy.kv_cache.pools[0].block_of) and any(isinstance(event, BlockRemoved) for event in toy.events)
 
 
 def test_windows_give_way_to_a_long_context_and_pools_stop_at_what_can_be_used():

@@ -19,7 +19,7 @@ from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.cluster.supervisor import Supervisor, WorkerStatus
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError, WorkerError
-from whimbrel.core.hashing import block_names
+from whimbrel.core.hashing import block_names, root_name
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, Request
 from whimbrel.core.settings import EngineSettings
 
@@ -52,6 +52,7 @@ class Cluster:
         self._desks = [Desk() for _ in self._workers]
         self._router = Router(settings.num_workers, engine.block_size, settings.router_policy, WorkModel())
         self._routes_by_cache = settings.num_workers > 1 and settings.router_policy == "kv"
+        self._last_named: tuple[object, list[bytes]] = None, []
         self.publisher = Publisher(settings, engine.block_size, host) if settings.is_published else None
         self._dumps_hashes = wants_hash_dump()
         self._generations: dict[str, Generation] = {}
@@ -218,11 +219,7 @@ class Cluster:
         if not self.is_ready:
             self._unplaced[request.request_id] = generation
             return
-        demand = Demand(len(request.prompt.token_ids))
-        if self._routes_by_cache:
-            can_hit = self.engine_settings.enable_prefix_caching
-            names = block_names(request, request.prompt.token_ids, self.engine_settings.block_size) if can_hit else []
-            demand = Demand(demand.num_tokens, names, request.prompt.media)
+        demand = self._demand(request)
         asked_for = [worker_id] if worker_id is not None and self._workers[worker_id].state == "ready" else None
         worker = self._workers[self._router.route(request.request_id, demand, asked_for or self._alike(generation))]
         assert worker.info
@@ -233,6 +230,15 @@ class Cluster:
         else:
             self._desks[worker.id].running[request.request_id] = generation
             worker.send(command or self._add_command(request))
+
+    def _demand(self, request: Request) -> Demand:
+        prompt, settings = request.prompt, self.engine_settings
+        if not self._routes_by_cache:
+            return Demand(len(prompt.token_ids))
+        # The `n` answers to a prompt come in a row, and naming its blocks for each would hold up the event loop.
+        if settings.enable_prefix_caching and self._last_named[0] != (key := (prompt, root_name(request))):
+            self._last_named = key, block_names(request, prompt.token_ids, settings.block_size)
+        return Demand(len(prompt.token_ids), self._last_named[1], prompt.media)
 
     def _alike(self, generation: Generation) -> list[int] | None:
         """The workers that would go on with the very bits that a lost one began with, if there are any."""

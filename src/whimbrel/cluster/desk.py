@@ -1,6 +1,7 @@
 """The requests of one worker, and which of them is to blame if it dies."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from whimbrel.cluster.generation import Generation
 
@@ -27,7 +28,7 @@ class Desk:
             return
         self._trials_end = self._trials_end or now + _TRIALS_SECONDS
         may_hurry = now > self._trials_end
-        for request_id, generation in list(self.to_resume.items()):
+        for request_id, generation in list(islice(self.to_resume.items(), None if may_hurry else 1)):
             if not self._on_trial or (may_hurry and generation.num_lost_workers == 1):
                 self.running[request_id] = self.to_resume.pop(request_id)
                 self._on_trial.add(generation)

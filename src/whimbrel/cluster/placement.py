@@ -16,7 +16,8 @@ import psutil
 import zmq
 
 from whimbrel.cluster.messages import SECRET_KEY_VARIABLE, Endpoint, Start
-from whimbrel.core.machine import usable_threads
+from whimbrel.core.machine import physical_cores, usable_threads
+from whimbrel.core.processes import child_environment
 from whimbrel.core.settings import EngineSettings
 from whimbrel.ops.backends import deal_gpus
 
@@ -54,12 +55,9 @@ class LocalProcess:
         self, address: str, cores: Sequence[int] = (), settings: EngineSettings | None = None, gpus: str | None = None
     ) -> None:
         self.endpoint, self._settings = Endpoint(address), settings
-        package_root = str(Path(__file__).parents[2])
-        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        environment = child_environment() | {"OPENBLAS_NUM_THREADS": "1"}
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
-        if Path(package_root).name not in ("site-packages", "dist-packages"):  # found by a change to sys.path, perhaps
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root]))
         if address.startswith("tcp://"):
             public_key, secret_key = zmq.curve_keypair()
             self.endpoint, environment[SECRET_KEY_VARIABLE] = Endpoint(address, public_key), secret_key.decode()
@@ -107,7 +105,7 @@ class LocalPlacement:
             memory = max(engine.gpu_memory_utilization / (1 if self._gpus[0] else num_workers), 0.01)
             self._settings = replace(engine, threads=threads, gpu_memory_utilization=memory)
             if hasattr(os, "sched_getaffinity"):
-                dealt = deal_cores(_physical_cores(), num_workers)
+                dealt = deal_cores(physical_cores(), num_workers)
                 self._cores = dealt if threads <= min(map(len, dealt)) else self._cores
 
     def spawn(self, worker_id: int) -> LocalProcess:
@@ -127,15 +125,3 @@ def deal_cores(cores: list[list[int]], num_workers: int) -> list[list[int]]:
         return [[threads[worker % len(threads)]] for worker in range(num_workers)]
     bounds = [len(cores) * worker // num_workers for worker in range(num_workers + 1)]
     return [[cpu for core in cores[bounds[at] : bounds[at + 1]] for cpu in core] for at in range(num_workers)]
-
-
-def _physical_cores() -> list[list[int]]:
-    cores: dict[tuple[int, int], list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
-        try:
-            key = (int((topology / "physical_package_id").read_text()), int((topology / "core_id").read_text()))
-        except (OSError, ValueError):
-            key = (0, cpu)
-        cores.setdefault(key, []).append(cpu)
-    return [cores[key] for key in sorted(cores)]

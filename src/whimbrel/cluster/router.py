@@ -10,6 +10,7 @@ import numpy as np
 from whimbrel.cluster.index import BlockIndex
 from whimbrel.core.events import BlockRemoved, BlockStored, CacheEvent, EncodingRemoved, EncodingStored
 from whimbrel.core.request import MediaItem
+from whimbrel.engine.scheduler import doubling_position
 
 # Work is counted in prompt tokens.
 # A request's own work delays it, and then all who come after it, so it counts for more than a queue that is there
@@ -55,8 +56,7 @@ class WorkModel:
         tower, decoder = config.get("vision_config") or {}, config.get("text_config") or config
         merge = config.get("scale_factor") or tower.get("spatial_merge_size") or tower.get("pooling_kernel_size") or 1
         tokens_per_row = merge**2 * size(tower) / size(decoder) if size(tower) and size(decoder) else 1.0
-        # A layer spends about 24 x width^2 operations on a token, and 4 x width more for each earlier one.
-        return cls(tokens_per_row, 6 * width(decoder) or math.inf)
+        return cls(tokens_per_row, doubling_position(width(decoder)) or math.inf)
 
     # Both give whole numbers, so that sums of them come back to exactly 0.
 

@@ -18,6 +18,7 @@ from whimbrel.cluster.messages import Abort, Add, Media, Ping, Ready, Refusal, R
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.core.events import CacheEvent
+from whimbrel.core.processes import wait_until_orphaned
 from whimbrel.core.request import NewTokens
 from whimbrel.core.settings import EngineSettings
 
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 # Each report wakes the front end, which takes a core from the kernels, so what nobody waits for is sent in bulk.
 REPORT_INTERVAL_SECONDS = 0.2
-_PARENT_CHECK_SECONDS = 0.5
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on the enums costs a microsecond
 
 
@@ -105,9 +105,7 @@ class StepLoop:
 
 
 def _exit_with_parent(parent_pid: int, address: str) -> None:
-    # Linux's parent-death signal would not do: it comes when the spawning thread ends, not the process.
-    while os.getppid() == parent_pid:
-        time.sleep(_PARENT_CHECK_SECONDS)
+    wait_until_orphaned(parent_pid)
     if address.startswith("ipc://"):
         path = Path(address.removeprefix("ipc://"))
         with suppress(OSError):

@@ -8,7 +8,7 @@ from whimbrel.core.request import MediaItem
 
 
 class BlockStored(Struct, frozen=True, tag=True):
-    """A full KV block of the model's first cache group can now be hit."""
+    """A full KV block of the cache group that keeps tokens longest can now be hit."""
 
     name: bytes
     parent: bytes | None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from whimbrel.core.request import MediaItem, Request
+from whimbrel.core.request import Request
 
 
 def content_name(*parts: bytes) -> bytes:
@@ -19,10 +19,6 @@ def root_name(request: Request) -> bytes:
     return content_name(msgspec.msgpack.encode((request.adapters, request.cache_salt)))
 
 
-def overlapping(media: Sequence[MediaItem], start: int, end: int) -> tuple[MediaItem, ...]:
-    return tuple(item for item in media if item.start < end and start < item.end)
-
-
 def block_names(
     request: Request, token_ids: Sequence[int], block_size: int, known: Sequence[bytes] = ()
 ) -> list[bytes]:
@@ -31,7 +27,7 @@ def block_names(
     parent = known[-1] if known else root_name(request)
     for start in range(len(known) * block_size, len(token_ids) - block_size + 1, block_size):
         end = start + block_size
-        media = [(item.digest, item.start, item.end) for item in overlapping(request.prompt.media, start, end)]
+        media = [(item.digest, item.start, item.end) for item in request.prompt.media_in(start, end)]
         parent = content_name(parent, array("I", token_ids[start:end]).tobytes(), msgspec.msgpack.encode(media))
         names.append(parent)
     return names

@@ -9,13 +9,19 @@ from pathlib import Path
 import psutil
 
 
+def physical_cores(root: Path = Path("/")) -> list[list[int]]:
+    """The hardware threads within this process's affinity, by core, and the cores by socket. Linux only."""
+    cores: dict[tuple[str, str], list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        core = _read(topology / "physical_package_id"), _read(topology / "thread_siblings_list") or str(cpu)
+        cores.setdefault(core, []).append(cpu)
+    return [cores[core] for core in sorted(cores, key=lambda core: core[0])]
+
+
 def usable_threads(root: Path = Path("/")) -> int:
     """One thread a physical core, within affinity and the cgroup's quota. Spinning past a quota is ruinous."""
-    if hasattr(os, "sched_getaffinity"):
-        siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        count = len({_read(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    else:
-        count = psutil.cpu_count(logical=False) or 1
+    count = len(physical_cores(root)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     for folder in _cgroup_folders(root, "cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
         quota, period = quota or _read(folder / "cpu.cfs_quota_us"), period or _read(folder / "cpu.cfs_period_us")

@@ -1,5 +1,7 @@
 """What a worker takes, and what it gives back."""
 
+from bisect import bisect_left, bisect_right
+from operator import attrgetter, itemgetter
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -12,6 +14,8 @@ Modality: TypeAlias = Literal["image", "audio", "video"]
 FinishReason: TypeAlias = Literal["stop", "length"]
 MediaTensors: TypeAlias = dict[str, np.ndarray]
 """What a family's processor makes of one item, for its tower."""
+
+_START, _END, _SPAN_END = attrgetter("start"), attrgetter("end"), itemgetter(1)
 
 
 class MediaItem(Struct, frozen=True):
@@ -27,11 +31,21 @@ class MediaItem(Struct, frozen=True):
 
 class Prompt(Struct, frozen=True):
     token_ids: list[int]
-    media: tuple[MediaItem, ...] = ()  # in order of start
+    media: tuple[MediaItem, ...] = ()  # in order, and none inside another; spans likewise
     # [axes][tokens], where positions differ from slots (M-RoPE). Output goes on from the highest one.
     positions: list[list[int]] | None = None
     # [start, end) of tokens that see each other in both directions, so that no step may split them.
     spans: tuple[tuple[int, int], ...] = ()
+
+    def media_in(self, start: int, end: int) -> tuple[MediaItem, ...]:
+        """The items that end after `start` and begin before `end`."""
+        media = self.media
+        return media and media[bisect_right(media, start, key=_END) : bisect_left(media, end, key=_START)]
+
+    def spans_in(self, start: int, end: int) -> tuple[tuple[int, int], ...]:
+        """The spans that end after `start` and begin before `end`."""
+        spans = self.spans
+        return spans and spans[bisect_right(spans, start, key=_SPAN_END) : bisect_left(spans, (end,))]
 
 
 class AdapterInfo(Struct, frozen=True):

@@ -26,8 +26,11 @@ class EncoderCache:
 
     def trim(self, needed: set[str]) -> None:
         """What running requests still need stays, even past the capacity: their contexts bound its size."""
-        for digest in [digest for digest in self.entries if digest not in needed]:
-            if self.num_bytes <= self.capacity_bytes:
-                break
-            self.num_bytes -= self.entries.pop(digest).nbytes
+        unneeded = (digest for digest in self.entries if digest not in needed)
+        evicted = []
+        while self.num_bytes > self.capacity_bytes and (digest := next(unneeded, None)) is not None:
+            self.num_bytes -= self.entries[digest].nbytes
+            evicted.append(digest)
+        for digest in evicted:
+            del self.entries[digest]
             self.events.append(EncodingRemoved(digest))

@@ -14,7 +14,7 @@ from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.pool_sizes import PoolSize, longest_sequence, size_pools
 from whimbrel.engine.rank import Rank
 from whimbrel.engine.runner import Runner
-from whimbrel.engine.scheduler import Budgets, Scheduler
+from whimbrel.engine.scheduler import Budgets, Scheduler, doubling_position
 from whimbrel.engine.sequence import Sequence
 from whimbrel.engine.towers import Towers
 from whimbrel.models.loader import load_model
@@ -67,8 +67,13 @@ class Engine:
         self._failures: list[tuple[str, str]] = []
         self._waits_for_media = False
         num_tokens = settings.max_num_batched_tokens
-        speculative_rows = ops.num_spare_rows if settings.speculation == "auto" else 0
-        budgets = Budgets(settings.max_num_seqs, num_tokens, _ENCODER_ROWS_PER_TOKEN * num_tokens, speculative_rows)
+        budgets = Budgets(
+            settings.max_num_seqs,
+            num_tokens,
+            encoder_rows=_ENCODER_ROWS_PER_TOKEN * num_tokens,
+            speculative_rows=ops.num_spare_rows if settings.speculation == "auto" else 0,
+            doubling_position=doubling_position(model.hidden_size) if ops.device == "cpu" else None,
+        )
         self.kv_cache = KVCacheManager(sizes, settings.block_size, settings.enable_prefix_caching, self._events)
         self.encoder_cache = EncoderCache(settings.encoder_cache_memory, self._events)
         self.scheduler = Scheduler(budgets, self.kv_cache, self.encoder_cache)
@@ -103,11 +108,13 @@ class Engine:
 
     def abort(self, request_id: str) -> None:
         """Free a request's work; an unknown id is one that has just finished."""
+        if sequence := self.scheduler.sequences.get(request_id):
+            self.towers.give_up_on(sequence.request.prompt.media)
         self.grammars.remove(request_id)
         self.scheduler.remove(request_id)
         self._waits_for_media = False
-        # An item that was asked for through this request alone may never come; whoever needs it asks anew.
-        self.towers.keep_only({d: self.towers.open_items[d] for d in self.towers.encodings if self.scheduler.sequences})
+        if not self.scheduler.sequences:  # no further step would tell the towers
+            self.towers.keep_only({})
 
     def take_wanted_media(self) -> list[str]:
         """Digests whose tensors the engine lacks. Ask after each step; each is named once per need."""
@@ -151,7 +158,7 @@ class Engine:
         return EngineLoad(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting) + len(self.grammars.pending),
-            num_pending_tokens=sum(s.num_pending_tokens for s in scheduler.sequences.values() if not s.is_decoding),
+            num_pending_tokens=scheduler.num_pending_tokens,
             kv_cache_usage=self.kv_cache.usage,
             num_prompt_tokens=totals["prompt_tokens"],
             num_cached_tokens=totals["cached_tokens"],

@@ -4,17 +4,15 @@ import os
 import signal
 import sys
 import threading
-import time
 from typing import IO
 
 from whimbrel.core.adapters import read_again
 from whimbrel.core.errors import WhimbrelError
+from whimbrel.core.processes import wait_until_orphaned
 from whimbrel.engine import orders
 from whimbrel.engine.rank import Rank
 from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend
-
-_LEADER_CHECK_SECONDS = 0.5
 
 
 def follow(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
@@ -47,8 +45,7 @@ def follow(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
 
 def _exit_with_leader(leader_pid: int) -> None:
     """The end of the input says the same, but not to a rank that is loading or in the middle of a step."""
-    while os.getppid() == leader_pid:
-        time.sleep(_LEADER_CHECK_SECONDS)
+    wait_until_orphaned(leader_pid)
     os._exit(1)
 
 

@@ -1,8 +1,10 @@
 """Which tokens a request's grammar allows next. That follows from the grammar and the output so far alone."""
 
 from array import array
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -97,7 +99,7 @@ class Grammars:
         self._folder, self._info = folder, info
         self._compiled = lru_cache(_MAX_KEPT_GRAMMARS)(self._compile)
         self._thread = ThreadPoolExecutor(1, "whimbrel-grammar")  # it starts on first use
-        self.pending: dict[str, tuple[Sequence, Future[Guide]]] = {}
+        self.pending: OrderedDict[str, tuple[Sequence, Future[Guide]]] = OrderedDict()  # in the thread's order
 
     def add(self, sequence: "Sequence") -> None:
         self.pending[sequence.request.request_id] = sequence, self._thread.submit(self._guide, sequence)
@@ -108,8 +110,8 @@ class Grammars:
 
     def take_ready(self, is_idle: bool) -> list["Sequence"]:
         if is_idle:
-            wait([guide for _, guide in self.pending.values()], _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
-        ready = [(sequence, guide) for sequence, guide in self.pending.values() if guide.done()]
+            wait([next(iter(self.pending.values()))[1]], _IDLE_WAIT_SECONDS)
+        ready = list(takewhile(lambda entry: entry[1].done(), self.pending.values()))
         for sequence, guide in ready:
             sequence.drafter = sequence.guide = guide.result()
             del self.pending[sequence.request.request_id]

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from whimbrel.core.hashing import overlapping
 from whimbrel.core.request import AdapterUse
 from whimbrel.engine.encoder_cache import EncoderCache
 from whimbrel.engine.plan import Chunk
@@ -51,7 +50,7 @@ def media(chunks: list[Chunk], encoder_cache: EncoderCache, width: int) -> tuple
     targets, rows, first_row = array("i"), [], 0
     for chunk in chunks:
         prompt = chunk.sequence.request.prompt
-        for item in overlapping(prompt.media, chunk.start, chunk.end):
+        for item in prompt.media_in(chunk.start, chunk.end):
             start, end = max(item.start, chunk.start), min(item.end, chunk.end)
             slots = [slot for slot in range(start, end) if prompt.token_ids[slot] == item.placeholder_id]
             num_earlier = prompt.token_ids[item.start : start].count(item.placeholder_id)
@@ -70,10 +69,8 @@ def cache_access(chunks: list[Chunk], group: int, kind: CacheKind, block_size: i
         if kind.keeps == "media":
             views.extend((offset, 0, blocks.item.num_rows if blocks.item else 0) * chunk.num_rows)
             continue
-        spans = chunk.sequence.request.prompt.spans if kind.sees_spans else ()
-        span_end = {
-            slot: end for start, end in spans if end > chunk.start for slot in range(start, min(end, chunk.end))
-        }
+        spans = chunk.sequence.request.prompt.spans_in(chunk.start, chunk.end) if kind.sees_spans else ()
+        span_end = {slot: end for start, end in spans for slot in range(start, end)}
         for slot in range(chunk.start, chunk.start + chunk.num_rows):
             slots.append(blocks.ids[slot // block_size] * block_size + slot % block_size)
             views.extend((offset, kind.first_seen(slot), span_end.get(slot, slot + 1)))

@@ -1,10 +1,11 @@
 """Which blocks each sequence holds in each cache group, and what it can take over from others."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from whimbrel.core.events import BlockRemoved, BlockStored, CacheEvent
-from whimbrel.core.hashing import block_names, content_name, overlapping, root_name
+from whimbrel.core.hashing import block_names, content_name, root_name
 from whimbrel.core.request import AdapterUse, MediaItem
 from whimbrel.engine.block_pool import BlockPool
 from whimbrel.engine.pool_sizes import PoolSize
@@ -27,6 +28,7 @@ class KVCacheManager:
         self.token_groups = [index for index, size in enumerate(sizes) if size.kind.keeps != "media"]
         self.media_groups = [index for index, size in enumerate(sizes) if size.kind.keeps == "media"]
         self.pools = [BlockPool(size.num_blocks) for size in sizes]
+        self.num_releases = 0  # while it stands still, no block comes free
         # Routers hear of one group: the one whose blocks last longest.
         self.announced_group = max(self.token_groups, key=lambda group: sizes[group].kind.keeps == "everything")
         self.pools[self.announced_group].on_evict = lambda name: events.append(BlockRemoved(name))
@@ -41,6 +43,11 @@ class KVCacheManager:
             sum(self._num_lacking(sequence, group) for sequence in sequences) <= pool.num_free
             for group, pool in enumerate(self.pools)
         )
+
+    def num_uncached_tokens(self, sequence: Sequence) -> int:
+        """A quick estimate for a sequence that has not started, by one group alone."""
+        hits = takewhile(self.pools[self.announced_group].block_of.__contains__, self._names(sequence))
+        return len(sequence.token_ids) - min(len(list(hits)) * self.block_size, sequence.first_wanted_slot)
 
     def skip_cached(self, sequence: Sequence) -> int:
         """Move past the tokens that are cached in every group, as far as each looks back. Returns their number."""
@@ -160,6 +167,7 @@ class KVCacheManager:
         # Last block first: it is evicted first, and a prefix is of use without its tail but not the other way round.
         for block in reversed(table.ids[table.first_held : end]):
             pool.release(block)
+            self.num_releases += 1
         table.first_held = max(table.first_held, end)
 
     def _names(self, sequence: Sequence) -> list[bytes]:
@@ -182,5 +190,5 @@ class KVCacheManager:
     def _announce(self, sequence: Sequence, index: int) -> None:
         start, end = index * self.block_size, (index + 1) * self.block_size
         name, parent = sequence.block_names[index], sequence.block_names[index - 1] if index else None
-        media = overlapping(sequence.request.prompt.media, start, end)
+        media = sequence.request.prompt.media_in(start, end)
         self.events.append(BlockStored(name, parent, start, sequence.token_ids[start:end].tolist(), media))

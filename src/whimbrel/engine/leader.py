@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import IO, cast
 
 import numpy as np
@@ -19,6 +18,7 @@ from whimbrel.core.adapters import Adapter
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import StartupError
 from whimbrel.core.machine import free_memory_bytes, usable_threads
+from whimbrel.core.processes import child_environment
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine import orders
 from whimbrel.engine.rank import Rank, Task
@@ -38,13 +38,9 @@ class Followers:
         self._is_ending = False
 
     def start(self, load: orders.Load) -> None:
-        environment = dict(os.environ)
-        package_root = Path(__file__).parents[2]
-        if package_root.name not in ("site-packages", "dist-packages"):  # found by a change to sys.path, perhaps
-            paths = [os.environ.get("PYTHONPATH"), str(package_root)]
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         command = [sys.executable, "-P", "-m", "whimbrel.engine.follower", str(os.getpid())]
-        self.processes.append(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        pipe = subprocess.PIPE
+        self.processes.append(subprocess.Popen(command, env=child_environment(), stdin=pipe, stdout=pipe))
         self._inputs.append(cast(IO[bytes], self.processes[-1].stdin))
         with suppress(BrokenPipeError):  # `replies` says so
             orders.send(load, self._inputs[-1])

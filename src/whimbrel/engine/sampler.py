@@ -1,9 +1,7 @@
 """From logits to tokens and logprobs. A draw depends on the request and its tokens so far, and on nothing else."""
 
-from array import array
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from whimbrel.core.request import TokenLogprobs
@@ -62,29 +60,14 @@ def draw_for(row: WantedRow) -> Draw:
         sampling.min_p,
         uniform(sampling.seed or 0, num_outputs),
     )
-    biases = list(sampling.logit_bias.items())
-    must_end = False
+    num_guesses, must_end = row.slot + 1 - len(sequence.token_ids), False
     if sequence.guide:
-        num_guesses = row.slot + 1 - len(sequence.token_ids)
         mask, must_end = sequence.guide.allowed(sequence.token_ids, row.chunk.draft, num_guesses)
         draw = draw._replace(mask=mask)
-    if num_outputs < sampling.min_tokens and not must_end:
-        biases += [(token_id, -np.inf) for token_id in sequence.stop_token_ids]
-    penalizes_outputs = sampling.frequency_penalty or sampling.presence_penalty
-    if not (biases or penalizes_outputs or sampling.repetition_penalty != 1):
-        return draw
-    # Guesses count as said: this draw is kept only if they all were right.
-    history = np.array(sequence.token_ids + array("i", row.chunk.draft), np.int32)[: row.slot + 1]
-    if sampling.repetition_penalty != 1:
-        draw = draw._replace(repetition_penalty=sampling.repetition_penalty, repeated_ids=np.unique(history))
-    said, counts = np.unique(
-        history[sequence.num_prompt_tokens :] if penalizes_outputs else history[:0], return_counts=True
-    )
-    penalties = -sampling.frequency_penalty * counts - sampling.presence_penalty
-    return draw._replace(
-        bias_ids=np.concatenate([said, [token_id for token_id, _ in biases]]).astype(np.int32),
-        biases=np.concatenate([penalties, [bias for _, bias in biases]]).astype(np.float32),
-    )
+    if sequence.penalties:
+        may_end = must_end or num_outputs >= sampling.min_tokens
+        draw = sequence.penalties.apply(draw, sequence.token_ids, row.chunk.draft[:num_guesses], may_end)
+    return draw
 
 
 def uniform(seed: int, index: int) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from whimbrel.core.request import MediaItem, Request, TokenLogprobs
 from whimbrel.engine.grammar import Guide
+from whimbrel.engine.penalties import Penalties
 from whimbrel.engine.speculation import Drafter
 
 
@@ -21,7 +22,7 @@ class Sequence:
     def __init__(self, request: Request, context_tokens: int, eos_token_ids: tuple[int, ...], num_groups: int) -> None:
         sampling = request.sampling
         self.request = request
-        self.token_ids = array("i", [*request.prompt.token_ids, *request.output_token_ids])
+        self.token_ids = array("i", request.prompt.token_ids) + array("i", request.output_token_ids)
         self.num_prompt_tokens = len(request.prompt.token_ids)
         wanted = context_tokens if sampling.max_tokens is None else self.num_prompt_tokens + sampling.max_tokens
         self.max_num_tokens = min(wanted, context_tokens)
@@ -31,9 +32,12 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_cached_tokens = 0
         self.was_preempted = False
+        self.refused_at: int | None = None  # the KV cache's `num_releases` when it last found no room
         self.tables = [BlockTable() for _ in range(num_groups)]
         self.block_names: list[bytes] = []
         self.num_published_blocks = 0
+        is_penalized = Penalties.are_asked_for(sampling)
+        self.penalties = Penalties(sampling, self.num_prompt_tokens, self.stop_token_ids) if is_penalized else None
         self.drafter = Drafter()
         self.guide: Guide | None = None  # set before it is scheduled, if it has a grammar
         is_scored = sampling.prompt_logprobs is not None and not request.output_token_ids

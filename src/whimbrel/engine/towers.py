@@ -48,6 +48,12 @@ class Towers:
             del self.open_items[digest]
         return failures
 
+    def give_up_on(self, items: tuple[MediaItem, ...]) -> None:
+        """Tensors that were asked for through a request that has left may never come. Whoever needs them asks anew."""
+        for item in items:
+            if item.digest not in self.encodings:
+                self.open_items.pop(item.digest, None)
+
     def keep_only(self, wanted: dict[str, MediaItem]) -> None:
         for digest in self.open_items.keys() - wanted.keys():
             del self.open_items[digest]

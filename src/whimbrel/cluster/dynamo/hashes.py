@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from whimbrel.core.hashing import overlapping
 from whimbrel.core.request import Request
 
 SEED = 1337
@@ -42,7 +41,7 @@ def request_hashes(request: Request, block_size: int) -> list[int]:
     return [
         local_hash(
             prompt.token_ids[start : start + block_size],
-            [media_hash(item.digest) for item in overlapping(prompt.media, start, start + block_size)],
+            [media_hash(item.digest) for item in prompt.media_in(start, start + block_size)],
             seed,
         )
         for start in range(0, len(prompt.token_ids) - block_size + 1, block_size)
