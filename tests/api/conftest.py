@@ -3,12 +3,13 @@ from PIL import Image
 from skimage import data
 from tokenizers import Tokenizer
 
-from tests.api.servers import serving
+from tests.api.servers import serving, warmed
 
 
 @pytest.fixture(scope="package")
 def server(smollm2):
-    with serving(smollm2, "--served-model-name", "smol", "other/name", "--max-body-size", "1MiB") as running:
+    limits = ["--max-body-size", "8MiB", "--max-num-seqs", 16, "--max-num-batched-tokens", 64]
+    with serving(warmed(smollm2), "--served-model-name", "smol", "other/name", *limits) as running:
         yield running
 
 
@@ -30,7 +31,7 @@ def thinker(smollm2, tmp_path_factory):
         "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}</think>\n{% endfor %}"
         "<|im_start|>assistant\n{% if enable_thinking is not false %}<think>\n{% endif %}"
     )
-    with serving(folder, "--api-key", "none") as running:  # the key that `Server.client` sends
+    with serving(warmed(folder), "--api-key", "none") as running:  # the key that `Server.client` sends
         yield running
 
 

@@ -14,6 +14,9 @@ from pathlib import Path
 import httpx
 import openai
 
+from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.prompts.tokenizer import CheckpointTokenizer
+
 WHIMBREL = [sys.executable, "-m", "whimbrel.cli"]
 PATIENCE_SECONDS = 300
 
@@ -35,6 +38,12 @@ def strict_json(text):
 
 def user(content):
     return [{"role": "user", "content": content}]
+
+
+def warmed(folder):
+    """Build the folder's tokenizer here, into the cache, so that its server need not import transformers."""
+    CheckpointTokenizer(open_checkpoint(str(folder), with_weights=False))
+    return folder
 
 
 @dataclass

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from tests.api.servers import serving, user
+from tests.api.servers import serving, user, warmed
 from tests.models.adapters import small_checkpoint, text_adapter
 from whimbrel import LLM, LoRARequest, SamplingParams, WhimbrelError
 
@@ -31,8 +31,10 @@ def named(model, folders, tmp_path_factory):
     prompt = tmp_path_factory.mktemp("prompt") / "prompt.txt"
     prompt.write_text("You are a wading bird. " * 12, "utf-16")
     flags = ["--served-model-name", "base", "--system-prompt-file", prompt, "--api-key", "none"]
-    flags += ["--num-workers", 2, "--router-policy", "round-robin"]
-    with serving(model, *flags, "--lora-modules", *(f"{name}={path}" for name, path in folders.items())) as running:
+    flags += ["--num-workers", 2, "--router-policy", "round-robin", "--hang-timeout", 2]
+    with serving(
+        warmed(model), *flags, "--lora-modules", *(f"{name}={path}" for name, path in folders.items())
+    ) as running:
         running.http.headers["authorization"] = "Bearer none"
         yield running
 

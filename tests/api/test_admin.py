@@ -127,7 +127,7 @@ def test_requests_and_replies_are_as_the_openapi_document_says(server, route):
     check(server.http.request(method, path.format(name="smol"), json=body).json(), operation["responses"]["200"])
     if method == "POST":
         check(body, operation["requestBody"])
-        check(server.http.post(path, content="1").json(), operation["responses"]["default"])
+        check(server.http.post(path, content="1").json(), operation["responses"]["400"])
     if "completions" in path:
         for chunk in server.stream(**body, stream_options={"include_usage": True}):
             check(chunk, operation["responses"]["200"], "text/event-stream")

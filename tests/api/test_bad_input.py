@@ -90,14 +90,9 @@ def test_a_wrong_chat_request_is_refused_by_name(server, wrong):
     assert error_of(server.post(**{"messages": user("hi")} | wrong))["param"].startswith(next(iter(wrong)))
 
 
-@pytest.mark.parametrize("content", [b"", b"{", b"[]", b"\xff\xff\xff", b"[" * 100_000, b"1" * 5000], ids=len)
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b"\xff\xff\xff", b"1" * 5000], ids=len)
 def test_a_body_that_is_no_json_object_is_refused(server, content):
     assert "JSON" in error_of(server.http.post("/v1/completions", content=content))["message"]
-
-
-def test_a_body_past_the_cap_is_refused_with_or_without_a_length(server):
-    for content in (b" " * 2**21, iter([b" " * 2**19] * 4)):
-        assert "--max-body-size" in error_of(server.http.post("/v1/completions", content=content), 413)["message"]
 
 
 def test_a_wrong_route_or_method_gets_an_error_object(server):

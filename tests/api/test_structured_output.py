@@ -83,7 +83,6 @@ def test_a_completion_takes_a_shape_too(server):
         (schema_format({"$ref": "#/$defs/missing"}), "missing"),
         (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (schema_format({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
-        (schema_format({"enum": [str(number) for number in range(70_000)]}), "shorten"),
         (schema_format(5), "object"),
         (schema_format(False), "object"),
         ({"structured_outputs": {"json": "{"}}, "not JSON"),

@@ -50,9 +50,7 @@ class Limits(Settings):
             self._check("max_logprobs", count or 0, param + " is {}", param)
 
     def check_reply(self, num_entries: int, param: str) -> None:
-        self._check(
-            "max_reply_entries", num_entries, f"With {param}, the reply would list at least {{}} entries", param
-        )
+        self._check("max_reply_entries", num_entries, f"With {param}, the reply lists {{}} entries or more", param)
 
     def _check(self, name: str, amount: int, finding: str, param: str) -> None:
         if amount > (limit := getattr(self, name)):

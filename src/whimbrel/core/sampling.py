@@ -17,7 +17,7 @@ _MAX_COUNT = 2**31 - 1
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # name: (type, lowest, highest)
-_RANGES: dict[str, tuple[type, float, float]] = {
+RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, 1e6),
     "max_tokens": (int, 0, _MAX_COUNT),
     "top_p": (float, 0, 1),
@@ -108,7 +108,7 @@ class SamplingParams:
             "logit_bias": _logit_bias(self.logit_bias),
             "structured_outputs": Shape.read(self.structured_outputs),
         }
-        for name, limits in _RANGES.items():
+        for name, limits in RANGES.items():
             if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
                 tidy[name] = _number(name, value, *limits)
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):

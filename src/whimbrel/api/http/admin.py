@@ -87,4 +87,5 @@ async def metrics(request: Request) -> Response:
 async def openapi(request: Request) -> Response:
     from whimbrel.api.http.openapi import document
 
-    return JsonResponse(document(state_of(request).settings))
+    state = state_of(request)
+    return JsonResponse(document(state.settings, state.limits))

@@ -9,7 +9,9 @@ import whimbrel
 from whimbrel.api.http.bodies import ChatBody, CompletionBody
 from whimbrel.api.http.schemas import COMPONENTS, PROMPTS, REQUEST_FIELDS, TEXT, Schema, named
 from whimbrel.api.http.tokens import DetokenizeBody, TokenizeBody
+from whimbrel.api.limits import Limits
 from whimbrel.api.settings import ServerSettings
+from whimbrel.core.sampling import RANGES
 
 _BODIES: tuple[type[BaseModel], ...] = (ChatBody, CompletionBody, TokenizeBody, DetokenizeBody)
 
@@ -39,9 +41,18 @@ OPERATIONS = {
     "POST /lora-adapters": _Operation("scale_adapters", "Set scales; those left out get 0", "AdapterScales", "Success"),
     "GET /metrics": _Operation("metrics", "Figures for Prometheus", None, None),
 }
+_ERRORS = {
+    400: "The request is wrong, or past a limit",
+    401: "The server needs an API key",
+    403: "The Origin or the Host is foreign",
+    404: "No model has that name",
+    413: "The body is too large",
+    429: "The queue is full",
+    503: "The server is loading or stopping, or no worker could finish the request",
+}
 
 
-def document(settings: ServerSettings) -> Schema:
+def document(settings: ServerSettings, limits: Limits) -> Schema:
     paths: Schema = {}
     for route, operation in OPERATIONS.items():
         method, path = route.split()
@@ -55,7 +66,7 @@ def document(settings: ServerSettings) -> Schema:
         "openapi": "3.1.0",
         "info": {"title": "Whimbrel", "version": whimbrel.__version__},
         "paths": paths,
-        "components": {"schemas": _request_schemas() | COMPONENTS, **keys},
+        "components": {"schemas": _request_schemas(limits) | COMPONENTS, **keys},
     }
 
 
@@ -65,10 +76,9 @@ def _describe(operation: _Operation) -> Schema:
     if operation.streams:
         content["text/event-stream"] = {"schema": named(operation.streams)}
         description += ". With `stream`, each event holds a chunk or an Error, and the last one [DONE]."
-    responses = {
-        "200": {"description": description, "content": content},
-        "default": {"description": "An error, whose code is the HTTP status", "content": _json("Error")},
-    }
+    statuses = [status for status in _ERRORS if operation.takes or status not in (400, 413, 429)]
+    errors = {str(status): {"description": _ERRORS[status], "content": _json("Error")} for status in statuses}
+    responses = {"200": {"description": description, "content": content}, **errors}
     body = {"requestBody": {"required": True, "content": _json(operation.takes)}} if operation.takes else {}
     return {"operationId": operation.name, "summary": operation.summary, **body, "responses": responses}
 
@@ -77,14 +87,19 @@ def _json(name: str) -> Schema:
     return {"application/json": {"schema": named(name)}}
 
 
-def _request_schemas() -> Schema:
+def _request_schemas(limits: Limits) -> Schema:
     _, made = models_json_schema(
         [(body, "validation") for body in _BODIES], by_alias=False, ref_template=named("{model}")["$ref"]
     )
     schemas = made["$defs"]
+    ranges = {name: {"minimum": lowest, "maximum": highest} for name, (_, lowest, highest) in RANGES.items()}
+    ranges["n"]["maximum"] = limits.max_n
+    for name in ("logprobs", "top_logprobs", "prompt_logprobs"):
+        ranges[name] = {"minimum": 0, "maximum": limits.max_logprobs}
     for body in _BODIES:
         properties = schemas[body.__name__]["properties"]
         properties |= {name: schema for name, schema in REQUEST_FIELDS.items() if name in properties}
+        properties |= {name: properties[name] | bounds for name, bounds in ranges.items() if name in properties}
         for name, field in body.model_fields.items():
             if isinstance(field.validation_alias, AliasChoices):
                 properties |= dict.fromkeys(field.validation_alias.choices, properties[name])
