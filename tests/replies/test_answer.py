@@ -1,4 +1,5 @@
 from functools import cache
+from itertools import accumulate
 
 import pytest
 from hypothesis import given, settings
@@ -59,7 +60,8 @@ def test_a_split_character_comes_out_whole(tokenizer):
 
 
 def test_a_character_cut_by_the_limit_is_left_out(tokenizer):
-    assert join(read(tokenizer, tokenizer.encode("a🦤").ids[:-1])).text == "a"
+    token_ids = tokenizer.encode("a🦤").ids[:-1]
+    assert join(read(tokenizer, token_ids)).text == join(read(tokenizer, token_ids, group=9)).text == "a"
 
 
 @seeded
@@ -115,14 +117,43 @@ def test_the_token_that_ends_an_answer_is_counted_but_not_shown(tokenizer):
     assert (by_eos.text, by_eos.token_ids, by_eos.stop_reason) == ("one", [one, EOS], None)
 
 
-@seeded
-@given(st.text("ab é🦤", min_size=1), st.text("ab é🦤", min_size=1, max_size=4), st.integers(2, 9))
-def test_an_answer_ends_before_its_stop_string_however_its_tokens_are_grouped(tokenizer, text, stop, group):
-    token_ids = tokenizer.encode(text).ids
-    answer = join(read(tokenizer, token_ids, stop=stop))
-    assert answer.text == text.partition(stop)[0]
-    assert answer.finish_reason == ("stop" if stop in text else "length")
-    assert answer == join(read(tokenizer, token_ids, group, stop=stop))
+def plainly(tokenizer, token_ids, stops, min_tokens, keep):
+    """Decode each start of the answer anew. Gives what is safe to show after each token, and the stop string."""
+    shown, before = [], ""
+    for count in range(1, len(token_ids) + 1):
+        text = tokenizer.decode(token_ids[:count]).rstrip("\ufffd")  # an unfinished character
+        found = [
+            (at, stop)
+            for stop in stops
+            for at in range(len(text))
+            if text.startswith(stop, at) and at + len(stop) > len(before) and count > min_tokens
+        ]
+        if found:
+            at, stop = min(found)
+            return [*shown, text[:at] + stop * keep], stop
+        shown.append(text[: next(at for at in range(len(text) + 1) if any(s.startswith(text[at:]) for s in stops))])
+        before = text
+    return [*shown[:-1], before], None
+
+
+@settings(seeded, max_examples=400)
+@given(st.data(), st.integers(0, 4), st.booleans(), st.integers(2, 9))
+def test_each_token_shows_all_that_is_safe_and_no_more_however_tokens_are_grouped(
+    tokenizer, data, min_tokens, keep, group
+):
+    words = data.draw(st.lists(st.text("ab é🦤", min_size=1, max_size=4), min_size=1, max_size=8))
+    token_ids = [token_id for word in words for token_id in tokenizer.encode(word).ids]
+    token_ids = token_ids[: data.draw(st.integers(max(1, len(token_ids) - 2), len(token_ids)))]
+    text = "".join(words)
+    # Taken from the text, so that they span tokens, overlap, and match or fail only at their last character.
+    stretches = st.tuples(st.integers(0, len(text) - 1), st.integers(1, 6), st.sampled_from(["", "a", "x"]))
+    stops = [text[at : at + size] + tail for at, size, tail in data.draw(st.lists(stretches, min_size=1, max_size=3))]
+    sampling = {"stop": stops, "min_tokens": min_tokens, "include_stop_str_in_output": keep}
+    pieces = read(tokenizer, token_ids, **sampling)
+    shown, stop = plainly(tokenizer, token_ids, stops, min_tokens, keep)
+    assert list(accumulate(texts(pieces))) == shown
+    assert (pieces[-1].finish_reason, pieces[-1].stop_reason) == ("stop" if stop else "length", stop)
+    assert join(pieces) == join(read(tokenizer, token_ids, group, **sampling))
 
 
 def test_prompt_tokens_are_located_past_what_the_tokenizer_added(sentencepiece):

@@ -2,11 +2,14 @@
 
 import json
 import random
-from functools import cache
+from functools import cache, cached_property
+from itertools import cycle
 
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
@@ -15,6 +18,8 @@ from whimbrel.core.sampling import SamplingParams
 from whimbrel.replies.answer import Answer, join
 from whimbrel.replies.dialect import Dialect
 from whimbrel.replies.grammar_check import verdict
+from whimbrel.replies.message import MessageReader, join_calls
+from whimbrel.replies.tape import Tape
 from whimbrel.replies.tools.request import Tools
 from whimbrel.replies.vocabulary import Vocabulary
 
@@ -51,6 +56,8 @@ SAMPLES = [
     ("qwen", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}</tool_call>', "", "", [OSLO]),
     ("qwen", '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}', "", "", [OSLO]),
     ("qwen", f'<tool_call>{{"name": "now"}}{HERMES_OSLO} Done', "", "Done", [NOW, OSLO]),
+    ("qwen", f'<tool_call>{{"oops {HERMES_OSLO}', "", '<tool_call>{"oops', [OSLO]),
+    ("qwen", '<tool_call>{"name": "\\ud83d"}', "", '<tool_call>{"name": "\\ud83d"}', []),
     ("qwen", "Use <tool_call> tags.", "", "Use <tool_call> tags.", []),
     ("plain", f'<tool_call>{json.dumps({"name": "f", "arguments": {"a": TRICKY}})}', "", "", [("f", {"a": TRICKY})]),
     ("plain", "1 <tool 2 <", "", "1 <tool 2 <", []),
@@ -92,11 +99,14 @@ class Family:
     def hear(self, text, form):
         return self.read([*self.tokenizer.encode(text).ids, EOS], form)
 
+    @cached_property
+    def for_grammars(self):
+        return LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
+
     def babble(self, form, schema=None, num_answers=25):
         """Answers of a model that picks at random among the allowed tokens, with a liking for markers and EOS."""
         shape = schema and {"json": json.dumps(schema), "regex": None, "choice": None, "grammar": None}
-        tokenizer = LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
-        start = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(verdict(form.grammar(), shape)["grammar"]))
+        start = LLMatcher(self.for_grammars, LLMatcher.grammar_from_lark(verdict(form.grammar(), shape)["grammar"]))
         chance = random.Random(0)
         for _ in range(num_answers):
             matcher, token_ids = start.deep_copy(), []
@@ -134,6 +144,83 @@ def test_an_answer_cut_anywhere_reads_the_same_streamed_and_whole(families, name
         assert cut == family.read(token_ids[:count], family.form(), group=count)
         assert (cut.finish_reason, cut.ends_in_calls) == ("length", False)
         assert [call.name for call in cut.calls] == [call.name for call in finished.calls[: len(cut.calls)]]
+
+
+def read_in_parts(form, text, sizes=None):
+    """The reasoning, the content and the calls of a text that comes whole, or in parts of these sizes in turn."""
+    reader, taken, start = MessageReader(form), [], 0
+    for size in cycle(sizes or [len(text) + 1]):
+        reader.push(text[start : start + size], is_last=start + size > len(text))
+        taken.append(reader.take())
+        if (start := start + size) > len(text):
+            break
+    reasonings, contents, calls = zip(*taken, strict=True)
+    return "".join(reasonings), "".join(contents), join_calls(call for some in calls for call in some)
+
+
+def as_gemma_writes(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_gemma_writes(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(as_gemma_writes, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
+def written(name, reasoning, content, calls, style):
+    """An answer as the family's model would write it; `style` is how it lays out JSON."""
+    if name == "gemma":
+        texts = [f"<|tool_call>call:{tool}{as_gemma_writes(arguments)}<tool_call|>" for tool, arguments in calls]
+        return f"<|channel>thought\n{reasoning}\n<channel|>{content}{''.join(texts)}"
+    key = "parameters" if name == "llama" else "arguments"
+    texts = [json.dumps({"name": tool, key: arguments}, **style) for tool, arguments in calls]
+    if name == "llama":
+        return "; ".join(texts) or content
+    texts = [f"\n<tool_call>\n{text}\n</tool_call>" for text in texts]
+    return f"<think>\n{reasoning}\n</think>\n\n{content}{''.join(texts)}"
+
+
+def made_of(pieces, max_size):
+    return st.lists(st.sampled_from(pieces), max_size=max_size).map("".join)
+
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+SIZES = st.lists(st.integers(1, 9), min_size=1, max_size=4)
+MARKS = [*'{}[]",:\\<; \n', "é", "🦤", "a", "</tool", "<|"]
+MARKERS = sorted({marker for _, markers, _ in FAMILIES.values() for marker in markers})
+PROSE = made_of(MARKS, 6).map(lambda text: f"A{text}.")
+STRINGS = made_of([*MARKS, *(marker for marker in MARKERS if '"' not in marker)], 5)
+KEYS = st.sampled_from(["a", "name", "arguments", "7", "true"])
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | STRINGS
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=4)
+CALLS = st.lists(st.tuples(st.sampled_from(list(SCHEMAS)), st.dictionaries(KEYS, VALUES, max_size=3)), max_size=3)
+STYLES = st.sampled_from([{}, {"ensure_ascii": False}, {"indent": 1}, {"separators": ",:"}, {"sort_keys": True}])
+
+
+@seeded
+@given(PROSE, PROSE, CALLS, STYLES, SIZES)
+def test_what_a_model_writes_is_read_back_in_any_parts(families, reasoning, content, calls, style, sizes):
+    for name in FAMILIES:
+        got = read_in_parts(families(name).form(), written(name, reasoning, content, calls, style), sizes)
+        assert got[:2] == (("", "" if calls else content) if name == "llama" else (reasoning, content))
+        assert [(call.name, json.loads(call.arguments)) for call in got[2]] == calls
+
+
+@settings(seeded, max_examples=200)
+@given(st.data(), SIZES, st.sampled_from(["auto", "required"]), st.booleans(), st.booleans())
+def test_a_damaged_answer_reads_the_same_in_any_parts(families, data, sizes, choice, has_shape, is_parallel):
+    name, text = data.draw(st.sampled_from([sample[:2] for sample in SAMPLES]))
+    edits = st.tuples(st.integers(0, len(text)), st.integers(0, 9), made_of([*MARKS, *MARKERS, '"name"'], 3))
+    for at, num_lost, added in data.draw(st.lists(edits, min_size=1, max_size=4)):
+        text = text[:at] + added + text[at + num_lost :]
+    form = families(name).form(choice, has_shape=has_shape, is_parallel=is_parallel)
+    assert read_in_parts(form, text, sizes) == read_in_parts(form, text, [1]) == read_in_parts(form, text)
+
+
+def test_false_starts_of_calls_are_content_and_are_not_read_again_and_again(families, monkeypatch):
+    looks, peek, text = [], Tape.peek, '<tool_call>{"a":[\\"' * 200
+    monkeypatch.setattr(Tape, "peek", lambda tape: looks.append(1) or peek(tape))
+    assert read_in_parts(families("qwen").form(), text) == ("", text, ())
+    assert len(looks) < 3 * len(text)
 
 
 def test_a_prompt_can_open_or_close_the_thinking(families):
@@ -191,6 +278,15 @@ def test_a_strict_tool_fits_its_schema_when_calling_it_is_a_choice(families, nam
 
 
 def test_llama_s_template_gets_one_call_a_message(families):
-    message = {"role": "assistant", "tool_calls": ["first", "second"]}
+    message = {"role": "assistant", "content": "Said once", "tool_calls": ["first", "second"]}
     messages, _ = families("llama").dialect.tool_format.for_template([message], None)
-    assert [each["tool_calls"] for each in messages] == [["first"], ["second"]]
+    assert messages == [message | {"tool_calls": ["first"]}, {"role": "assistant", "tool_calls": ["second"]}]
+
+
+def test_for_a_template_without_tools_a_run_of_results_is_one_user_message(families):
+    image = {"type": "image_url"}
+    results = [{"role": "tool", "content": content} for content in ("1", ["2", image], None)]
+    messages, _ = families("plain").dialect.tool_format.for_template([*results, "junk", results[0]], None)
+    first = "<tool_response>\n1\n</tool_response>"
+    content = [f"{first}\n<tool_response>\n2", image, "</tool_response>\n<tool_response>\n</tool_response>"]
+    assert messages == [{"role": "user", "content": content}, "junk", {"role": "user", "content": [first]}]

@@ -42,7 +42,7 @@ class MessageReader:
         self.is_done = False  # before the text ends, if the one call that was allowed has been made
 
     def push(self, text: str, is_last: bool = False) -> None:
-        self._tape.text += text
+        self._tape.append(text)
         self._tape.is_whole = is_last
         self.is_done = next(self._reading, True) is True
 

@@ -18,6 +18,12 @@ class Tape:
         self.place = 0  # a parser may set it back
         self.is_whole = False
 
+    def append(self, more: str) -> None:
+        # CPython grows a string in place only if a local variable alone holds it; else each token would copy it all.
+        text, self.text = self.text, ""
+        text += more
+        self.text = text
+
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
         while self.place == len(self.text) and not self.is_whole:
@@ -49,10 +55,13 @@ class Tape:
 
     def copy_until(self, marker: str, write: Write, keep_space: bool = False) -> Reading[str]:
         """Write what comes before `marker`. Gives back the marker, with the space before it, or "" at the end."""
-        while (found := self.text.find(marker, self.place)) < 0 and not self.is_whole:
-            starts = range(max(self.place, len(self.text) - len(marker) + 1), len(self.text))
+        searched = self.place  # what lies between the two is white space, held back
+        while (found := self.text.find(marker, searched)) < 0 and not self.is_whole:
+            starts = range(max(searched, len(self.text) - len(marker) + 1), len(self.text))
             end = next((start for start in starts if marker.startswith(self.text[start:])), len(self.text))
-            self._copy(end, write, keep_space)
+            if keep_space or self.text[searched:end].strip():
+                self._copy(end, write, keep_space)
+            searched = end
             yield
         if found < 0:
             self._copy(len(self.text), write, keep_space=True)

@@ -59,12 +59,16 @@ class ToolFormat:
     def read(self, tape: Tape, writer: Writer, names: Collection[str], is_parallel: bool) -> Reading[None]:
         """Read an answer to its end, or to the end of its first call."""
         opener, closer = self.marker_texts[:2]
+        reread = 0  # up to here
         while opening := (yield from tape.copy_until(opener, writer.content)):
             start = tape.place
             yield from tape.skip_space()
             if not (yield from self.read_call(tape, writer, names)):
-                tape.place = start
-                writer.content(opening)
+                # A true call may start inside what proved to be none. But if any text could be read a third time,
+                # an answer of nested false starts would take time by the square of its length.
+                if start >= reread:
+                    reread, tape.place = tape.place, start
+                writer.content(opening + tape.text[start : tape.place])
                 continue
             # A call ends at its closer, whatever a model left before that; the opener does too if that is missing.
             while not (yield from tape.take(closer)) and (yield from tape.peek()):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from whimbrel.core.errors import RequestError
@@ -26,23 +27,28 @@ class Described(Hermes):
     def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], None]:
         """Calls and their results become text. What is malformed is left for the reader of messages to refuse."""
         plain: list[Any] = []
-        follows_result = False
-        for message in messages:
-            is_result = isinstance(message, Mapping) and message.get("role") in ("tool", "function")
-            if is_result:
-                parts = ["<tool_response>", *_parts(message), "</tool_response>"]
-                earlier = plain.pop()["content"] if follows_result else []  # templates want the roles to alternate
-                message = {"role": "user", "content": _joined(earlier + parts)}
-            elif calls := calls_of(message):
-                message = message | {"content": _joined([*_parts(message), *map(_call, calls)]), "tool_calls": None}
-            plain.append(message)
-            follows_result = is_result
+        for are_results, run in groupby(messages, _is_result):
+            if are_results:  # one message for them all, as templates want the roles to alternate
+                parts = [part for result in run for part in ("<tool_response>", *_parts(result), "</tool_response>")]
+                plain.append({"role": "user", "content": _joined(parts)})
+            else:
+                plain += map(_with_calls_as_text, run)
         if tools and tools.schemas and plain:
             text = _INSTRUCTIONS.format(tools="\n".join(_dumped(tool["function"]) for tool in tools.listed))
             has_system = isinstance(plain[0], Mapping) and plain[0].get("role") in ("system", "developer")
             own = _parts(plain.pop(0)) if has_system else []
             plain.insert(0, {"role": "system", "content": _joined([*own, text])})
         return plain, None
+
+
+def _is_result(message: Any) -> bool:
+    return isinstance(message, Mapping) and message.get("role") in ("tool", "function")
+
+
+def _with_calls_as_text(message: Any) -> Any:
+    if calls := calls_of(message):
+        return message | {"content": _joined([*_parts(message), *map(_call, calls)]), "tool_calls": None}
+    return message
 
 
 def _parts(message: Mapping[str, Any]) -> list[Any]:
@@ -53,10 +59,9 @@ def _parts(message: Mapping[str, Any]) -> list[Any]:
 def _joined(parts: list[Any]) -> list[Any]:
     """Templates put different things between two parts, so neighbouring strings become one."""
     joined: list[Any] = []
-    for part in parts:
-        if joined and isinstance(part, str) and isinstance(joined[-1], str):
-            part = f"{joined.pop()}\n{part}"
-        joined.append(part)
+    for are_strings, run in groupby(parts, lambda part: isinstance(part, str)):
+        neighbours = list(run)
+        joined += ["\n".join(neighbours)] if are_strings else neighbours
     return joined
 
 

@@ -82,6 +82,7 @@ def _copy_value(tape: Tape, write: Write) -> Reading[None]:
 
 def _string(text: str) -> str | None:
     try:
-        return json.loads(text) if text.startswith('"') else None
+        # Encoded and back, since an escape can spell a lone surrogate, which no reply could carry.
+        return json.loads(text).encode().decode() if text.startswith('"') else None
     except ValueError:
         return None

@@ -31,7 +31,9 @@ class Llama(ToolFormat):
         """Llama 3's template refuses a message with two calls."""
         split = []
         for message in messages:
-            split += [message | {"tool_calls": [call]} for call in calls_of(message)] or [message]
+            calls = calls_of(message)
+            split.append(message | {"tool_calls": calls[:1]} if calls else message)
+            split += [{"role": message.get("role"), "tool_calls": [call]} for call in calls[1:]]
         return super().for_template(split, tools)
 
     def rules(self, is_parallel: bool) -> str:

@@ -1,6 +1,7 @@
 """Read `tools`, `tool_choice` and `parallel_tool_calls`."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Tools:
             if function["name"] in functions:
                 raise RequestError(f"Two tools are named {function['name']}; rename one.", "tools")
             functions[function["name"]] = function
-        names, is_required = _chosen(choice, list(functions))
+        names, is_required = _chosen(choice, functions.keys())
         if not tools:
             return None
         _check_depth(tools)
@@ -68,7 +69,7 @@ def _function(tool: Any, place: str) -> dict[str, Any]:
     return function
 
 
-def _chosen(choice: Any, names: list[str]) -> tuple[list[str], bool]:
+def _chosen(choice: Any, names: Collection[str]) -> tuple[Collection[str], bool]:
     """The tools that may be called, and whether one must be."""
     match choice:
         case None | "auto":
