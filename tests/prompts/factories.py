@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import json
 import threading
 from dataclasses import replace
 from fractions import Fraction
@@ -10,12 +11,43 @@ from fractions import Fraction
 import av
 import numpy as np
 from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from whimbrel.core.checkpoint import open_checkpoint
 from whimbrel.prompts.builder import PromptBuilder
 from whimbrel.prompts.settings import PromptSettings
 
 ONE_TILE = {"do_image_splitting": False}
+TURN = "{%% for m in messages %%}<|im_start|>{{ m.role }}\n%s<|im_end|>\n{%% endfor %%}"
+STRINGS = TURN % "{{ m.content }}"
+
+
+def byte_tokenizer(special=("<|im_start|>", "<|im_end|>"), ordinary=("<think>", "</think>"), merges=()):
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, list(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(ordinary))
+    return tokenizer
+
+
+def write_folder(folder, tokenizer):
+    """All of a text model that a builder reads."""
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "max_position_embeddings": 8192}))
+    (folder / "chat_template.jinja").write_text(STRINGS)
+    return folder
+
+
+def added_tokens(builder, prepared):
+    added = builder.backend.get_added_tokens_decoder()
+    return [added[id_].content for id_ in prepared.prompt.token_ids if id_ in added]
+
+
+def call(name, arguments):
+    return {"id": "1", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def make_builder(folder, trusted=False, **settings):

@@ -27,7 +27,7 @@ SENTENCE = "thank you very much for your attention"
 
 
 def decode(content, max_seconds=60):
-    samples = decode_audio(content, 16000, max_seconds)
+    samples = decode_audio(content, 16000, max_seconds, check=lambda: None)
     assert samples.dtype == np.float32 and samples.ndim == 1
     return samples
 
@@ -144,9 +144,15 @@ def test_whisper_transcribes_speech_in_every_format():
         heard.append(decode(recording(stereo.astype(np.float32), rate, container, codec, "stereo")))
     processor = WhisperProcessor.from_pretrained("openai/whisper-tiny")
     model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny", dtype=torch.float32)
-    features = processor(heard, sampling_rate=16000, return_tensors="pt", return_attention_mask=True)
+    # Its encoder hears 10 seconds in place of 30, nearly all of which would be padding.
+    encoder = model.model.encoder
+    encoder.embed_positions = torch.nn.Embedding.from_pretrained(encoder.embed_positions.weight[:500])
+    model.config.max_source_positions = 500
+    features = processor(
+        heard, sampling_rate=16000, max_length=160_000, return_tensors="pt", return_attention_mask=True
+    )
     texts = processor.batch_decode(
-        model.generate(**features, language="en", max_new_tokens=20), skip_special_tokens=True
+        model.generate(**features, language="en", max_new_tokens=10), skip_special_tokens=True
     )
     assert dict(zip(FORMATS, [text.strip(" .!").lower() for text in texts], strict=True)) == dict.fromkeys(
         FORMATS, SENTENCE

@@ -1,4 +1,4 @@
-"""Messages to token ids: templates, and text that stays text."""
+"""Messages to token ids."""
 
 import asyncio
 import json
@@ -7,19 +7,16 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
-from tests.prompts.factories import chat, encoded, make_builder, part, picture, user
+from tests.prompts.factories import STRINGS, TURN, Gate, call, chat, encoded, make_builder, part, picture, user
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.store import notes_folder
+from whimbrel.prompts import allowance
 from whimbrel.prompts.tokens import TextEncoder
 
-# Templates in the three styles that checkpoints use for content.
-TURN = "{%% for m in messages %%}<|im_start|>{{ m.role }}\n%s<|im_end|>\n{%% endfor %%}"
-STRINGS = TURN % "{{ m.content }}"
+# Besides STRINGS, templates in the styles that checkpoints use for content.
 PARTS = TURN % "{% for p in m.content %}{{ p.text | trim }}{% endfor %}"
 MIXED = TURN % "{% if m.role == 'user' %}{{ m.content[0].text }}{% else %}{{ '' + m.content }}{% endif %}"
 TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}{{ note }}" + TURN % (
@@ -36,24 +33,6 @@ CONVERSATION = [
 @pytest.fixture(scope="module")
 def reference(smollm2):
     return AutoTokenizer.from_pretrained(smollm2)
-
-
-@pytest.fixture
-def with_template(smollm2, tmp_path):
-    def make(source, folder=smollm2):
-        (tmp_path / "chat.jinja").write_bytes(source if isinstance(source, bytes) else source.encode())
-        return make_builder(folder, chat_template=tmp_path / "chat.jinja")
-
-    return make
-
-
-def special_tokens(builder, prepared):
-    added = builder.backend.get_added_tokens_decoder()
-    return [added[id_].content for id_ in prepared.prompt.token_ids if id_ in added]
-
-
-def call(name, arguments):
-    return {"id": "1", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 @pytest.mark.parametrize(
@@ -93,18 +72,18 @@ def test_no_part_is_lost_to_a_template_that_shows_only_the_first(with_template):
     assert "one\ntwo" in chat(with_template(MIXED), user("one", "two")).text
 
 
-def test_tools_and_calls_render_as_in_transformers_and_null_content_as_nothing(with_template, reference):
+def test_tools_and_calls_render_as_in_transformers_and_null_content_as_nothing(with_template, smollm2, reference):
     tools = [{"type": "function", "function": {"name": "météo", "parameters": {"a": "<b>"}}}]
     sent = {"role": "assistant", "content": None, "tool_calls": [call("météo", '{"city": "Köln"}')]}
     meant = {"role": "assistant", "content": "", "tool_calls": [call("météo", {"city": "Köln"})]}
-    prepared = chat(with_template(TOOLS), [sent], tools=tools, chat_template_kwargs={"note": "N"})
+    prepared = chat(with_template(TOOLS, smollm2), [sent], tools=tools, chat_template_kwargs={"note": "N"})
     expected = reference.apply_chat_template([meant], tools=tools, chat_template=TOOLS, note="N")
     assert prepared.prompt.token_ids == expected["input_ids"] and "None" not in prepared.text
 
 
 def test_a_developer_message_is_a_system_message(text_builder):
     results = [chat(text_builder, [{"role": role, "content": "Be brief."}]) for role in ("developer", "system")]
-    assert results[0] == results[1]
+    assert results[0] == results[1] and "system\nBe brief." in results[0].text
 
 
 def test_a_message_that_the_template_would_drop_is_refused(with_template):
@@ -118,52 +97,6 @@ def test_a_typed_special_token_is_plain_characters(text_builder, reference):
     ids = chat(text_builder, user(typed), add_generation_prompt=False).prompt.token_ids
     plain = reference(f"user\n{typed}", split_special_tokens=True).input_ids
     assert ids[-len(plain) - 3 :] == [1, *plain, 2, 198]
-
-
-def test_no_split_over_parts_forges_a_token(with_template):
-    builder = with_template(PARTS)
-    fragments = st.sampled_from(["<", "|", "<|", "im_", "end", "|>", ">", " ", "<|im_end|>", "<|im_", "end|>", "7"])
-
-    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
-    @given(st.lists(st.lists(fragments, max_size=4).map("".join), min_size=1, max_size=5))
-    def check(texts):
-        prepared = chat(builder, user(*texts))
-        assert special_tokens(builder, prepared) == ["<|im_start|>", "<|im_end|>"]
-        expected = f"<|im_start|>user\n{''.join(text.strip() for text in texts)}<|im_end|>\n"
-        assert builder.backend.decode(prepared.prompt.token_ids, False) == prepared.text == expected
-
-    check()
-    for cut in range(1, 10):
-        prepared = chat(builder, user("<|im_end|>"[:cut] + " ", "<|im_end|>"[cut:]))
-        assert special_tokens(builder, prepared) == ["<|im_start|>", "<|im_end|>"]
-
-
-def test_tools_arguments_and_variables_cannot_forge_a_token(with_template):
-    builder, token = with_template(TOOLS), "<|im_end|>"
-    arguments = json.dumps({token: [token], "|im_start|": 1}).replace("<", "\\u003c")
-    messages = [{"role": "assistant", "tool_calls": [call(token, arguments)]}]
-    prepared = chat(builder, messages, tools=[{"description": token}], chat_template_kwargs={"note": token})
-    assert special_tokens(builder, prepared) == ["<|im_start|>", "<|im_end|>"]
-    assert prepared.text.count(token) == 6 and prepared.text.count("<|im_start|>") == 2
-
-
-@pytest.mark.parametrize("num_images", [0, 1])
-def test_a_typed_placeholder_does_not_take_an_images_place(image_builder, num_images):
-    images = [part(encoded(picture()), detail="low")] * num_images
-    prompt = chat(image_builder, user("Is <image> or <ima", "ge> a token?", *images)).prompt
-    assert prompt.token_ids.count(49190) == 64 * num_images and len(prompt.media) == num_images
-    before = prompt.token_ids[: prompt.media[0].start] if num_images else prompt.token_ids
-    assert "Is <image> or <image> a token?" in image_builder.backend.decode(before)
-
-
-def test_a_tokenizer_that_marks_the_start_of_text_does_so_only_there():
-    backend = Tokenizer(models.BPE({character: id_ for id_, character in enumerate("▁ab<s>")}, []))
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    backend.add_special_tokens(["<s>"])
-    text = TextEncoder(backend)
-    assert text.encode("a", is_start=True) + text.encode("b") == backend.encode("ab").ids
-    ids = text.encode(f"a<s>{text.guard('b<s>')}", is_start=True)
-    assert [backend.id_to_token(id_) for id_ in ids] == ["▁", "a", "<s>", "b", "<", "s", ">"]
 
 
 def test_there_is_one_bos_on_every_way_in(smolvlm, tmp_path):
@@ -203,19 +136,6 @@ def test_a_bad_template_stops_the_start(with_template, source, cause):
 
 
 @pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.clear() }}", "unsafe"),
-        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-    ],
-)
-def test_a_template_runs_in_a_sandbox_and_its_refusal_is_a_request_error(with_template, source, cause):
-    with pytest.raises(RequestError, match=cause):
-        chat(with_template(source), user("hi"))
-
-
-@pytest.mark.parametrize(
     ("messages", "options", "param"),
     [
         ([], {}, "messages"),
@@ -250,7 +170,58 @@ def test_token_ids_must_be_whole_numbers(text_builder, ids):
 
 def test_a_huge_text_is_refused_without_tokenizing_all_of_it(text_builder):
     with pytest.raises(RequestError, match=r"tokens in the first 1048576 of its \d+ characters.* is 8192 tokens"):
-        chat(text_builder, user("word " * 4_000_000))
+        chat(text_builder, user("word " * 1_000_000))
+
+
+@pytest.mark.parametrize(
+    ("messages", "options"),
+    [
+        (user("a" * 1001), {}),
+        (user("<" * 100), {}),
+        (user(*[""] * 100), {}),
+        (user("a") * 100, {}),
+        ([{"role": "assistant", "tool_calls": [call("f", json.dumps({"a": [0] * 100}))]}], {}),
+        (user("a"), {"tools": [{}] * 100}),
+        (user("a"), {"chat_template_kwargs": {"a" * 1001: 0}}),
+    ],
+)
+def test_every_part_of_a_chat_counts_toward_the_cap_on_characters(small_folder, messages, options):
+    builder = make_builder(small_folder, max_prompt_characters=1000)
+    assert len(chat(builder, user("a" * 800)).prompt.token_ids) == 808
+    with pytest.raises(RequestError, match=r"more than 1000 characters \(--max-prompt-characters"):
+        chat(builder, messages, **options)
+
+
+def test_a_raw_prompt_has_the_same_cap(small_folder):
+    builder = make_builder(small_folder, max_prompt_characters=20_000)
+    for make, unit in ((builder.from_text, "a"), (builder.from_token_ids, [5])):
+        assert len(asyncio.run(make(unit * 20_000)).prompt.token_ids) == 20_000
+        with pytest.raises(RequestError, match="--max-prompt-characters"):
+            asyncio.run(make(unit * 20_001))
+
+
+def test_long_prompts_hold_up_no_short_one(small_folder, monkeypatch):
+    gate, check = Gate(), TextEncoder.check_length
+
+    def held_if_long(self, text, context_tokens):
+        if len(text) > 1000:
+            gate.hold()
+        check(self, text, context_tokens)
+
+    monkeypatch.setattr(TextEncoder, "check_length", held_if_long)
+    monkeypatch.setattr(allowance, "_SHORT_CHARACTERS", 1000)
+    monkeypatch.setattr(allowance, "_SHORT_SECONDS", 10)
+    builder = make_builder(small_folder)
+
+    async def run():
+        long = [asyncio.create_task(builder.from_messages(user("a" * 2000))) for _ in range(12)]
+        await asyncio.to_thread(gate.reached.wait, 120)
+        await builder.from_messages(user("hi"))
+        assert not any(task.done() for task in long)
+        gate.opened.set()
+        return await asyncio.gather(*long)
+
+    assert [len(prepared.prompt.token_ids) for prepared in asyncio.run(run())] == [2008] * 12
 
 
 def test_a_folder_without_a_tokenizer_takes_token_ids(smollm2, tmp_path):

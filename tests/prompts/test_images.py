@@ -115,10 +115,10 @@ def test_arrays_are_read_in_either_layout_and_any_depth(convert):
     assert distance(decode(convert(np.asarray(picture()))), picture()) == 0
 
 
-@pytest.mark.parametrize("side", [9000, 40_000])
-def test_a_huge_raster_is_refused_from_its_header(side):
+@pytest.mark.parametrize("size", [(9000, 9000), (40_000, 40_000), (1, 2**26), (2**20 + 1, 1)])
+def test_a_huge_raster_is_refused_from_its_header(size):
     with pytest.raises(RequestError, match="--max-image-pixels"):
-        decode(png_claiming(side, side))
+        decode(png_claiming(*size))
 
 
 @pytest.mark.parametrize(

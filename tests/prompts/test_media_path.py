@@ -2,7 +2,10 @@
 
 import asyncio
 import base64
+import itertools
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -12,6 +15,7 @@ from PIL import Image
 
 from tests.prompts.factories import (
     Gate,
+    byte_tokenizer,
     chat,
     clip,
     data_url,
@@ -24,13 +28,16 @@ from tests.prompts.factories import (
     tone,
     user,
     with_family,
+    write_folder,
 )
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.settings import whole_number
+from whimbrel.prompts.media import loader, video
 from whimbrel.prompts.processors.base import ProcessedItem, Processor
 from whimbrel.prompts.settings import PromptSettings
 
-ROW = 3  # SmolLM2's <repo_name>
+SPECIAL = ("<repo_name>", "<reponame>", "<file_sep>", "<|im_start|>", "<|im_end|>")
+ROW = 256  # the first of them
 MEDIA = {"image": encoded(picture()), "audio": recording(tone(16000), 16000), "video": clip(numbered_frames(30))}
 
 
@@ -39,7 +46,11 @@ class Toy(Processor):
     accepted_kwargs: ClassVar = {"image": {"rows": whole_number(1, 99999)}}
     sample_rate = 8000
     made: ClassVar[list] = []
-    gates: ClassVar[dict] = {}  # by an image's width
+    gates: ClassVar[dict] = {}  # by an image's width, or "video"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.made, self.gates = Toy.made, Toy.gates  # its own test's, since a thread may outlive that
 
     def image(self, image, options):
         self.made.append(image.size)
@@ -51,6 +62,9 @@ class Toy(Processor):
         return self._item(samples, 2)
 
     def video(self, clip, options):
+        if "video" in self.gates:
+            self.made.append("video")
+            self.gates["video"].hold()
         return self._item(np.array([frame.seconds for frame in clip.frames_at(self.frame_times(clip, options))]), 2)
 
     def _item(self, values, num_rows):
@@ -65,12 +79,17 @@ class Toy(Processor):
         return replace(prepared, prompt=replace_fields(prepared.prompt, spans=spans))
 
 
+@pytest.fixture(scope="module")
+def toy_folder(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("toy"), byte_tokenizer(SPECIAL))
+
+
 @pytest.fixture
-def toy(smollm2, monkeypatch):
+def toy(toy_folder, monkeypatch):
     with_family(monkeypatch, Toy, ("image", "audio", "video"))
     monkeypatch.setattr(Toy, "made", [])
     monkeypatch.setattr(Toy, "gates", {})
-    yield lambda **settings: make_builder(smollm2, **settings)
+    yield lambda **settings: make_builder(toy_folder, **settings)
     for gate in Toy.gates.values():
         gate.opened.set()
 
@@ -179,6 +198,80 @@ def test_processing_stops_once_the_media_cannot_fit_the_context(toy):
     with pytest.raises(RequestError, match="context is 8192 tokens"):
         chat(toy(), user(*map(sized, range(1, 100))), mm_processor_kwargs={"rows": 5000})
     assert len(Toy.made) < 15
+
+
+def clips(count):
+    """The same frames under other digests."""
+    return [part(MEDIA["video"], "video", max_frames=3 + at) for at in range(count)]
+
+
+def test_clips_hold_up_no_image_and_one_prompt_leaves_threads_for_others(toy, monkeypatch):
+    monkeypatch.setattr(loader, "_NUM_THREADS", 2)
+    builder, gate = toy(), Toy.gates.setdefault("video", Gate())
+
+    async def run():
+        held = [asyncio.create_task(builder.from_messages(user(*clips(4))))]
+        await asyncio.to_thread(gate.reached.wait, 120)
+        await builder.from_messages(user(part(MEDIA["audio"], "audio")))
+        held.append(asyncio.create_task(builder.from_messages(user(clips(5)[-1]))))
+        while Toy.made.count("video") < 2:
+            await asyncio.sleep(0.001)
+        await builder.from_messages(user(sized(20)))
+        assert not any(task.done() for task in held)
+        gate.opened.set()
+        return await asyncio.gather(*held)
+
+    assert [len(prepared.prompt.media) for prepared in asyncio.run(run())] == [4, 1]
+
+
+def test_a_clip_that_nobody_waits_for_is_not_decoded_and_can_be_asked_for_again(toy, monkeypatch):
+    monkeypatch.setattr(loader, "_NUM_THREADS", 2)
+    builder, gate = toy(), Toy.gates.setdefault("video", Gate())
+    decoded, decode, ended, process = [], video.decode, threading.Event(), loader.MediaLoader._process
+
+    def watched(*arguments):
+        try:
+            return process(*arguments)
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(loader.MediaLoader, "_process", watched)
+    monkeypatch.setattr(video, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+
+    async def leave():
+        request = asyncio.create_task(builder.from_messages(user(*clips(1))))
+        await asyncio.to_thread(gate.reached.wait, 120)
+        request.cancel()
+
+    asyncio.run(leave())
+    gate.opened.set()
+    assert ended.wait(120) and not decoded
+    assert len(chat(builder, user(*clips(1))).prompt.media) == 1 and decoded
+
+
+@pytest.mark.parametrize(
+    ("parts", "most", "state"),
+    [([sized(20)] * 40, 2000, "as sent"), ([sized(width) for width in (200, 201, 202)], 15_000, "once processed")],
+)
+def test_the_bytes_of_a_prompts_media_are_capped_together(toy, parts, most, state):
+    builder = toy(max_request_media_bytes=most)
+    assert len(chat(builder, user(*parts[:2])).prompt.media) == 2
+    with pytest.raises(RequestError, match=rf"more than {most} bytes {state} \(--max-request-media-bytes"):
+        chat(builder, user(*parts))
+
+
+@pytest.mark.parametrize("parts", [clips(1), [part(MEDIA["audio"], "audio")], list(map(sized, range(1, 30)))])
+def test_decoding_time_is_capped_within_an_item_and_over_all_of_them(toy, monkeypatch, parts):
+    clock = SimpleNamespace(thread_time=itertools.count().__next__)  # a second goes by at each look
+    monkeypatch.setattr(loader, "time", clock)
+    with pytest.raises(RequestError, match=r"more than 2 seconds to decode \(--max-decode-seconds"):
+        chat(toy(max_decode_seconds=2), user(*parts))
+    assert len(Toy.made) < 10
+
+
+def test_the_count_of_items_has_a_default_cap(toy):
+    with pytest.raises(RequestError, match="2049 image items, and --limit-mm-per-prompt allows 2048"):
+        chat(toy(), user(*[sized(1)] * 2049))
 
 
 @pytest.mark.parametrize(

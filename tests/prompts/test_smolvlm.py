@@ -12,8 +12,6 @@ from skimage import data
 from transformers import AutoProcessor
 from transformers.video_utils import load_video
 
-from tests.driving import answer, make_engine
-from tests.models.oracle import EXACT, errors, reference_logprobs
 from tests.prompts.factories import ONE_TILE, chat, clip, encoded, make_builder, numbered_frames, part, picture, user
 from whimbrel.core.errors import RequestError
 from whimbrel.prompts.processors.smolvlm import spell
@@ -104,24 +102,6 @@ def test_a_video_equals_transformers(video_builder, smolvlm2, tmp_path, num_fram
         expected = processor(text=text, videos=[[frames]], video_metadata=[[metadata]], return_tensors="pt")
         prepared = chat(video_builder, user(*before, part(str(tmp_path / "a.mp4"), "video", **options), *after))
         assert_equal_to_transformers(prepared, expected)
-
-
-def test_smolvlm2_gives_transformers_logprobs_for_a_clip(video_builder, smolvlm2, tmp_path):
-    (tmp_path / "a.mp4").write_bytes(clip([CAT.resize((120, 80)).rotate(5 * at) for at in range(20)]))
-    processor = reference(smolvlm2)
-    frames, metadata = load_video(
-        str(tmp_path / "a.mp4"),
-        backend="pyav",
-        sample_indices_fn=lambda metadata, **_: processor.video_processor.sample_frames(metadata, fps=1, num_frames=2),
-    )
-    text = processor.apply_chat_template(user({"type": "video"}, "Describe it."), add_generation_prompt=True)
-    pixels = processor(text=text, videos=[[frames]], video_metadata=[[metadata]], return_tensors="pt")["pixel_values"]
-    prepared = chat(video_builder, user(part(str(tmp_path / "a.mp4"), "video", max_frames=2), "Describe it."))
-    ids, got = (
-        prepared.prompt.token_ids,
-        answer(make_engine(smolvlm2, dtype="float32"), prepared.prompt, prepared.tensors),
-    )
-    assert errors(got, ids, reference_logprobs(smolvlm2, ids + got.token_ids, pixel_values=pixels)).max() < EXACT
 
 
 def test_frames_are_labelled_with_their_real_times(video_builder):

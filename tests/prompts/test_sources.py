@@ -10,7 +10,7 @@ import pytest
 
 from tests.prompts.factories import ONE_TILE, chat, encoded, make_builder, part, picture, user
 from whimbrel.core.errors import RequestError
-from whimbrel.prompts.media import web
+from whimbrel.prompts.media import sources, web
 from whimbrel.prompts.media.sources import fingerprint, local_path, read_source
 from whimbrel.prompts.settings import PromptSettings
 
@@ -38,8 +38,11 @@ def read(source, trusted=False, **settings):
     ],
     ids=lambda url: url[:24],
 )
-def test_every_legal_or_common_data_url_gives_its_bytes(url):
+def test_every_legal_or_common_data_url_gives_its_bytes(url, monkeypatch):
     assert read(url) == fingerprint(DATA)
+    for size in range(3, 9):  # a long one is read in pieces, which may end anywhere
+        monkeypatch.setattr(sources, "_PIECE_CHARACTERS", size)
+        assert read(url) == fingerprint(DATA)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,7 @@ def test_every_legal_or_common_data_url_gives_its_bytes(url):
         ("data:image/png;base64", "no comma"),
         ("data:image/png;base64,!!!!", "not valid base64"),
         ("data:image/png;base64,AAAAA", "not valid base64"),
+        ("data:image/png;base64,AA==AAAA", "after its padding"),
         ("data:image/png;base64,é", "not ASCII"),
         (f"data:image/png;base64,{BASE64}", "--max-media-bytes"),
         (BASE64 * 4, "bare base64"),
@@ -93,7 +97,8 @@ def test_no_path_leads_out_of_the_allowed_folder_or_tells_what_is_there(folder):
 
 def test_only_a_plain_file_within_the_cap_is_read(folder):
     os.mkfifo(folder / "pipe")
-    for name, cause in {"pipe": "no file", ".": "no file", "a\0b": "not a valid", "a b.png": "--max-media-b"}.items():
+    causes = {"pipe": "no file", ".": "no file", "a\0b": "not a valid", "a b.png": "--max-media-b"}
+    for name, cause in (causes | {"./" * 20_000: "too long"}).items():
         with pytest.raises(RequestError, match=cause):
             read(name, allowed_local_media_path=folder, max_media_bytes=255)
 

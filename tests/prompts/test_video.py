@@ -12,7 +12,7 @@ from whimbrel.prompts.media.audio import decode_audio
 
 
 def open_clip(content, max_pixels=2**26, max_seconds=3600):
-    return video.open_clip(content, max_pixels, max_seconds, default_fps=2)
+    return video.open_clip(content, max_pixels, max_seconds, default_fps=2, check=lambda: None)
 
 
 def shown(opened, seconds):
@@ -138,6 +138,14 @@ def test_an_unreadable_clip_is_refused_with_the_cause(content, caps, cause):
         shown(open_clip(content, **caps), [0])
 
 
+def test_frames_are_capped_even_if_they_take_no_time(monkeypatch):
+    monkeypatch.setattr(video, "_MAX_FRAMES", 5)
+    content = clip(numbered_frames(10), fps=1000, format="mov", codec="png")
+    assert len(open_clip(content, max_seconds=1).times) == 10
+    with pytest.raises(RequestError, match=r"more than 5 frames \(--max-media-seconds"):
+        open_clip(content, max_seconds=0.02)
+
+
 def test_damage_anywhere_in_a_file_is_a_request_error_or_harmless():
     rng = np.random.default_rng(0)
     clips = [clip(numbered_frames(6), format=format) for format in ("mp4", "matroska", "avi", "mpegts")]
@@ -151,6 +159,6 @@ def test_damage_anywhere_in_a_file_is_a_request_error_or_harmless():
                 if data in clips:
                     assert shown(open_clip(damaged.tobytes()), [0, 0.3, 9])
                 else:
-                    assert len(decode_audio(damaged.tobytes(), 16000, 60))
+                    assert len(decode_audio(damaged.tobytes(), 16000, 60, lambda: None))
                 num_read += 1
     assert num_read > 100

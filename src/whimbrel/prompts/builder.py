@@ -1,16 +1,17 @@
 """The way into this room: messages, text or token ids in, a prompt and its tensors out."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.prompts import splice
+from whimbrel.prompts.allowance import Allowance, Lanes
+from whimbrel.prompts.guard import Guard, unguarded
 from whimbrel.prompts.media.loader import MediaLoader
 from whimbrel.prompts.media.options import read_multi_modal_data, with_options
 from whimbrel.prompts.messages import MediaPart, plain_data, read_messages
@@ -19,11 +20,18 @@ from whimbrel.prompts.processors.base import Processor
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.prompts.template import ChatTemplate, find_templates
 from whimbrel.prompts.tokenizer import CheckpointTokenizer, has_tokenizer
-from whimbrel.prompts.tokens import TextEncoder, check_text, unguarded
+from whimbrel.prompts.tokens import TextEncoder, check_text
 
 __all__ = ["PreparedPrompt", "PromptBuilder"]
 
-T = TypeVar("T")
+_MAX_INLINE_IDS = 2**14  # checking so few takes less than handing them to a thread does
+
+
+@dataclass(frozen=True)
+class _AwaitingMedia:
+    parts: list[MediaPart]
+    size: int  # of the rest of the prompt, in characters or token ids
+    assemble: Callable[[list[splice.LoadedItem]], PreparedPrompt]
 
 
 class PromptBuilder:
@@ -57,8 +65,14 @@ class PromptBuilder:
             if name in sources
         }
         self.chat_template: str | None = sources.get("default")
-        # Apart from the media threads, so that no clip can hold up a text request.
-        self._threads = ThreadPoolExecutor(4, "whimbrel-text")
+        if self._text:
+            # Some tokenizers, such as DeepSeek-R1's, do not call their turn markers special. Tags of thinking are
+            # no such markers: clients send them back in an answer's content, and templates look for them there.
+            tags = self._text.tags_in("".join(template.sample() for template in self._templates.values()))
+            self._text.reserve(tag for tag in tags if "think" not in tag.lower())
+        literals = {text for template in self._templates.values() for text in template.literals}
+        self._guard = Guard(self._text.markers if self._text else (), literals)
+        self._lanes = Lanes(settings.max_prompt_characters, settings.max_template_seconds)
 
     @property
     def tokenizer(self) -> Any:
@@ -77,27 +91,25 @@ class PromptBuilder:
     ) -> PreparedPrompt:
         """`continue_final_message` leaves the last message open, and then no generation prompt is added."""
 
-        def render() -> PreparedPrompt | tuple[str, list[MediaPart]]:
-            conversation = read_messages(messages)
+        def render(allowance: Allowance) -> PreparedPrompt | _AwaitingMedia:
+            conversation = read_messages(messages, allowance)
             parts = self._checked(conversation.media, mm_processor_kwargs)
-            encoder = self._encoder("messages")
-            schemas, variables = _read_tools(tools), _read_variables(chat_template_kwargs)
+            self._encoder("messages")
+            schemas, variables = _read_tools(tools, allowance), _read_variables(chat_template_kwargs, allowance)
             text = self._template(bool(schemas)).render(
-                [encoder.guard_message(message) for message in conversation.messages],
-                encoder.guard(schemas),
-                {name: encoder.guard(value) for name, value in variables.items()},
+                [self._guard.copy_message(message, allowance) for message in conversation.messages],
+                self._guard.copy(schemas, allowance),
+                {name: self._guard.copy(value, allowance) for name, value in variables.items()},
                 add_generation_prompt,
                 continue_final_message,
+                allowance,
             )
             if self._processor:
                 starts_answer = add_generation_prompt and not continue_final_message
                 text = self._processor.finish_chat(text, conversation.messages, starts_answer)
-            return (text, parts) if parts else self._from_plain_text(text, add_special_tokens=False)
+            return self._begin(text, parts, is_chat=True, add_special_tokens=False)
 
-        rendered = await self._run(render)
-        if isinstance(rendered, PreparedPrompt):
-            return rendered
-        return await self._from_text_with_media(*rendered, add_special_tokens=False)
+        return await self._finish(await self._lanes.run(render))
 
     async def from_text(
         self,
@@ -110,59 +122,71 @@ class PromptBuilder:
         """A raw prompt is the caller's own template, so special tokens and placeholders in it count as such."""
         if not isinstance(text, str):
             raise RequestError(f"prompt must be a string, not {type(text).__name__}.", "prompt")
-        if parts := self._checked(read_multi_modal_data(multi_modal_data), mm_processor_kwargs):
-            return await self._from_text_with_media(check_text(text, "prompt"), parts, add_special_tokens)
-        return await self._run(lambda: self._from_plain_text(check_text(text, "prompt"), add_special_tokens))
+
+        def read(allowance: Allowance) -> PreparedPrompt | _AwaitingMedia:
+            allowance.spend(len(text), "prompt")
+            parts = self._checked(read_multi_modal_data(multi_modal_data), mm_processor_kwargs)
+            return self._begin(check_text(text, "prompt"), parts, is_chat=False, add_special_tokens=add_special_tokens)
+
+        return await self._finish(await self._lanes.run(read))
 
     async def from_token_ids(
         self, token_ids: Any, *, multi_modal_data: Any = None, mm_processor_kwargs: Any = None
     ) -> PreparedPrompt:
-        ids = _read_token_ids(token_ids)
+        def read(allowance: Allowance) -> list[int]:
+            allowance.spend(len(token_ids), "prompt")
+            return _read_token_ids(token_ids)
+
+        is_long = isinstance(token_ids, list | tuple) and len(token_ids) > _MAX_INLINE_IDS
+        ids = await self._lanes.run(read) if is_long else _read_token_ids(token_ids)
         if not (parts := self._checked(read_multi_modal_data(multi_modal_data), mm_processor_kwargs)):
             return splice.join(self._processor, [ids], [], None)
-        assert self._processor and self._loader
-        processor, loaded = self._processor, await self._loader.load(parts)
+        assert self._processor
+        processor = self._processor
 
-        def assemble() -> PreparedPrompt:
-            items = splice.placed(processor, loaded)
+        def assemble(items: list[splice.LoadedItem]) -> PreparedPrompt:
             if found := splice.split_ids(processor, ids, items):
                 return splice.join(processor, *found, None)
             # A placeholder that is no token of its own has other ids in each context, so it is sought as text.
             given = [part.modality for part in parts]
             texts, order = splice.split_text(processor.text.decode(ids), processor.placeholders, given)
             items = [items[at] for at in order]
-            return splice.join(processor, splice.encode_around(processor, texts, items), items, None)
+            return splice.join(processor, splice.encode_around(processor.text.encode, texts, items), items, None)
 
-        return await self._run(assemble)
+        return await self._finish(_AwaitingMedia(parts, len(ids), assemble))
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._lanes.close()
         if self._loader:
             self._loader.close()
 
-    async def _run(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    def _begin(
+        self, text: str, parts: list[MediaPart], is_chat: bool, add_special_tokens: bool
+    ) -> PreparedPrompt | _AwaitingMedia:
+        """All that can be done, or refused, before any media is fetched."""
+        encoder, processor = self._encoder("prompt"), self._processor
+        encoder.check_length(text, self._context_tokens)
+        texts, order = [text], []
+        if processor and parts:
+            texts, order = splice.split_text(text, processor.placeholders, [part.modality for part in parts])
 
-    def _from_plain_text(self, text: str, add_special_tokens: bool) -> PreparedPrompt:
-        self._encoder("prompt").check_length(text, self._context_tokens)
-        around = [self._encoder("prompt").encode(text, is_start=True)]
-        return splice.join(self._processor, self._wrapped(around, add_special_tokens), [], unguarded(text))
+        def assemble(items: list[splice.LoadedItem]) -> PreparedPrompt:
+            around = splice.encode_around(encoder.encode_guarded if is_chat else encoder.encode, texts, items)
+            return splice.join(processor, self._wrapped(around, add_special_tokens), items, unguarded(text))
 
-    async def _from_text_with_media(
-        self, text: str, parts: list[MediaPart], add_special_tokens: bool
-    ) -> PreparedPrompt:
+        return _AwaitingMedia([parts[at] for at in order], len(text), assemble) if parts else assemble([])
+
+    async def _finish(self, begun: PreparedPrompt | _AwaitingMedia) -> PreparedPrompt:
+        if isinstance(begun, PreparedPrompt):
+            return begun
         assert self._processor and self._loader
-        processor = self._processor
-        texts, order = splice.split_text(text, processor.placeholders, [part.modality for part in parts])
-        loaded = await self._loader.load([parts[at] for at in order])
+        processor, loaded = self._processor, await self._loader.load(begun.parts)
 
-        def assemble() -> PreparedPrompt:
-            processor.text.check_length(text, self._context_tokens)
-            items = splice.placed(processor, loaded)
-            around = self._wrapped(splice.encode_around(processor, texts, items), add_special_tokens)
-            return splice.join(processor, around, items, unguarded(text))
+        def assemble(allowance: Allowance) -> PreparedPrompt:
+            allowance.spend(begun.size, "prompt")
+            return begun.assemble(splice.placed(processor, loaded))
 
-        return await self._run(assemble)
+        return await self._lanes.run(assemble)
 
     def _wrapped(self, around: list[list[int]], add_special_tokens: bool) -> list[list[int]]:
         if add_special_tokens:
@@ -195,17 +219,17 @@ class PromptBuilder:
         return template
 
 
-def _read_tools(tools: Any) -> list[Any] | None:
-    tools = plain_data(tools, "tools")
+def _read_tools(tools: Any, allowance: Allowance) -> list[Any] | None:
+    tools = plain_data(tools, "tools", allowance)
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise RequestError("tools must be a list of objects.", "tools")
     return tools or None
 
 
-def _read_variables(variables: Any) -> dict[str, Any]:
+def _read_variables(variables: Any, allowance: Allowance) -> dict[str, Any]:
     if variables is not None and not isinstance(variables, Mapping):
         raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
-    return plain_data(variables or {}, "chat_template_kwargs")
+    return plain_data(variables or {}, "chat_template_kwargs", allowance)
 
 
 def _read_token_ids(token_ids: Any) -> list[int]:

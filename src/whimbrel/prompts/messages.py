@@ -7,6 +7,7 @@ from typing import Any
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
+from whimbrel.prompts.allowance import Allowance
 from whimbrel.prompts.tokens import check_text
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
@@ -16,6 +17,7 @@ _MEDIA_TYPES = {name: kind for kind in _MODALITIES for name in (kind, f"{kind}_u
 _MEDIA_TYPES["image_pil"] = "image"
 _PART_OPTIONS = {"image": ("detail",), "audio": (), "video": ("fps", "max_frames")}
 _MAX_DEPTH = 64
+_CHARACTERS_PER_VALUE = 16  # what any value or part counts as, so that a million empty ones are not free
 
 
 @dataclass(frozen=True)
@@ -33,24 +35,29 @@ class Conversation:
     media: list[MediaPart]  # in the order of the messages
 
 
-def read_messages(messages: Any) -> Conversation:
+def read_messages(messages: Any, allowance: Allowance) -> Conversation:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
     media: list[MediaPart] = []
-    return Conversation([_message(message, f"messages[{at}]", media) for at, message in enumerate(messages)], media)
+    tidy = [_message(message, f"messages[{at}]", media, allowance) for at, message in enumerate(messages)]
+    return Conversation(tidy, media)
 
 
-def plain_data(value: Any, param: str, depth: int = 0) -> Any:
+def plain_data(value: Any, param: str, allowance: Allowance, depth: int = 0) -> Any:
     """A copy made of JSON's types alone, so that a template can reach no method of a caller's object."""
     if depth > _MAX_DEPTH:
         raise RequestError(f"{param} is nested more than {_MAX_DEPTH} levels deep.", param)
     value = _dumped(value)
+    allowance.spend(_CHARACTERS_PER_VALUE + (len(value) if isinstance(value, str) else 0), param)
     if isinstance(value, str):
         return check_text(str.__str__(value), param)
     if isinstance(value, Mapping):
-        return {check_text(str(key), param): plain_data(item, param, depth + 1) for key, item in value.items()}
+        return {
+            plain_data(str(key), param, allowance): plain_data(item, param, allowance, depth + 1)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [plain_data(item, param, depth + 1) for item in value]
+        return [plain_data(item, param, allowance, depth + 1) for item in value]
     if value is None or isinstance(value, bool | int | float):
         return value
     raise RequestError(f"{param} holds a {type(value).__name__}, which is not JSON data.", param)
@@ -61,7 +68,7 @@ def _dumped(value: Any) -> Any:
     return value.model_dump() if hasattr(value, "model_dump") else value
 
 
-def _message(message: Any, param: str, media: list[MediaPart]) -> dict[str, Any]:
+def _message(message: Any, param: str, media: list[MediaPart], allowance: Allowance) -> dict[str, Any]:
     message = _dumped(message)
     if not isinstance(message, Mapping):
         raise RequestError(f"{param} must be an object with a role and content.", param)
@@ -70,10 +77,10 @@ def _message(message: Any, param: str, media: list[MediaPart]) -> dict[str, Any]
         raise RequestError(f"{param}.role must be one of {', '.join(_ROLES)}, not {role!r:.60}.", f"{param}.role")
     # A null or an empty list must look absent, or templates print it or take the wrong branch.
     extras = {key: value for key, value in message.items() if key != "content" and value is not None}
-    tidy = {key: value for key, value in plain_data(extras, param).items() if value != []}
+    tidy = {key: value for key, value in plain_data(extras, param, allowance).items() if value != []}
     tidy["role"] = _ROLES[role.lower()]
     if "tool_calls" in tidy:
-        tidy["tool_calls"] = _tool_calls(tidy["tool_calls"], f"{param}.tool_calls")
+        tidy["tool_calls"] = _tool_calls(tidy["tool_calls"], f"{param}.tool_calls", allowance)
     if isinstance(reasoning := tidy.get("reasoning_content", tidy.get("reasoning")), str):
         tidy |= {"reasoning": reasoning, "reasoning_content": reasoning}
 
@@ -84,11 +91,13 @@ def _message(message: Any, param: str, media: list[MediaPart]) -> dict[str, Any]
         content = [content or ""]
     if not isinstance(content, list | tuple):
         raise RequestError(f"{param}.content must be a string or a list of parts.", f"{param}.content")
-    tidy["content"] = [_part(part, f"{param}.content[{at}]", media) for at, part in enumerate(content or [""])]
+    tidy["content"] = [
+        _part(part, f"{param}.content[{at}]", media, allowance) for at, part in enumerate(content or [""])
+    ]
     return tidy
 
 
-def _tool_calls(calls: Any, param: str) -> list[dict[str, Any]]:
+def _tool_calls(calls: Any, param: str, allowance: Allowance) -> list[dict[str, Any]]:
     if not isinstance(calls, list):
         raise RequestError(f"{param} must be a list.", param)
     for call in calls:
@@ -101,12 +110,12 @@ def _tool_calls(calls: Any, param: str) -> list[dict[str, Any]]:
                 parsed = json.loads(arguments)
             except (ValueError, RecursionError):
                 parsed = None  # a call that max_tokens cut off is shown as the model wrote it
-            arguments = plain_data(parsed, param) if isinstance(parsed, dict) else arguments
+            arguments = plain_data(parsed, param, allowance) if isinstance(parsed, dict) else arguments
         function["arguments"] = arguments
     return calls
 
 
-def _part(part: Any, param: str, media: list[MediaPart]) -> dict[str, str]:
+def _part(part: Any, param: str, media: list[MediaPart], allowance: Allowance) -> dict[str, str]:
     part = {"text": part} if isinstance(part, str) else _dumped(part)
     if not isinstance(part, Mapping):
         raise RequestError(f"{param} must be an object with a type.", param)
@@ -114,8 +123,9 @@ def _part(part: Any, param: str, media: list[MediaPart]) -> dict[str, str]:
     if isinstance(kind, str) and kind in _TEXT_KEYS:
         if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             raise RequestError(f"{param}.{_TEXT_KEYS[kind]} must be a string.", param)
-        return {"type": "text", "text": plain_data(text, param)}
+        return {"type": "text", "text": plain_data(text, param, allowance)}
     if isinstance(kind, str) and kind in _MEDIA_TYPES:
+        allowance.spend(_CHARACTERS_PER_VALUE, param)
         media.append(_media_part(part, _MEDIA_TYPES[kind], param))
         return {"type": _MEDIA_TYPES[kind]}
     raise RequestError(f"{param} has type {kind!r:.60}; use text, image_url, input_audio or video_url.", param)

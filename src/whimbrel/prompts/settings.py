@@ -10,6 +10,9 @@ from typing import Any, get_args
 from whimbrel.core.request import Modality
 from whimbrel.core.settings import Settings, byte_size, number, option, switch, whole_number
 
+MAX_ITEMS = 2048  # of each kind in a prompt, unless --limit-mm-per-prompt names that kind
+MAX_DECODE_SECONDS = 600.0  # behind a server, unless --max-decode-seconds is given
+
 
 def _file(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.path.isfile(os.path.expanduser(value)):
@@ -44,12 +47,18 @@ def _counts(value: Any) -> dict[str, int]:
 @dataclass(frozen=True)
 class PromptSettings(Settings):
     chat_template: str | None = option(None, "file of a Jinja chat template, in place of the model's", _file)
+    max_prompt_characters: int = option(
+        2**23, "longest prompt or conversation, tools included and media not", whole_number(1)
+    )
+    max_template_seconds: float = option(
+        10.0, "processor time that the chat template may take over one request", number(0.001, 86400)
+    )
     allowed_local_media_path: tuple[str, ...] = option(
         (), "folders whose files a request may name; a relative path starts at the first", _folders
     )
     allow_private_media: bool = option(False, "fetch media from private and loopback addresses too", switch)
     limit_mm_per_prompt: dict[str, int] | None = option(  # noqa: RUF009
-        None, "most items in a prompt, such as image=4,video=1 (default: what fits the context)", _counts
+        None, f"most items in a prompt, such as image=4,video=1 (default: {MAX_ITEMS} of each kind)", _counts
     )
     max_image_tokens: int | None = option(
         None, "most tokens that one image is encoded into (default: the model's)", whole_number(1)
@@ -61,12 +70,20 @@ class PromptSettings(Settings):
         None, "most frames taken from a video (default: the model's)", whole_number(1, 4096)
     )
     max_media_bytes: int = option(128 * 2**20, "largest encoded image, recording or clip", byte_size)
+    max_request_media_bytes: int = option(
+        2 * 2**30, "largest sum of a prompt's media, both encoded and once processed", byte_size
+    )
     max_image_pixels: int = option(
         2**26,
         "largest image or video frame, in pixels",
         whole_number(1, 178_956_970),  # Pillow takes no more
     )
     max_media_seconds: float = option(3600.0, "longest recording or clip", number(0.001, 1e6))
+    max_decode_seconds: float | None = option(
+        None,
+        f"processor time that a prompt's media may take (default: {MAX_DECODE_SECONDS:g}; offline, any)",
+        number(0.001, 1e6),
+    )
     media_timeout_seconds: float = option(30.0, "time that fetching one URL may take", number(0.001, 86400))
     # Room for the images of one full SmolVLM context, so that no turn of a conversation processes one again.
     processor_cache_memory: int = option(128 * 2**20, "size of the cache of decoded and processed media", byte_size)

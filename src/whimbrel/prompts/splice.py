@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from whimbrel.core.errors import RequestError
@@ -47,12 +47,14 @@ def placed(processor: Processor, loaded: Sequence[LoadedItem]) -> list[LoadedIte
     return result
 
 
-def encode_around(processor: Processor, texts: Sequence[str], loaded: Sequence[LoadedItem]) -> list[list[int]]:
-    """The ids before, between and after the items."""
+def encode_around(
+    encode: Callable[..., list[int]], texts: Sequence[str], loaded: Sequence[LoadedItem]
+) -> list[list[int]]:
+    """The ids before, between and after the items. `encode` is one of `TextEncoder`'s two ways."""
     heads = ["", *(entry.item.text_after for entry in loaded)]
     tails = [*(entry.item.text_before for entry in loaded), ""]
     return [
-        processor.text.encode(head + text + tail, is_start=at == 0)
+        encode(head + text + tail, is_start=at == 0)
         for at, (head, text, tail) in enumerate(zip(heads, texts, tails, strict=True))
     ]
 

@@ -1,32 +1,37 @@
-"""Find a model's chat template, and render it in a sandbox."""
+"""Find a model's chat template, and give it messages in the form that it can show."""
 
 import codecs
 import json
 import secrets
-from collections.abc import Mapping
-from datetime import datetime
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from whimbrel.core.checkpoint import read_json
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import Modality
-from whimbrel.prompts.tokens import unguarded
+from whimbrel.prompts.allowance import Allowance, OverAllowanceError
+from whimbrel.prompts.guard import unguarded
+from whimbrel.prompts.sandbox import SandboxedTemplate
 
-_PROBE = "Probe text"
+_PROBE = "52081 79346"  # digits, which a template that changes the case leaves as they are
+_PROBE_LIMITS = 2**24, 5.0  # characters and seconds; verdicts are kept, so no request's own allowance may sway them
 _END = f"{secrets.randbelow(10**24):024} "  # marks where the final message ends; its space shows if it was trimmed
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
 def read_text_file(path: Path) -> str:
+    return read_text(path.read_bytes, str(path))
+
+
+def read_text(read: Callable[[], bytes], name: str) -> str:
     """The same text whichever editor saved it: with a BOM, with CRLF, or as UTF-16."""
     try:
-        data = path.read_bytes()
+        data = read()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             encoding = "utf-16"
         elif data.count(0) > len(data) / 8:  # UTF-16 without a BOM: the zeros are the high bytes of ASCII characters
@@ -37,7 +42,7 @@ def read_text_file(path: Path) -> str:
             raise UnicodeError("it holds a NUL character")
         return text.replace("\r\n", "\n").replace("\r", "\n")
     except (OSError, UnicodeError) as error:
-        raise StartupError(f"{path} cannot be read as text ({error}); save it as UTF-8.") from None
+        raise StartupError(f"{name} cannot be read as text ({error}); save it as UTF-8.") from None
 
 
 def find_templates(folder: Path, override: str | None) -> dict[str, str]:
@@ -55,12 +60,13 @@ class ChatTemplate:
         if not source.strip():
             raise StartupError("The chat template is empty; give another with --chat-template.")
         try:
-            self._template = _environment().from_string(source)
+            self._template = SandboxedTemplate(source)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"The chat template has an error in line {error.lineno} ({error}); give another with --chat-template."
             ) from None
         self.source = source
+        self.literals = self._template.literals
         self._variables = variables
         self._placeholders: dict[Any, str] = dict(placeholders)
         self._shows = cache(self._probe)
@@ -72,6 +78,7 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         add_generation_prompt: bool,
         continue_final_message: bool,
+        allowance: Allowance,
     ) -> str:
         """`messages` are those of a `Conversation`."""
         if taken := [name for name in _OWN_VARIABLES if name in variables]:
@@ -83,7 +90,10 @@ class ChatTemplate:
             messages = [*messages[:-1], messages[-1] | {"content": [*earlier, _text(last["text"] + _END)]}]
         fitted = [self._fit(message) for message in messages]
         try:
-            text = self._render(fitted, tools, variables, add_generation_prompt and not continue_final_message)
+            add_prompt = add_generation_prompt and not continue_final_message
+            text = self._render(fitted, tools, variables, add_prompt, allowance)
+        except OverAllowanceError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"The model's chat template refused these messages: {unguarded(str(error)):.300}", "messages"
@@ -94,9 +104,19 @@ class ChatTemplate:
             raise RequestError("The chat template leaves out the final message, so it cannot go on.", "messages")
         return text[:end] if text.startswith(_END, end) else text[:end].rstrip()
 
-    def _render(self, messages: list[Any], tools: Any, variables: Mapping[str, Any], add_prompt: bool) -> str:
+    def sample(self) -> str:
+        """A plain conversation, in which it shows how it marks turns; empty if it refuses that."""
+        for roles in (("system", "user", "assistant", "user"), ("user", "assistant", "user")):
+            with suppress(RequestError):
+                messages = [{"role": role, "content": [_text(_PROBE)]} for role in roles]
+                return self.render(messages, None, {}, False, False, Allowance(*_PROBE_LIMITS))
+        return ""
+
+    def _render(
+        self, messages: list[Any], tools: Any, variables: Mapping[str, Any], add_prompt: bool, allowance: Allowance
+    ) -> str:
         own = {"messages": messages, "tools": tools, "add_generation_prompt": add_prompt}
-        return self._template.render({"documents": None, **self._variables, **variables, **own})
+        return self._template.render({"documents": None, **self._variables, **variables, **own}, allowance)
 
     def _fit(self, message: dict[str, Any]) -> dict[str, Any]:
         """Give content the form that this template can show for this role: a string, or a list of parts."""
@@ -141,7 +161,9 @@ class ChatTemplate:
                 ],
             }
             try:
-                text = self._render(conversations.get(role, [message, user]), None, {}, False)
+                text = self._render(
+                    conversations.get(role, [message, user]), None, {}, False, Allowance(*_PROBE_LIMITS)
+                )
             except Exception:  # failing is one of the answers that are sought
                 continue
             is_dumped = any(dump(content) in text for dump in (str, json.dumps)) and form != "string"
@@ -153,35 +175,3 @@ class ChatTemplate:
 
 def _text(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
-
-
-class _GenerationTag(Extension):
-    """Templates mark the assistant's words with {% generation %} for training; here it changes nothing."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    """The dialect of Jinja that chat templates are written in."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(
-        value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-    ) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals |= {
-        "raise_exception": raise_exception,
-        "strftime_now": lambda form: datetime.now().strftime(form),
-    }
-    return environment

@@ -4,6 +4,7 @@ transformers does not take tokenizer.json as it stands, and asking it imports to
 So what it built is kept on disk, and a second start of a text model needs only the `tokenizers` library.
 """
 
+import codecs
 import json
 from functools import cached_property
 from importlib.metadata import version
@@ -12,7 +13,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.core.checkpoint import Checkpoint, read_json
 from whimbrel.core.errors import StartupError
 from whimbrel.core.store import content_digest, remembered
 
@@ -53,6 +54,11 @@ class CheckpointTokenizer:
             raise self._unreadable(error) from None
 
     def _unreadable(self, error: Exception) -> StartupError:
+        for path in (Path(self._checkpoint.folder, name) for name in (*_VOCABULARIES, *_OTHER_INPUTS)):
+            if path.suffix == ".json" and path.exists():  # transformers does not say which file it failed on
+                read_json(path)
+                if path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                    return StartupError(f"{path} starts with a byte order mark; save it as plain UTF-8.")
         return StartupError(f"The tokenizer in {self._checkpoint.folder} cannot be read ({error}); download it again.")
 
     def _build(self) -> bytes:

@@ -9,18 +9,19 @@ import av
 import numpy as np
 
 from whimbrel.core.errors import RequestError
+from whimbrel.prompts.media.cache import Check
 from whimbrel.prompts.media.containers import check_seconds, decode, open_stream, packets
 from whimbrel.prompts.media.sources import as_array, is_encoded
 
 _RATES = range(100, 1_536_001)  # beyond these, the resampler's filter alone fills the memory
 
 
-def decode_audio(content: Any, sample_rate: int, max_seconds: float) -> np.ndarray:
+def decode_audio(content: Any, sample_rate: int, max_seconds: float, check: Check) -> np.ndarray:
     """`content` is encoded, or an array at `sample_rate`, or (array, rate). The result is float32 [n], n >= 1."""
     if not is_encoded(content):
         return _resample([_from_array(content, sample_rate)], sample_rate, max_seconds)
     with open_stream(content, "audio", max_pixels=0) as stream:
-        return _resample(_mono_pieces(stream), sample_rate, max_seconds)
+        return _resample(_mono_pieces(stream, check), sample_rate, max_seconds)
 
 
 def _from_array(content: Any, default_rate: int) -> tuple[np.ndarray, int]:
@@ -37,8 +38,8 @@ def _from_array(content: Any, default_rate: int) -> tuple[np.ndarray, int]:
     return array.astype(np.float32), round(rate) if np.isfinite(rate) else 0
 
 
-def _mono_pieces(stream: Any) -> Iterator[tuple[np.ndarray, int]]:
-    frames = (frame for packet in chain(packets(stream), [None]) for frame in decode(stream, packet))
+def _mono_pieces(stream: Any, check: Check) -> Iterator[tuple[np.ndarray, int]]:
+    frames = (frame for packet in chain(packets(stream, check), [None]) for frame in decode(stream, packet))
     # Files that were joined end to end change their format midway.
     for (_, _, rate), run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
         to_float = av.AudioResampler(format="flt")
@@ -52,7 +53,7 @@ def _mono_pieces(stream: Any) -> Iterator[tuple[np.ndarray, int]]:
 def _resample(pieces: Iterable[tuple[np.ndarray, int]], sample_rate: int, max_seconds: float) -> np.ndarray:
     """The length comes from what decodes, never from a header."""
     seconds = 0.0
-    output = [np.zeros(0, np.float32)]
+    output = bytearray()  # not a list of arrays, as a file may have a packet for every sample
     for rate, run in groupby(pieces, lambda piece: piece[1]):
         if rate not in _RATES:
             raise RequestError(f"The audio's sample rate is {rate}; the range is {_RATES[0]} to {_RATES[-1]}.")
@@ -64,11 +65,11 @@ def _resample(pieces: Iterable[tuple[np.ndarray, int]], sample_rate: int, max_se
                 raise RequestError("The audio holds samples that are NaN, infinite or far out of range.")
             frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), format="flt", layout="mono")
             frame.sample_rate = rate
-            output += [done.to_ndarray()[0] for done in resampler.resample(frame)]
-        output += [done.to_ndarray()[0] for done in resampler.resample(None)]
+            output += b"".join(done.to_ndarray().tobytes() for done in resampler.resample(frame))
+        output += b"".join(done.to_ndarray().tobytes() for done in resampler.resample(None))
     if not seconds:
         raise RequestError("The audio has no samples that can be decoded.")
     length = max(1, round(seconds * sample_rate))
     # The resampler gives nothing for a clip that is shorter than its filter.
-    output.append(np.zeros(max(0, length - sum(map(len, output))), np.float32))
-    return np.concatenate(output)[:length]
+    output += bytes(max(0, 4 * length - len(output)))
+    return np.frombuffer(output, np.float32, length)

@@ -4,10 +4,14 @@ import asyncio
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor, Future
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from whimbrel.prompts.processors.base import ProcessedItem
+
+Check: TypeAlias = Callable[[], None]
+"""Long work calls this now and then, and it raises if the work is to end."""
 
 
 @dataclass
@@ -17,22 +21,26 @@ class _Job:
 
 
 class ItemCache:
-    def __init__(self, capacity_bytes: int, threads: Executor) -> None:
+    def __init__(self, capacity_bytes: int) -> None:
         self._capacity_bytes = capacity_bytes
-        self._threads = threads
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._items: OrderedDict[str, ProcessedItem] = OrderedDict()
         self._jobs: dict[str, _Job] = {}
         self.num_bytes = 0
 
-    async def get(self, digest: str, make: Callable[[], ProcessedItem]) -> ProcessedItem:
-        """Those who ask for one item at once share one call of `make`; it never starts if all leave first."""
+    def find(self, digest: str) -> ProcessedItem | None:
         with self._lock:
             if digest in self._items:
                 self._items.move_to_end(digest)
-                return self._items[digest]
+            return self._items.get(digest)
+
+    async def get(self, digest: str, make: Callable[[Check], ProcessedItem], threads: Executor) -> ProcessedItem:
+        """Those who ask for one item at once share one call of `make`, which ends at its next check if all leave."""
+        with self._lock:
+            if item := self.find(digest):
+                return item
             if digest not in self._jobs:
-                self._jobs[digest] = _Job(self._threads.submit(self._make, digest, make))
+                self._jobs[digest] = _Job(threads.submit(self._make, digest, make))
             job = self._jobs[digest]
             job.num_waiters += 1
         result = asyncio.wrap_future(job.future)
@@ -45,20 +53,26 @@ class ItemCache:
                 if job.num_waiters == 0 and job.future.cancel():
                     del self._jobs[digest]
 
-    def _make(self, digest: str, make: Callable[[], ProcessedItem]) -> ProcessedItem:
+    def _make(self, digest: str, make: Callable[[Check], ProcessedItem]) -> ProcessedItem:
+        with self._lock:
+            job = self._jobs[digest]
+
+        def check() -> None:
+            with self._lock:
+                if job.num_waiters == 0:
+                    del self._jobs[digest]  # at once, so that nobody joins what is about to fail
+                    raise CancelledError
+
         item = None
         try:
-            item = make()
+            item = make(check)
             return item
         finally:
             with self._lock:
-                del self._jobs[digest]
-                if item is not None and _size(item) <= self._capacity_bytes:
+                if self._jobs.get(digest) is job:
+                    del self._jobs[digest]
+                if item is not None and item.num_bytes <= self._capacity_bytes:
                     self._items[digest] = item
-                    self.num_bytes += _size(item)
+                    self.num_bytes += item.num_bytes
                     while self.num_bytes > self._capacity_bytes:
-                        self.num_bytes -= _size(self._items.popitem(last=False)[1])
-
-
-def _size(item: ProcessedItem) -> int:
-    return sum(tensor.nbytes for tensor in item.tensors.values()) + 36 * len(item.token_ids)  # a list slot and an int
+                        self.num_bytes -= self._items.popitem(last=False)[1].num_bytes

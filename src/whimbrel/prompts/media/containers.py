@@ -7,6 +7,7 @@ from typing import Any, Literal
 import av
 
 from whimbrel.core.errors import RequestError
+from whimbrel.prompts.media.cache import Check
 from whimbrel.prompts.media.sources import open_encoded
 
 # Playlists (HLS, DASH, concat) are left out, since they name other files and URLs.
@@ -45,10 +46,13 @@ def open_stream(content: Any, kind: Literal["audio", "video"], max_pixels: int) 
                 raise RequestError(f"The {kind} is damaged and cannot be decoded ({error.strerror}).") from None
 
 
-def packets(stream: Any) -> Iterator[Any]:
+def packets(stream: Any, check: Check) -> Iterator[Any]:
     """The stream's packets, up to the end of the file or to where it was cut off."""
     with suppress(av.FFmpegError, IndexError):  # PyAV raises the latter for a stream that appears midway
-        yield from (packet for packet in stream.container.demux(stream) if packet.size)
+        for packet in stream.container.demux(stream):
+            check()
+            if packet.size:
+                yield packet
 
 
 def decode(stream: Any, packet: Any) -> list[Any]:

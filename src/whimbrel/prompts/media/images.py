@@ -12,6 +12,8 @@ from whimbrel.prompts.media.sources import as_array, open_encoded
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _ORIENTATION = 0x0112
+# Resizing takes memory by the length of a side, however thin the picture. So past this, it counts as that thick.
+_MAX_THIN_SIDE, _MIN_THICKNESS = 2**16, 64
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -52,6 +54,8 @@ def check_pixels(width: int, height: int, max_pixels: int) -> None:
         raise RequestError(
             f"{width}x{height} pixels cannot be taken; the range is 1 to {max_pixels} (--max-image-pixels)."
         )
+    if max(width, height) > (longest := max(_MAX_THIN_SIDE, max_pixels // _MIN_THICKNESS)):
+        raise RequestError(f"{width}x{height} pixels cannot be taken; a side may have {longest} (--max-image-pixels).")
 
 
 def describe_image(image: Image.Image) -> tuple[str, bytes]:

@@ -11,7 +11,7 @@ from whimbrel.core.request import Modality
 from whimbrel.core.settings import number, one_of, whole_number
 from whimbrel.prompts.messages import MediaPart
 from whimbrel.prompts.processors.base import Processor
-from whimbrel.prompts.settings import PromptSettings
+from whimbrel.prompts.settings import MAX_ITEMS, PromptSettings
 
 _MAX_FRAMES = 256  # that a request may ask for, unless the operator or the model allows more
 _COMMON: dict[Modality, dict[str, Callable[[Any], Any]]] = {
@@ -58,7 +58,7 @@ def with_options(
         return parts
     assert processor
     for modality, count in Counter(part.modality for part in parts).items():
-        if count > (limit := (settings.limit_mm_per_prompt or {}).get(modality, count)):
+        if count > (limit := (settings.limit_mm_per_prompt or {}).get(modality, MAX_ITEMS)):
             raise RequestError(
                 f"The prompt has {count} {modality} items, and --limit-mm-per-prompt allows {limit}.",
                 [part for part in parts if part.modality == modality][limit].param,

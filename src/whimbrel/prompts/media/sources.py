@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,9 +18,11 @@ from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.prompts.settings import PromptSettings
 
-_SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{1,15}):")  # one letter alone is a Windows drive
+_SCHEME = re.compile(r"\s{0,256}([a-zA-Z][a-zA-Z0-9+.-]{1,15}):")  # one letter alone is a Windows drive
 _BASE64 = re.compile(r"[A-Za-z0-9+/_=\s-]{256}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_PIECE_CHARACTERS = 2**18  # of a data URL, decoded at a time, since each step holds the GIL
+_MAX_PATH_CHARACTERS = 2**15
 
 
 def _scheme(source: Any) -> str | None:
@@ -141,24 +143,46 @@ def as_array(content: Any) -> np.ndarray:
 
 def _read_data_url(url: str, max_bytes: int) -> bytes:
     """The declared type is ignored, as clients often get it wrong: the decoders judge by the bytes."""
-    header, comma, payload = url.partition(",")
     # A parameter may hold a comma of its own, as in browsers' "video/webm;codecs=vp8,opus;base64,".
-    if match := re.match(r"[^\0]{0,256}?;\s*base64\s*,", url, re.IGNORECASE):
-        header, payload = "base64", url[match.end() :]
-    if not comma:
+    header = re.match(r"[^\0]{0,256}?;\s{0,256}base64\s{0,256},", url, re.IGNORECASE)
+    if not (start := header.end() if header else url.find(",") + 1):
         raise RequestError("The data URL has no comma; write it as data:image/png;base64,<data>.")
-    if len(payload) > 4 * max_bytes:
+    if len(url) - start > 4 * max_bytes:
         raise too_large(max_bytes)
-    if not payload.isascii():
-        raise RequestError("The data URL holds characters that are not ASCII; encode the bytes as base64.")
-    data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
-    if header != "base64":
-        return data
-    data = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    if len(data) * 3 // 4 > max_bytes:
-        raise too_large(max_bytes)
+    data = io.BytesIO()
+    for piece in _from_base64(_unescaped(url, start)) if header else _unescaped(url, start):
+        data.write(piece)
+        if data.tell() > max_bytes:
+            raise too_large(max_bytes)
+    return data.getvalue()
+
+
+def _unescaped(url: str, start: int) -> Iterator[bytes]:
+    while start < len(url):
+        end = start + _PIECE_CHARACTERS
+        if end < len(url) and (escape := url.rfind("%", end - 2, end)) > start:
+            end = escape
+        if not (piece := url[start:end]).isascii():
+            raise RequestError("The data URL holds characters that are not ASCII; encode the bytes as base64.")
+        yield unquote_to_bytes(piece) if "%" in piece else piece.encode()
+        start = end
+
+
+def _from_base64(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """With any line breaks, either alphabet, and any padding or none."""
+    held, is_padded = b"", False
     try:
-        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+        for piece in pieces:
+            piece = piece.translate(_URL_SAFE, b" \t\r\n")
+            digits = piece.rstrip(b"=")
+            if digits and (is_padded or b"=" in digits):
+                raise binascii.Error("it goes on after its padding")
+            is_padded |= digits != piece
+            digits = held + digits
+            whole = len(digits) - len(digits) % 4
+            yield binascii.a2b_base64(digits[:whole], strict_mode=True)
+            held = digits[whole:]
+        yield binascii.a2b_base64(held + b"=" * (-len(held) % 4), strict_mode=True)
     except binascii.Error as error:
         raise RequestError(f"The data URL is not valid base64 ({error}).") from None
 
@@ -182,6 +206,8 @@ def _allowed_path(source: str, allowed: tuple[str, ...], trusted: bool) -> Path:
             "This is neither a data: nor an http(s): URL, and local files are read only if the server is started "
             "with --allowed-local-media-path."
         )
+    if len(source) > _MAX_PATH_CHARACTERS:
+        raise RequestError(f"{source[:200]!r} is too long to be a path.")
     name = local_path(source)
     outside = RequestError("The file is outside the folder that --allowed-local-media-path allows.")
     if not trusted and name.replace("\\", "/").startswith("//") and not any(map(Path(name).is_relative_to, allowed)):

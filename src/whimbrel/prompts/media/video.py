@@ -12,11 +12,14 @@ import numpy as np
 from PIL import Image
 
 from whimbrel.core.errors import RequestError
+from whimbrel.prompts.media.cache import Check
 from whimbrel.prompts.media.containers import check_seconds, decode, open_stream, packets
 from whimbrel.prompts.media.images import check_pixels, decode_image
 from whimbrel.prompts.media.sources import as_array, is_encoded
 
-_MAX_FRAMES = 1_000_000  # an hour at 240 frames a second fits
+# Frames may share a time, so the limit on seconds does not bound their number.
+_MAX_FRAMES = 1_000_000  # or, if that is more, the longest clip's at this rate:
+_MAX_FPS = 240
 _EPSILON_SECONDS = 1e-6
 # The signs of a display matrix's upper left 2x2, and what it asks for.
 _TURNS = {
@@ -60,10 +63,10 @@ class Clip:
         raise NotImplementedError
 
 
-def open_clip(content: Any, max_pixels: int, max_seconds: float, default_fps: float) -> Clip:
+def open_clip(content: Any, max_pixels: int, max_seconds: float, default_fps: float, check: Check) -> Clip:
     """`content` is encoded, or frames that follow each other at `default_fps`, or (frames, metadata) as in vLLM."""
     if is_encoded(content):
-        return _EncodedClip(content, max_pixels, max_seconds)
+        return _EncodedClip(content, max_pixels, max_seconds, check)
     return _GivenClip(content, max_pixels, default_fps)
 
 
@@ -95,8 +98,9 @@ class _GivenClip(Clip):
 class _EncodedClip(Clip):
     """The packets are read once, undecoded, for their times; no count or duration in a header is believed."""
 
-    def __init__(self, content: Any, max_pixels: int, max_seconds: float) -> None:
+    def __init__(self, content: Any, max_pixels: int, max_seconds: float, check: Check) -> None:
         self._content = content
+        self._check = check
         self._max_pixels = max_pixels
         stamps = array("d")  # in ticks of the stream's time base
         self._keys: dict[float, int] = {}  # a key frame's stamp, and the number of its packet
@@ -108,9 +112,9 @@ class _EncodedClip(Clip):
             last_stamp, last_gap = -np.inf, 0.0
             # Without stamps, frames are told apart by counting. AVI stores none, so FFmpeg's are guesses.
             self._is_stamped = stream.container.format.name != "avi"
-            for number, packet in enumerate(packets(stream)):
-                if number == _MAX_FRAMES:
-                    raise RequestError(f"The video has more than {_MAX_FRAMES} frames; send a part of it.")
+            for number, packet in enumerate(packets(stream, check)):
+                if number >= max(_MAX_FRAMES, _MAX_FPS * max_seconds):
+                    raise RequestError(f"The video has more than {number} frames (--max-media-seconds).")
                 self._is_stamped &= packet.pts is not None
                 stamp = packet.pts if self._is_stamped else packet.dts
                 if stamp is None:
@@ -163,7 +167,7 @@ class _EncodedClip(Clip):
         stream.codec_context.thread_count = 1  # items are decoded side by side, and the cores are the engine's
         count = 0
         has_skipped = False
-        for at, packet in enumerate(chain(packets(stream), [None])):
+        for at, packet in enumerate(chain(packets(stream, self._check), [None])):
             key = self._key_before(wanted[0]) if wanted else None
             # The first packet is always decoded, as it may hold the parameters of the whole stream.
             if key is not None and 0 < at < self._keys[key]:

@@ -4,7 +4,8 @@ import asyncio
 import ipaddress
 import socket
 import ssl
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import httpx
 
@@ -17,6 +18,8 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 # No compression, so that the cap on bytes is a cap on memory.
 _HEADERS = {"User-Agent": "whimbrel (media fetcher)", "Accept-Encoding": "identity"}
+# A stranger's name server may take its time, and must not hold the threads that the event loop lends to everyone.
+_lookups = ThreadPoolExecutor(16, "whimbrel-lookup")
 
 
 def is_public(address: str) -> bool:
@@ -56,7 +59,8 @@ async def _get(url: httpx.URL, settings: PromptSettings) -> bytes | str:
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
         raise RequestError(f"{str(url)!r:.200} is not a valid http(s) URL.")
     host = url.raw_host.decode()
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    look_up = partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+    found = await asyncio.get_running_loop().run_in_executor(_lookups, look_up)
     addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
     if not settings.allow_private_media and not all(map(is_public, addresses)):
         raise RequestError(f"{url.host} is a private address, which is fetched only with --allow-private-media.")

@@ -20,6 +20,7 @@ import numpy as np
 from PIL.Image import Image
 
 from whimbrel.core.checkpoint import Checkpoint, read_json
+from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.tokens import TextEncoder
@@ -47,6 +48,17 @@ class ProcessedItem:
     text_before: str = ""
     text_after: str = ""
     notes: Mapping[str, Any] = field(default_factory=dict)  # for `place` and `finish`: a grid, seconds a frame
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values()) + 36 * len(self.token_ids)  # a slot and an int
+
+
+def max_image_tokens(options: Options, fewest: int) -> int | None:
+    """The request's cap on an image, if it has one. `fewest` is what the family needs for any image."""
+    if (most := options.get("max_image_tokens")) is not None and most < fewest:
+        raise RequestError(f"An image takes {fewest} tokens or more, but max_image_tokens is {most}.")
+    return most
 
 
 class Processor:
@@ -81,6 +93,14 @@ class Processor:
         """A JSON file of the checkpoint, or {} if it has none of that name."""
         path = Path(self.checkpoint.folder, name)
         return read_json(path) if path.exists() else {}
+
+    def image_config(self) -> dict[str, Any]:
+        """The settings of the image processor, from transformers' newer file or its older."""
+        config = self.read_config("processor_config.json").get("image_processor")
+        if not (config := config or self.read_config("preprocessor_config.json")):
+            folder = self.checkpoint.folder
+            raise StartupError(f"{folder} has no preprocessor_config.json; download the checkpoint again.")
+        return config
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
         """`image` is upright and RGB, of any size from 1x1."""

@@ -11,10 +11,9 @@ import numpy as np
 from PIL.Image import Image
 
 from whimbrel.core.checkpoint import Checkpoint
-from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import switch, whole_number
-from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
+from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor, max_image_tokens
 from whimbrel.prompts.tokens import TextEncoder
 
 IMAGE = "<image>"
@@ -40,10 +39,7 @@ class Idefics3Processor(Processor):
         from transformers.models.idefics3.image_processing_idefics3 import Idefics3ImageProcessor
 
         super().__init__(checkpoint, text)
-        config = self.read_config("processor_config.json").get("image_processor")
-        self.config = config or self.read_config("preprocessor_config.json")
-        if not self.config:
-            raise StartupError(f"{checkpoint.folder} has no preprocessor_config.json; download the checkpoint again.")
+        self.config = self.image_config()
         self._images = Idefics3ImageProcessor.from_dict(self.config)
         self.side = self._images.max_image_size["longest_edge"]
         patches = self.side // checkpoint.config["vision_config"]["patch_size"]
@@ -54,11 +50,7 @@ class Idefics3Processor(Processor):
     def image(self, image: Image, options: Options) -> ProcessedItem:
         edge = options.get("size", self._images.size["longest_edge"])
         is_split = options.get("do_image_splitting", self._images.do_image_splitting) and "detail" not in options
-        if (most := options.get("max_image_tokens")) is not None:
-            if most < self.rows_per_tile:
-                raise RequestError(
-                    f"An image takes {self.rows_per_tile} tokens or more, but max_image_tokens is {most}."
-                )
+        if most := max_image_tokens(options, self.rows_per_tile):
             while is_split and self._count_tiles(image, edge) * self.rows_per_tile > most:
                 edge = (edge - 1) // self.side * self.side
         made = self._images(

@@ -4,18 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from whimbrel.core.errors import StartupError
-from whimbrel.prompts.processors.base import Processor
-
-
-def image_config(processor: Processor) -> dict[str, Any]:
-    """The settings of transformers' image processor, from the newer file or the older."""
-    config = processor.read_config("processor_config.json").get("image_processor")
-    if not (config := config or processor.read_config("preprocessor_config.json")):
-        folder = processor.checkpoint.folder
-        raise StartupError(f"{folder} has no preprocessor_config.json; download the checkpoint again.")
-    return config
-
 
 def levels_of(images: Any) -> np.ndarray:
     """float32 [3, 256]: what transformers' image processor makes of each byte, with its own rounding."""

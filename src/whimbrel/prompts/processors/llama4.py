@@ -9,11 +9,10 @@ from typing import Any, ClassVar
 from PIL.Image import Image
 
 from whimbrel.core.checkpoint import Checkpoint
-from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.core.settings import switch, whole_number
-from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
-from whimbrel.prompts.processors.levels import image_config, levels_of
+from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor, max_image_tokens
+from whimbrel.prompts.processors.levels import levels_of
 from whimbrel.prompts.tokens import TextEncoder
 
 IMAGE, PATCH = "<|image|>", "<|patch|>"
@@ -32,7 +31,7 @@ class Llama4Processor(Processor):
         from transformers.models.llama4.image_processing_llama4 import Llama4ImageProcessor
 
         super().__init__(checkpoint, text)
-        self._images = Llama4ImageProcessor.from_dict(image_config(self))
+        self._images = Llama4ImageProcessor.from_dict(self.image_config())
         self._levels = levels_of(self._images)
         vision = checkpoint.config["vision_config"]
         self.rows_per_tile = round(vision["image_size"] // vision["patch_size"] * vision["pixel_shuffle_ratio"]) ** 2
@@ -40,11 +39,7 @@ class Llama4Processor(Processor):
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
         max_tiles = 1 if "detail" in options else options.get("max_patches", self._images.max_patches)
-        if (most := options.get("max_image_tokens")) is not None:
-            if most < self.rows_per_tile:
-                raise RequestError(
-                    f"An image takes {self.rows_per_tile} tokens or more, but max_image_tokens is {most}."
-                )
+        if most := max_image_tokens(options, self.rows_per_tile):
             max_tiles = min(max_tiles, max(1, most // self.rows_per_tile - 1))  # several tiles bring a whole view
         made = self._images(
             [image],

@@ -18,7 +18,7 @@ from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import switch, whole_number
-from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
+from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor, max_image_tokens
 from whimbrel.prompts.tokens import TextEncoder
 
 if TYPE_CHECKING:
@@ -51,9 +51,7 @@ class MiniCPMProcessor(Processor):
         super().__init__(checkpoint, text)
         config = checkpoint.config
         self.version, is_omni = str(config.get("version")), config["model_type"] == "minicpmo"
-        self.config = self.read_config("preprocessor_config.json")
-        if not self.config:
-            raise StartupError(f"{checkpoint.folder} has no preprocessor_config.json; download the checkpoint again.")
+        self.config = self.image_config()
         self.side, self.patch_size = self.config.get("scale_resolution", 448), self.config.get("patch_size", 14)
         self.rows_per_view = config.get("query_num", 64)
         self.row_id = text.token_id(ROW)
@@ -87,11 +85,7 @@ class MiniCPMProcessor(Processor):
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
         max_slices = 1 if "detail" in options else options.get("max_slice_nums", self.config.get("max_slice_nums", 9))
-        if (most := options.get("max_image_tokens")) is not None:
-            if most < self.rows_per_view:
-                raise RequestError(
-                    f"An image takes {self.rows_per_view} tokens or more, but max_image_tokens is {most}."
-                )
+        if most := max_image_tokens(options, self.rows_per_view):
             max_slices = min(max_slices, most // self.rows_per_view - 1)
         grid = self._grid(image, max_slices)
         item = self._item([self._views(image, grid)], grid, packing=1)

@@ -16,8 +16,8 @@ from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import MediaItem, MediaTensors, Modality
 from whimbrel.prompts.prepared import PreparedPrompt
-from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
-from whimbrel.prompts.processors.levels import image_config, levels_of
+from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor, max_image_tokens
+from whimbrel.prompts.processors.levels import levels_of
 from whimbrel.prompts.tokens import TextEncoder
 
 IMAGE = "<|image|>"
@@ -31,7 +31,7 @@ class MllamaProcessor(Processor):
         from transformers.models.mllama.image_processing_mllama import MllamaImageProcessor
 
         super().__init__(checkpoint, text)
-        self._images = MllamaImageProcessor.from_dict(image_config(self))
+        self._images = MllamaImageProcessor.from_dict(self.image_config())
         self._levels = levels_of(self._images)
         vision = checkpoint.config["vision_config"]
         self.rows_per_tile = (vision["image_size"] // vision["patch_size"]) ** 2 + 1
@@ -43,11 +43,7 @@ class MllamaProcessor(Processor):
 
         images = self._images
         max_tiles = 1 if "detail" in options else images.max_image_tiles
-        if (most := options.get("max_image_tokens")) is not None:
-            if most < self.rows_per_tile:
-                raise RequestError(
-                    f"An image takes {self.rows_per_tile} tokens or more, but max_image_tokens is {most}."
-                )
+        if most := max_image_tokens(options, self.rows_per_tile):
             max_tiles = min(max_tiles, most // self.rows_per_tile)
         pixels, shape = images.resize(images.process_image(image)[None], images.size, max_tiles, images.resample)
         tiles = split_to_tiles(images.pad(pixels, images.size, shape), *shape)[0].numpy()

@@ -12,7 +12,7 @@ import numpy as np
 from PIL.Image import Image, Resampling
 
 from whimbrel.core.checkpoint import Checkpoint
-from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.core.errors import RequestError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import whole_number
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
@@ -43,9 +43,7 @@ class PenguinVLProcessor(Processor):
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
         super().__init__(checkpoint, text)
-        if not (config := self.read_config("preprocessor_config.json")):
-            raise StartupError(f"{checkpoint.folder} has no preprocessor_config.json; download the checkpoint again.")
-        config |= self.read_config("processor_config.json")
+        config = self.image_config() | self.read_config("processor_config.json")
         self.config = {name: value for name, value in config.items() if value is not None}
         self.patch_size = self.config.get("patch_size", 14)
         self.default_fps, self.default_max_frames = self.config.get("fps", 1), self.config.get("max_frames", 180)

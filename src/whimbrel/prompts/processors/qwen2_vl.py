@@ -4,6 +4,7 @@ The tower gets "frames" (uint8 [frames, 3, height, width]; one for an image) and
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -18,7 +19,7 @@ from whimbrel.core.request import Modality
 from whimbrel.core.settings import whole_number
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
-from whimbrel.prompts.processors.levels import image_config, levels_of
+from whimbrel.prompts.processors.levels import levels_of
 from whimbrel.prompts.tokens import TextEncoder
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Qwen2VLProcessor(Processor):
         from transformers.models.qwen2_vl.video_processing_qwen2_vl import Qwen2VLVideoProcessor
 
         super().__init__(checkpoint, text)
-        config = image_config(self)
+        config = self.image_config()
         video_config = self.read_config("processor_config.json").get("video_processor")
         video_config = video_config or self.read_config("video_preprocessor_config.json") or config
         self._settings = {
@@ -88,7 +89,8 @@ class Qwen2VLProcessor(Processor):
         for frame in clip.frames_at(times):
             frames.append(self._resized(frame.image, "video", options, max(most, 1)))
             # The moment that the frame was picked for, which is how the model saw time in training.
-            seconds.append(next((time for time in times if time >= frame.seconds - 1e-6), frame.seconds))
+            at = bisect_left(times, frame.seconds - 1e-6)
+            seconds.append(times[at] if at < len(times) else frame.seconds)
         steps = seconds[:: self.frames_per_step]
         if not self.positions_per_second:
             return self._item("video", frames, range(len(steps)))
