@@ -199,7 +199,7 @@ template <class Format> class Attention {
                           float* parts) const {
     const int64_t first = *std::min_element(firsts, firsts + kRows), end = *std::max_element(ends, ends + kRows);
     if (first >= end) return;
-    constexpr int kStrips = strips_beside(kRows);
+    constexpr int kStrips = strips_beside<Format>(kRows);
     const int64_t first_page = first / kLanes, end_page = ceil_div(end, kLanes);
     alignas(64) Scores scores;
     alignas(64) Shares shares;
@@ -313,7 +313,7 @@ Matrix attention(Team& team, const Matrix& queries, const Matrix& keys, const Ma
   require(ranges.rows == queries.rows && ranges.width == 2 && ranges.holds_indices(0, keys.rows + 1),
           "a range reaches past the keys");
   Pages pages{precision, 1, round_up(keys.rows + 1, kLanes), keys.width / head_dim, head_dim};
-  const std::shared_ptr<uint8_t> memory = allocate(pages.num_bytes());
+  const std::shared_ptr<uint8_t> memory = allocate(pages.num_heads * pages.block_size / kLanes, 2 * pages.page_bytes());
   pages.data = memory.get();
   const Matrix slots = Matrix::empty(keys.rows, 1, true), table = Matrix::empty(1, 1, true),
                views = Matrix::empty(ranges.rows, 3, true);

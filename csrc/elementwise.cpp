@@ -95,7 +95,8 @@ Matrix rotate(Team& team, const Matrix& x, const Matrix& rotation, int64_t pair_
   norm.check(x.width);
   require(x.holds_floats() && head_dim > 0 && rotation.holds_floats(x.rows, 2 * head_dim) && x.width % head_dim == 0,
           "the rotation does not fit its input");
-  require(pair_distance > 0 && head_dim % (2 * pair_distance) == 0, "the pairs do not fill a head");
+  require(0 < pair_distance && pair_distance <= head_dim && head_dim % (2 * pair_distance) == 0,
+          "the pairs do not fill a head");
   const Matrix out = Matrix::empty(x.rows, x.width);
   team.for_each_row(x.rows, x.width, [&](int64_t row, int) {
     const float* source = x[row];

@@ -37,20 +37,18 @@ template <int kStreams> double read_rate(Team& team, const uint8_t* data, int64_
 
 // The products' own inner loop, on operands that stay in L1.
 template <class Format> double product_rate(Team& team) {
-  constexpr int kStrips = strips_beside(kTileRows);
+  constexpr int kRows = Format::kMaxRows, kStrips = strips_beside<Format>(kRows);
   constexpr int64_t kSteps = 64, kRounds = 20000 / kParts;
   const Matrix operands = scratch(1, kSteps * kStrips * kLanes);
   std::fill_n(operands[0], operands.width, 1.f);
   const uint8_t* bytes = reinterpret_cast<const uint8_t*>(operands[0]);
-  const double ops = 2. * kRounds * kSteps * Format::kDepth * kTileRows * kStrips * kLanes * team.size();
+  const auto strip_at = [&](int s) INLINE_LAMBDA { return bytes + s * kSteps * kStepBytes; };
+  const double ops = 2. * kRounds * kSteps * Format::kDepth * kRows * kStrips * kLanes * team.size();
   return ops / best_seconds(team, [&](int64_t, int) {
-           typename Format::Sum sums[kTileRows][kStrips] = {};
-           for (int64_t round = 0; round < kRounds; ++round) {
-             accumulate<Format>(
-                 sums, bytes, 64, [&](int s) INLINE_LAMBDA { return bytes + s * kSteps * kStepBytes; }, kStepBytes,
-                 kSteps, [](int64_t) {});
-           }
-           UNROLLED(int r = 0; r < kTileRows; ++r)
+           typename Format::Sum sums[kRows][kStrips] = {};
+           for (int64_t round = 0; round < kRounds; ++round)
+             accumulate_strips<Format>(sums, bytes, 64, strip_at, kSteps, [](int64_t) {});
+           UNROLLED(int r = 0; r < kRows; ++r)
              UNROLLED(int s = 0; s < kStrips; ++s) {
                if constexpr (kIsInteger<Format>) [[maybe_unused]]
                  volatile float kept = lane_sum(to_float(sums[r][s]));
@@ -68,7 +66,11 @@ double measure_bytes_per_second(Team& team, const uint8_t* data, int64_t num_byt
 }
 
 double measure_ops_per_second(Team& team, Precision precision) {
-  if (precision >= Precision::int8) return product_rate<Int8>(team);
+  if (precision == Precision::int4) return product_rate<Int4Levels>(team);
+#ifdef WHIMBREL_AVX2
+  if (precision == Precision::int8) return std::max(product_rate<Int8>(team), product_rate<Int8Paired>(team));
+#endif
+  if (precision == Precision::int8) return product_rate<Int8>(team);
   return std::max(product_rate<Float32>(team), precision == Precision::bfloat16 ? product_rate<BFloat16>(team) : 0);
 }
 

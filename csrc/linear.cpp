@@ -21,10 +21,12 @@ Matrix linear(Team& team, const Matrix& x, const Weight* weight, const Matrix& b
   return out;
 }
 
-// In place: the largest logits of a quantized head are computed again, from its unrounded rows.
-Matrix rescore(Team& team, const Matrix& logits, const Matrix& x, const Table* exact, int64_t count) {
-  require(exact->data && logits.holds_floats(x.rows, exact->rows) && x.holds_floats(x.rows, exact->width),
+// The largest logits of a quantized head are computed again, from its unrounded rows: in place, unless they are
+// Python's.
+Matrix rescore(Team& team, const Matrix& rounded, const Matrix& x, const Table* exact, int64_t count) {
+  require(exact->data && rounded.holds_floats(x.rows, exact->rows) && x.holds_floats(x.rows, exact->width),
           "the logits do not fit the head");
+  const Matrix logits = rounded.owned();
   const Matrix buffers = scratch(team.size(), x.width);
   team.for_each(x.rows, [&](int64_t row, int thread) {
     std::vector<Candidate> best;

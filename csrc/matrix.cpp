@@ -51,17 +51,29 @@ void give_back(uint8_t* block, uint64_t size) {
 
 }  // namespace
 
-std::shared_ptr<uint8_t> allocate(int64_t num_bytes) {
-  require(num_bytes >= 0 && num_bytes < int64_t(1) << 48, "an activation's size is out of range");
-  const uint64_t size = std::bit_ceil(uint64_t(std::max<int64_t>(num_bytes, 256)));
+std::shared_ptr<uint8_t> allocate(int64_t num_rows, int64_t row_bytes) {
+  require_size(double(num_rows) * double(row_bytes));
+#ifdef __SANITIZE_ADDRESS__  // spare room and reuse would hide faults
+  return {static_cast<uint8_t*>(operator new(num_rows * row_bytes, alignment(0))),
+          [](uint8_t* block) { operator delete(block, alignment(0)); }};
+#endif
+  const uint64_t size = std::bit_ceil(uint64_t(std::max<int64_t>(num_rows * row_bytes, 256)));
   return {take(size), [size](uint8_t* block) { give_back(block, size); }};
 }
 
 Matrix Matrix::empty(int64_t rows, int64_t width, bool is_integer) {
+  require(rows <= INT32_MAX && width <= INT32_MAX, "a tensor has too many rows or columns");
   // Rows a multiple of 4 KiB apart would all fall into the same cache sets.
   const int64_t stride = width % 1024 ? width : width + 16;
-  std::shared_ptr<uint8_t> owner = allocate(rows * stride * 4);
+  std::shared_ptr<uint8_t> owner = allocate(rows, 4 * stride);
   return {owner, owner.get(), rows, width, stride, is_integer};
+}
+
+Matrix Matrix::owned() const {
+  if (owner) return *this;
+  const Matrix copy = empty(rows, width, is_integer);
+  for (int64_t row = 0; row < rows; ++row) std::copy_n(integers(row), width, copy.integers(row));
+  return copy;
 }
 
 bool Matrix::holds_indices(int64_t lowest, int64_t end) const {

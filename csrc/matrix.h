@@ -11,8 +11,11 @@ inline void require(bool holds, const char* otherwise) {
   if (!holds) throw std::invalid_argument(otherwise);
 }
 
+// Sizes are held far below the point where they would wrap around, which a double shows without wrapping itself.
+inline void require_size(double num_bytes) { require(num_bytes >= 0 && num_bytes < 0x1p48, "a size is out of range"); }
+
 // Aligned to 64 bytes and not cleared. The block freed last is given out first, while it is still in the cache.
-std::shared_ptr<uint8_t> allocate(int64_t num_bytes);
+std::shared_ptr<uint8_t> allocate(int64_t num_rows, int64_t row_bytes);
 
 struct Matrix {
   std::shared_ptr<uint8_t> owner;  // empty if Python owns the data
@@ -21,6 +24,7 @@ struct Matrix {
   bool is_integer = false;
 
   static Matrix empty(int64_t rows, int64_t width, bool is_integer = false);
+  Matrix owned() const;  // itself, or a copy if Python owns the data
   explicit operator bool() const { return width > 0; }
   float* operator[](int64_t row) const { return static_cast<float*>(data) + row * stride; }
   int32_t* integers(int64_t row) const { return static_cast<int32_t*>(data) + row * stride; }

@@ -1,7 +1,6 @@
 // The Python binding. It takes plain buffers, and whimbrel/ops/cpu keeps them alive while they are in use.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -29,19 +28,14 @@ using DrawTuple =
 Matrix view_of(const Array& array) {
   const bool is_integer = array.dtype() == nb::dtype<int32_t>();
   require(is_integer || array.dtype() == nb::dtype<float>(), "a tensor must be float32 or int32");
+  require(array.shape(0) <= INT32_MAX && array.shape(1) <= INT32_MAX, "a tensor has too many rows or columns");
   require(array.shape(1) <= 1 || array.shape(0) == 0 || array.stride(1) == 1, "a tensor's rows must be contiguous");
   return {nullptr,   const_cast<void*>(array.data()), int64_t(array.shape(0)), int64_t(array.shape(1)), array.stride(0),
           is_integer};
 }
 
-Matrix copy_of(const Matrix& matrix) {
-  const Matrix copy = Matrix::empty(matrix.rows, matrix.width, matrix.is_integer);
-  for (int64_t row = 0; row < matrix.rows; ++row) std::memcpy(copy[row], matrix[row], 4 * matrix.width);
-  return copy;
-}
-
 nb::ndarray<nb::numpy> array_of(Matrix matrix) {
-  if (!matrix.owner) matrix = copy_of(matrix);  // a view of an input, which the caller may drop
+  matrix = matrix.owned();  // the caller may drop an input that this is a view of
   const nb::capsule owner(new Matrix(matrix), [](void* kept) noexcept { delete static_cast<Matrix*>(kept); });
   return {matrix.data,
           {size_t(matrix.rows), size_t(matrix.width)},
@@ -66,14 +60,13 @@ template <class T, class Byte> void attach(T& target, Flat<Byte> bytes) {
 }
 
 template <class... Args> void def_op(nb::class_<Program>& programs, const char* name, Matrix (*op)(Team&, Args...)) {
-  programs.def(name,
-               [=](Program& program, int out, Program::Kept<Args>... args) { program.append(name, op, out, args...); });
+  programs.def(name, [=](Program& program, int out, Program::Kept<Args>... args) { program.append(op, out, args...); });
 }
 
 Matrix call_host(Team&, const Matrix& x, nb::handle function) {
   const nb::gil_scoped_acquire held;
   const nb::object result = function(array_of(x));
-  return copy_of(view_of(nb::cast<Array>(result)));
+  return view_of(nb::cast<Array>(result)).owned();
 }
 
 // The instruction sets that this CPU runs, best first.
@@ -115,6 +108,7 @@ void define_layouts(nb::module_& module) {
       .def("__init__",
            [](Table* self, Precision precision, int32_t rows, int32_t width) {
              require(precision < Precision::int8 && rows > 0 && width > 0, "a table holds at least one float");
+             require_size(4. * rows * width);
              new (self) Table{precision, rows, width};
            })
       .def_prop_ro("num_bytes", &Table::num_bytes)
@@ -126,6 +120,7 @@ void define_layouts(nb::module_& module) {
              // The largest sum, 127 * 127 for each input, must fit in 32 bits.
              require(precision < Precision::int8 || num_inputs <= 1 << 17,
                      "a quantized layer has at most 131,072 inputs");
+             require_size(8. * (num_outputs + 64.) * (num_inputs + 32.));
              new (self) Weight{precision, num_outputs, num_inputs, is_gated};
            })
       .def_ro("num_outputs", &Weight::num_outputs)
@@ -140,6 +135,7 @@ void define_layouts(nb::module_& module) {
                      "KV pages have a wrong shape");
              require(precision == Precision::float32 || precision == Precision::bfloat16,
                      "KV pages are float32 or bfloat16");
+             require_size(8. * num_blocks * block_size * num_heads * (head_dim + 16.));
              new (self) Pages{precision, num_blocks, block_size, num_heads, head_dim};
            })
       .def_prop_ro("num_bytes", &Pages::num_bytes)
@@ -149,25 +145,20 @@ void define_layouts(nb::module_& module) {
 void define_program(nb::module_& module) {
   nb::class_<Program> programs(module, "Program");
   programs.def(nb::init<int>())
-      .def("bind", [](Program& program, int number, const Array& constant) { program[number] = view_of(constant); })
+      .def(
+          "bind", [](Program& program, int number, const Array& constant) { program[number] = view_of(constant); },
+          nb::keep_alive<1, 3>())
       .def("release", &Program::release)
       .def("run", [](Program& program, Team& team, const std::vector<Array>& inputs, int out) {
         std::vector<Matrix> views;
         for (const Array& input : inputs) views.push_back(view_of(input));
-        return array_of(without_gil(team, [&] {
-          for (size_t i = 0; i < views.size(); ++i) program[int(i)] = views[i];
-          program.run(team);
-          return std::exchange(program[out], {});
-        }));
+        return array_of(without_gil(team, [&] { return program.run(team, views, out); }));
       });
 #define OP(name) def_op(programs, #name, name)
   OP(linear), OP(rescore), OP(top_ids), OP(softmax_shares), OP(experts);
   OP(embed), OP(take_rows), OP(put_rows), OP(columns), OP(join), OP(reshape);
   OP(add), OP(multiply), OP(activate), OP(clamp), OP(norm), OP(rotation), OP(rotate);
   OP(write_kv), OP(paged_attention), OP(attention), OP(call_host);
-  // Returns the seconds that each op took since the last call.
-  module.def("profile",
-             [](bool goes_on) { return Program::is_profiling = goes_on, std::exchange(Program::seconds_by_op, {}); });
 }
 
 void define_team(nb::module_& module) {

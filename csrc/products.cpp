@@ -1,59 +1,12 @@
 #include "products.h"
 
-#include "hadamard.h"
-#include "tile.h"
+#include "inputs.h"
 
 namespace whimbrel {
 namespace {
 
-// The inputs of this many rows stay in L2 while the weights pass by.
-constexpr int64_t kBlockRows = 22 * kTileRows;
-
-// Rows in the form that a format multiplies with.
-struct Inputs {
-  struct Header {
-    float scale;
-    int32_t start;  // of each integer sum: it takes off what the weights' offset adds
-  };
-  std::shared_ptr<uint8_t> memory;
-  int64_t stride;
-
-  Inputs(int64_t rows, int64_t row_bytes) : stride((round_up(row_bytes, 64) + 64) | 64) {
-    memory = allocate(rows * stride);
-  }
-  Header& header(int64_t row) const { return *reinterpret_cast<Header*>(memory.get() + row * stride); }
-  uint8_t* words(int64_t row) const { return memory.get() + row * stride + 64; }
-};
-
-template <class Format> void prepare_row(const Weight& weight, const float* x, float* buffer, const Inputs& inputs,
-                                         int64_t row) {
-  const int64_t size = weight.padded_inputs();
-  if (size > weight.num_inputs) {
-    if (x != buffer) std::copy_n(x, weight.num_inputs, buffer);
-    std::fill(buffer + weight.num_inputs, buffer + size, 0.f);
-    x = buffer;
-  }
-  uint8_t* words = inputs.words(row);
-  if constexpr (!kIsInteger<Format>) {
-    for (int64_t i = 0; i < size; i += kLanes) Format::store_inputs(words + i * Format::kInputBytes, load(x + i));
-  } else {
-    const float largest = rotate_row(x, reinterpret_cast<const float*>(weight.data), buffer, size);
-    int8_t* rounded = reinterpret_cast<int8_t*>(Format::kInputBytes == 1 ? static_cast<void*>(words) : buffer + size);
-    const float scale = round_row(buffer, largest, rounded, size);
-    int32_t sum = 0;
-    for (int64_t i = 0; i < size; ++i) sum += rounded[i];
-    // Rounding would hide a NaN. The rotation has spread it over at least 32 places, so a few probes find it.
-    Vec probes = splat(0);
-    for (int64_t i = 0; i < size; i += 2 * kLanes) probes = probes + load(buffer + i);
-    inputs.header(row) = {scale + 0 * first_lane(probes), -Format::kZero * sum};
-    if constexpr (Format::kInputBytes == 2) {
-      int16_t* wide = reinterpret_cast<int16_t*>(words);
-      for (int64_t i = 0; i < size; i += 4) {
-        wide[i] = rounded[i], wide[i + 1] = rounded[i + 2], wide[i + 2] = rounded[i + 1], wide[i + 3] = rounded[i + 3];
-      }
-    }
-  }
-}
+// The inputs of this many rows stay in the cache while the weights pass by. Passes of 6 rows or of 4 fill a unit.
+constexpr int64_t kRowUnit = 12, kBlockRows = 11 * kRowUnit;
 
 // The next tile is read ahead front to back, at a pace that ends when the work on this one does.
 struct ReadAhead {
@@ -65,35 +18,39 @@ struct Tile {
   const float* scales;
   const uint8_t* strips;
   int64_t strip_bytes;
+  const Words* weight_products = nullptr;  // for Int8Paired: of each strip's weights with each other
 };
 
 using TileSums = float[kTileRows][kTileStrips * kLanes];
 
+template <class Format> INLINE typename Format::Sum start_of(const Tile& tile, int strip,
+                                                             const Inputs::Header& header) {
+  if constexpr (!kIsInteger<Format>)
+    return splat(0);
+  else if constexpr (Format::kIsPaired)
+    return Format::start(header.paired_start, tile.weight_products[strip]);
+  else
+    return splat_words(header.start);
+}
+
 template <class Format, int kRows>
 NOINLINE void multiply_tile(const Tile& tile, const Inputs& inputs, int64_t row, ReadAhead& ahead, TileSums& out) {
-  constexpr int kStrips = strips_beside(kRows);
+  constexpr int kStrips = strips_beside<Format>(kRows);
   const int64_t strip_bytes = tile.strip_bytes, pace = ahead.bytes_per_strip_step;
   const uint8_t* next = ahead.next;
+  const auto read_ahead = [&](int64_t) INLINE_LAMBDA {
+    prefetch(next);
+    if (pace * kStrips > kStepBytes)
+      UNROLLED(int s = 1; s < kStrips; ++s) prefetch(next + s * pace);
+    next += kStrips * pace;
+  };
   for (int first = 0; first < kTileStrips; first += kStrips) {
     const uint8_t* strips = tile.strips + first * strip_bytes;
+    const auto strip_at = [&](int s) INLINE_LAMBDA { return strips + s * strip_bytes; };
     typename Format::Sum sums[kRows][kStrips];
     UNROLLED(int r = 0; r < kRows; ++r)
-      UNROLLED(int s = 0; s < kStrips; ++s)
-        UNROLLED(int i = 0; i < kParts; ++i) {
-          if constexpr (kIsInteger<Format>)
-            sums[r][s].part[i] = reg::splat(inputs.header(row + r).start);
-          else
-            sums[r][s].part[i] = reg::splat(0.f);
-        }
-    accumulate<Format>(
-        sums, inputs.words(row), inputs.stride, [&](int s) INLINE_LAMBDA { return strips + s * strip_bytes; },
-        kStepBytes, strip_bytes / kStepBytes,
-        [&](int64_t) INLINE_LAMBDA {
-          prefetch(next);
-          if (pace * kStrips > kStepBytes)
-            UNROLLED(int s = 1; s < kStrips; ++s) prefetch(next + s * pace);
-          next += kStrips * pace;
-        });
+      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = start_of<Format>(tile, first + s, inputs.header(row + r));
+    accumulate_strips<Format>(sums, inputs.words(row), inputs.stride, strip_at, strip_bytes / kStepBytes, read_ahead);
     UNROLLED(int r = 0; r < kRows; ++r)
       UNROLLED(int s = 0; s < kStrips; ++s) {
         float* place = out[r] + (first + s) * kLanes;
@@ -135,7 +92,7 @@ NOINLINE void finish_tile(const ProductJob& job, const Weight& weight, const Til
 template <class Format> void pass_over(const Tile& tile, const ProductJob& job, const Product& block,
                                        const Inputs& inputs, int64_t index) {
   const Weight& weight = *block.weight;
-  const int64_t num_passes = ceil_div(block.count, kTileRows);
+  const int64_t num_passes = ceil_div(block.count, Format::kMaxRows);
   ReadAhead ahead{weight.tile(index + 1), ceil_div(kStepBytes * weight.strip_bytes(), num_passes * tile.strip_bytes)};
   alignas(64) TileSums sums;
   for (int64_t pass = 0, row = block.first; pass < num_passes; ++pass) {
@@ -144,7 +101,7 @@ template <class Format> void pass_over(const Tile& tile, const ProductJob& job, 
       prefetch(job.out[r] + index * weight.outputs_per_tile(), weight.outputs_per_tile());
       if (job.residual) prefetch(job.residual[r] + index * weight.outputs_per_tile(), weight.outputs_per_tile());
     }
-    with_constant<kTileRows>(
+    with_constant<Format::kMaxRows>(
         num_rows, [&](auto rows) INLINE_LAMBDA { multiply_tile<Format, rows>(tile, inputs, row, ahead, sums); });
     finish_tile(job, weight, sums, row, num_rows, index);
     row += num_rows;
@@ -157,7 +114,7 @@ template <class Format> void multiply_block(const ProductJob& job, const Product
   const Tile tile{reinterpret_cast<const float*>(weight.tile(index)), weight.tile(index) + weight.scale_bytes(),
                   weight.strip_bytes()};
   if constexpr (std::is_same_v<Format, Int4>) {
-    if (block.count > kTileRows) {
+    if (block.count > Int4::kMaxDirectRows) {
       float* levels = buffer;
       for (int64_t offset = 0; offset < kTileStrips * tile.strip_bytes; offset += kStepBytes) {
         UNROLLED(int phase = 0; phase < Int4::kPhases; ++phase, levels += kLanes)
@@ -167,6 +124,14 @@ template <class Format> void multiply_block(const ProductJob& job, const Product
                                    block, inputs, index);
     }
   }
+#ifdef WHIMBREL_AVX2
+  if (std::is_same_v<Format, Int8> && block.count > kTileRows) {  // fewer rows do not repay the weights' products
+    Words products[kTileStrips];
+    for (int s = 0; s < kTileStrips; ++s)
+      products[s] = Int8Paired::weight_products(tile.strips + s * tile.strip_bytes, tile.strip_bytes);
+    return pass_over<Int8Paired>({tile.scales, tile.strips, tile.strip_bytes, products}, job, block, inputs, index);
+  }
+#endif
   pass_over<Format>(tile, job, block, inputs, index);
 }
 
@@ -175,12 +140,12 @@ template <class Format> void run(Team& team, const ProductJob& job) {
   const int64_t size = shape.padded_inputs(), num_tiles = shape.num_tiles();
   std::vector<Product> blocks;
   for (const Product& product : job.products) {
-    const int64_t block_rows = round_up(ceil_div(product.count, ceil_div(product.count, kBlockRows)), kTileRows);
+    const int64_t block_rows = round_up(ceil_div(product.count, ceil_div(product.count, kBlockRows)), kRowUnit);
     for (int64_t done = 0; done < product.count; done += block_rows) {
       blocks.push_back({product.weight, product.first + done, std::min(block_rows, product.count - done)});
     }
   }
-  const Inputs inputs(job.out.rows, size * Format::kInputBytes);
+  const Inputs inputs = Inputs::of<Format>(job.out.rows, size);
   const Matrix buffers = scratch(team.size(), std::is_same_v<Format, Int4> ? kLanes * size : size + size / 4);
   team.for_each_row(job.out.rows, size, [&](int64_t row, int thread) {
     const auto is_before = [&](const Product& product) { return product.first + product.count <= row; };
@@ -188,7 +153,7 @@ template <class Format> void run(Team& team, const ProductJob& job) {
     const float* x = job.x[job.sources ? job.sources[row] : row];
     if (!job.sources && row + 1 < job.out.rows) prefetch(job.x[row + 1], weight.num_inputs);
     if (job.norm) job.norm.apply(x, buffers[thread], weight.num_inputs), x = buffers[thread];
-    prepare_row<Format>(weight, x, buffers[thread], inputs, row);
+    inputs.prepare<Format>(row, weight, x, buffers[thread]);
   });
   team.for_each(int64_t(blocks.size()) * num_tiles, [&](int64_t task, int thread) {
     multiply_block<Format>(job, blocks[task / num_tiles], inputs, task % num_tiles, buffers[thread]);

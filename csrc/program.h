@@ -1,9 +1,7 @@
 // A recorded step: ops over numbered registers, replayed for any number of rows.
 #pragma once
-#include <chrono>
+#include <algorithm>
 #include <functional>
-#include <map>
-#include <string>
 
 #include "ops.h"
 
@@ -14,34 +12,39 @@ class Program {
   // How an op's argument is kept: a matrix as its register (-1 if absent), anything else as it is.
   template <class T> using Kept = std::conditional_t<std::is_same_v<T, const Matrix&>, int, std::decay_t<T>>;
 
-  explicit Program(int num_registers) : registers_(num_registers + 1) {}
+  explicit Program(int num_registers) : registers_(int64_t(num_registers) + 1) {}
 
-  Matrix& operator[](int number) { return registers_.at(number + 1); }
+  Matrix& operator[](int number) { return registers_.at(int64_t(number) + 1); }
 
-  template <class... Args> void append(const char* name, Matrix (*op)(Team&, Args...), int out, Kept<Args>... args) {
-    require(out >= 0, "an op needs a register for its result");
-    steps_.push_back({name, [=, this](Team& team) { (*this)[out] = op(team, fetch<Args>(args)...); }});
+  template <class... Args> void append(Matrix (*op)(Team&, Args...), int out, Kept<Args>... args) {
+    require(0 <= out && out + size_t(1) < registers_.size(), "an op needs a register for its result");
+    steps_.push_back({out, [=, this](Team& team) { (*this)[out] = op(team, fetch<Args>(args)...); }});
   }
 
   // The last op is the last to read this register, so its memory can serve the next.
   void release(int number) { steps_.at(steps_.size() - 1).released.push_back(number); }
 
-  void run(Team& team) {
-    for (Step& step : steps_) {
-      const Clock::time_point start = is_profiling ? Clock::now() : Clock::time_point{};
-      step.run(team);
-      for (int number : step.released) (*this)[number] = {};
-      if (is_profiling) seconds_by_op[step.name] += std::chrono::duration<double>(Clock::now() - start).count();
+  // The inputs take the first registers. They are the caller's memory, so no register points into it afterwards.
+  Matrix run(Team& team, std::span<const Matrix> inputs, int out) {
+    require(inputs.size() < registers_.size(), "a program has more inputs than registers");
+    std::copy(inputs.begin(), inputs.end(), registers_.begin() + 1);
+    try {
+      for (Step& step : steps_) {
+        step.run(team);
+        for (int number : step.released) (*this)[number] = {};
+      }
+      const Matrix result = (*this)[out];
+      clear(inputs.size());
+      return result;
+    } catch (...) {
+      clear(inputs.size());
+      throw;
     }
   }
 
-  static inline bool is_profiling = false;
-  static inline std::map<std::string, double> seconds_by_op;
-
  private:
-  using Clock = std::chrono::steady_clock;
   struct Step {
-    const char* name;
+    int out;
     std::function<void(Team&)> run;
     std::vector<int> released = {};
   };
@@ -51,6 +54,11 @@ class Program {
       return (*this)[kept];
     else
       return kept;
+  }
+
+  void clear(size_t num_inputs) {
+    std::fill_n(registers_.begin() + 1, num_inputs, Matrix{});
+    for (const Step& step : steps_) (*this)[step.out] = {};
   }
 
   std::vector<Matrix> registers_;

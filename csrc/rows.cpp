@@ -55,7 +55,7 @@ Matrix put_rows(Team& team, const Matrix& x, const Matrix& indices, const Matrix
 }
 
 Matrix columns(Team&, const Matrix& x, int64_t start, int64_t width) {
-  require(0 <= start && 0 < width && start + width <= x.width, "the columns to take are out of range");
+  require(0 <= start && 0 < width && width <= x.width - start, "the columns to take are out of range");
   return {x.owner, x[0] + start, x.rows, width, x.stride, x.is_integer};
 }
 
@@ -70,8 +70,10 @@ Matrix join(Team& team, const Matrix& left, const Matrix& right) {
 }
 
 Matrix reshape(Team& team, const Matrix& x, int64_t width) {
-  require(width > 0 && x.rows * x.width % width == 0, "the new width does not divide the elements");
-  const std::shared_ptr<uint8_t> dense = allocate(4 * x.rows * x.width);
+  require(0 < width && width <= INT32_MAX && x.rows * x.width % width == 0,
+          "the new width does not divide the elements");
+  require(x.rows * x.width / width <= INT32_MAX, "a tensor has too many rows or columns");
+  const std::shared_ptr<uint8_t> dense = allocate(x.rows, 4 * x.width);
   team.for_each_row(x.rows, x.width,
                     [&](int64_t row, int) { std::memcpy(dense.get() + 4 * row * x.width, x[row], 4 * x.width); });
   return {dense, dense.get(), x.rows * x.width / width, width, width, x.is_integer};

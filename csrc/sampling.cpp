@@ -124,8 +124,9 @@ void find_largest(const float* values, int64_t size, int64_t count, std::vector<
   };
   Vec bar = splat(kMinusInfinity);
   best.clear();
+  count = std::min(count, size);
   if (count <= 0) return;
-  best.reserve(2 * std::min(count, size) + kLanes);
+  best.reserve(2 * count + kLanes);
   for (int64_t i = 0; i < size; i += kLanes) {
     uint32_t bits = greater(load(values + i, size - i, kMinusInfinity), bar);
     if (!bits) [[likely]]

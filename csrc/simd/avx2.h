@@ -47,6 +47,16 @@ template <int kDistance> Float swap_lanes(Float x) {
     return _mm256_permute2f128_ps(x, x, 1);
 }
 
+// Through the intrinsics, GCC 12 moves and regroups running sums until it is out of registers: up to a third slower.
+inline Float dot_floats(Float sum, Float weights, Float inputs) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
+  return sum;
+}
+inline Int held(Int sum) {
+  asm("" : "+x"(sum));
+  return sum;
+}
+
 // The byte product saturates on full-range weights, so they are widened: even bytes first, then odd ones.
 // The levels of int4 take 7 bits, which it can multiply as they are.
 constexpr int kBytePhases = 2, kByteZero = 128, kNibbleZero = 64;
@@ -54,18 +64,16 @@ inline Int byte_weights(Int raw, int phase) {
   return phase ? _mm256_srli_epi16(raw, 8) : bit_and(raw, splat(0x00FF00FF));
 }
 inline Int dot_bytes(Int sum, Int weights, Int inputs) {
-  sum = _mm256_add_epi32(sum, _mm256_madd_epi16(weights, inputs));
-#ifdef __GNUC__
-  asm("" : "+x"(sum));  // or the compiler regroups the sums, and runs out of registers
-#endif
-  return sum;
+  return held(_mm256_add_epi32(sum, _mm256_madd_epi16(weights, inputs)));
 }
+inline Int add_halves(Int a, Int b) { return _mm256_add_epi16(a, b); }
 inline Int nibble_weights(Int raw, int phase, const int8_t* levels) {
   const Int table = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(levels)));
   return _mm256_shuffle_epi8(table, bit_and(phase ? _mm256_srli_epi32(raw, 4) : raw, splat(0x0F0F0F0F)));
 }
-inline Int dot_nibbles(Int sum, Int weights, Int inputs) {
-  return dot_bytes(sum, _mm256_maddubs_epi16(weights, inputs), splat(0x00010001));
+// A lane has two sums of 16 bits here, which `Int4::widened` joins.
+inline Int dot_nibbles(Int sums, Int weights, Int inputs) {
+  return held(add_halves(sums, _mm256_maddubs_epi16(weights, inputs)));
 }
 
 }  // namespace whimbrel::reg

@@ -35,6 +35,7 @@ inline Float sub(Float a, Float b) { return a - b; }
 inline Float mul(Float a, Float b) { return a * b; }
 inline Float div(Float a, Float b) { return a / b; }
 inline Float fma(Float a, Float b, Float c) { return a * b + c; }
+inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(weights, inputs, sum); }
 inline Float max(Float a, Float b) { return a > b ? a : b; }  // b, if a is NaN
 inline Float min(Float a, Float b) { return a < b ? a : b; }
 inline Float abs(Float a) { return std::fabs(a); }

@@ -49,6 +49,7 @@ struct Words {
   return out
 
 INLINE Vec splat(float x) { EACH_PART(Vec, reg::splat(x)); }
+INLINE Words splat_words(int32_t x) { EACH_PART(Words, reg::splat(x)); }
 INLINE Vec load(const float* p) { EACH_PART(Vec, reg::load(p + i * reg::kLanes)); }
 INLINE Vec load_f16(const void* p) { EACH_PART(Vec, reg::load_f16(static_cast<const uint16_t*>(p) + i * reg::kLanes)); }
 INLINE Words load_words(const void* p) {

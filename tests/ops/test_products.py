@@ -50,10 +50,25 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(isa, prec
     x = np.random.default_rng(0).standard_normal((140, 200), np.float32)
     layer = partial(product, weights=normal(130, 200), precision=precision, activation="gelu")
     whole = compute(CpuOps(3, instruction_set=isa), layer, x)
-    for count in (1, 2, 3, 4, 5, 6, 7, 20):
+    for count in (1, 2, 3, 4, 5, 6, 7, 9, 20, 30):
         assert np.array_equal(
             compute(CpuOps(1, instruction_set=isa), layer, x[50 : 50 + count]), whole[50 : 50 + count]
         )
+
+
+@pytest.mark.parametrize(
+    ("precision", "code", "level"), [("int8", 0xFF, 127), ("int8", 0x01, -127), ("int4", 0xFF, 63), ("int4", 0x00, -63)]
+)
+@pytest.mark.parametrize("rows", [1, 7, 30])
+def test_the_largest_weights_and_inputs_overflow_no_sum(isa, precision, code, level, rows):
+    ops, size = CpuOps(1, instruction_set=isa), 2**17
+    weight = ops.core.Weight(ops.core.Precision[precision], 64, size, False)
+    packed = np.full(weight.num_bytes, code, np.uint8)
+    packed[: 4 * (size + 64)].view(np.float32)[:] = 1  # the inputs' factors and the outputs' scales
+    weight.attach(packed)
+    x = np.zeros((rows, size), np.float32)
+    x[:, ::256] = 16  # which the rotation turns into ones all along
+    assert np.allclose(ops.download(ops.linear(ops.upload(x), (weight, None))), level * size, rtol=1e-6)
 
 
 @every_precision
