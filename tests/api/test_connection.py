@@ -95,11 +95,27 @@ async def test_a_stream_waits_for_its_reader_and_is_given_up_once_that_has_stopp
             num_read = 0
             while num_read < 2**20:
                 num_read += len(await asyncio.get_running_loop().sock_recv(client, 2**16))
-            await until(lambda: connection.flow.write_paused)  # `flood` never pauses, so the loop ran only by this
+            await until(lambda: connection.flow.write_paused)
             assert connection.transport.get_write_buffer_size() < 2**17
             assert survives(connection, 1)
         assert not survives(connection, 2)
         await closed.wait()
+
+
+@on_a_loop
+async def test_a_stream_with_a_backlog_takes_turns_with_others():
+    writes = []
+
+    async def write(message):
+        writes.append(message)
+        assert len(writes) < 100
+
+    stream = asyncio.create_task(EventStream(flood(), {}, lambda: None)({}, asyncio.Event().wait, write))
+    while len(writes) < 50:
+        num_before = len(writes)
+        await asyncio.sleep(0)
+        assert len(writes) - num_before <= 5
+    stream.cancel()
 
 
 @on_a_loop

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.api.servers import PATIENCE_SECONDS
+from tests.api.servers import PATIENCE_SECONDS, user
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -28,4 +28,8 @@ def test_structured_output(server):
 def test_tool_loop(server):
     call, answer = output_of("tool_loop.py", server.client.base_url).split("\n", 1)
     assert call.replace(" ", "") == 'get_weather({"city":"Oslo"})'
-    assert "17" in answer
+    # The answer's wording hangs on near ties, so it is held to the server's own for that conversation.
+    made = {"function": {"name": "get_weather", "arguments": call.removeprefix("get_weather(").removesuffix(")")}}
+    result = {"role": "tool", "content": "It is snowing in Oslo, at 17 degrees below zero."}
+    messages = [*user("What is the weather in Oslo?"), {"role": "assistant", "tool_calls": [made]}, result]
+    assert answer == server.choice(messages=messages, temperature=0)["message"]["content"] + "\n"

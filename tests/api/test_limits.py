@@ -69,7 +69,7 @@ def test_every_route_limits_its_body(server, route):
     cases = [
         (b" " * (2**23 + 1), 413, "--max-body-size"),
         (iter([b" " * 2**20] * 9), 413, "--max-body-size"),  # with no length
-        (b"[" + b"[]," * 2**21 + b"0]", 413, "--max-json-values"),
+        (b"[" + b"[]," * 2**19 + b"0]", 413, "--max-json-values"),
         (b"[" * 257 + b"]" * 257, 400, "--max-json-depth"),
         (b'{"a":' * 100_000, 400, "--max-json-depth"),
     ]
@@ -84,8 +84,8 @@ def test_json_at_its_limits_is_read(encoding):
         return asyncio.run(parse_json(json.dumps(value).encode(encoding), ServerSettings(**limits), "body"))
 
     value = {"a": [[1, {}], "[[[[", []]}
-    assert parse(value, max_json_depth=4, max_json_values=12) == value
-    for limits in ({"max_json_depth": 3}, {"max_json_values": 11}):
+    assert parse(value, max_json_depth=4, max_json_values=79) == value
+    for limits in ({"max_json_depth": 3}, {"max_json_values": 78}):
         with pytest.raises(RequestError, match=next(iter(limits)).replace("_", "-")):
             parse(value, **limits)
 

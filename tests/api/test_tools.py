@@ -1,6 +1,7 @@
 """Tool calls and thinking, through the official client and on the wire."""
 
 import json
+import math
 
 import openai
 import pydantic
@@ -45,10 +46,13 @@ def test_a_tool_loop_with_the_official_client(server):
     assert Weather.model_validate_json(call.function.arguments) == Weather(city="Oslo")
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is snowing in Oslo, at 17 degrees below zero."}
-    asked = FORCED | {"messages": [*WEATHER, choice.message, result], "tool_choice": "none", "max_tokens": 40}
-    answer = server.client.chat.completions.create(**asked).choices[0].message
-    assert answer.tool_calls is None
-    assert "17" in answer.content
+    # Left to itself, this model starts with near ties, which another instruction set may break the other way.
+    begun = {"role": "assistant", "content": "It is snowing in Oslo, at"}
+    asked = FORCED | {"messages": [*WEATHER, choice.message, result, begun], "tool_choice": "none", "max_tokens": 3}
+    more = {"logprobs": True, "extra_body": {"continue_final_message": True}}
+    answer = server.client.chat.completions.create(**asked, **more).choices[0]
+    assert (answer.message.content, answer.message.tool_calls) == (" 17", None)
+    assert min(token.logprob for token in answer.logprobs.content) > math.log(0.6)  # so no other comes close
 
 
 def test_required_calls_parse_and_have_ids_of_their_own(server):

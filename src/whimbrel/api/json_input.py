@@ -8,6 +8,8 @@ from whimbrel.api.settings import ServerSettings
 from whimbrel.core.errors import RequestError
 
 _SLICE_BYTES = 2**18  # a thread gives up the GIL only between calls
+# What a mark costs to parse, which holds the GIL. Those inside strings count too: no real prompt has a million.
+_WEIGHTS = {b",": 1, b":": 4, b"[": 8, b"{": 8}
 
 
 async def parse_json(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
@@ -18,32 +20,26 @@ async def parse_json(data: bytes | bytearray, settings: ServerSettings, noun: st
 
 
 def _parse(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
-    # Counted before the parse, where "[]," grows 25-fold. Marks inside strings count too: no prompt has millions.
-    num_brackets = num_commas = 0
+    size = 0
     for start in range(0, len(data), _SLICE_BYTES):
         part = data[start : start + _SLICE_BYTES]
-        num_brackets += _count(part, b"[") + _count(part, b"{")
-        num_commas += _count(part, b",")
-        if num_brackets + num_commas > settings.max_json_values:
+        # Most bytes are base64, which has none of the marks, and `in` finds that out much faster than `count`.
+        size += sum(weight * part.count(mark) for mark, weight in _WEIGHTS.items() if mark in part)
+        if size > settings.max_json_values:
             raise RequestError(
                 f"The {noun} has more than {settings.max_json_values} JSON values, "
-                "counted as its commas and opening brackets (--max-json-values).",
+                "where a key counts as 4 and a list or an object as 8 (--max-json-values).",
                 status=413,
             )
     try:
         value = json.loads(data, strict=False)
-        if num_brackets <= settings.max_json_depth or not _is_deeper(value, settings.max_json_depth):
+        if size <= _WEIGHTS[b"["] * settings.max_json_depth or not _is_deeper(value, settings.max_json_depth):
             return value
     except ValueError as error:
         raise RequestError(f"The {noun} is not valid JSON: {error}.") from None
     except RecursionError:
         pass
     raise RequestError(f"The {noun}'s JSON is nested more than {settings.max_json_depth} levels (--max-json-depth).")
-
-
-def _count(part: bytes | bytearray, mark: bytes) -> int:
-    """Most bytes are base64, which has none of the marks, and `in` finds that out 20 times faster than `count`."""
-    return part.count(mark) if mark in part else 0
 
 
 def _is_deeper(value: Any, max_depth: int) -> bool:

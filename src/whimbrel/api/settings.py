@@ -110,7 +110,7 @@ class ServerSettings(Settings):
     strict_max_tokens: bool = option(False, "refuse a request whose prompt and max_tokens exceed the context", switch)
     max_body_size: int = option(128 * 2**20, "largest request body or frame, such as 64MiB", byte_size)
     max_json_depth: int = option(256, "most levels of nesting in a body or frame", whole_number(1, 400))
-    max_json_values: int = option(2**22, "most commas and opening brackets in a body or frame", whole_number(1))
+    max_json_values: int = option(2**22, "most values in a body or frame, judged by its punctuation", whole_number(1))
     client_timeout: float = option(
         300.0, "seconds for which a client may stall in sending or reading", number(0.01, 86400)
     )

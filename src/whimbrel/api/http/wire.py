@@ -19,6 +19,8 @@ from whimbrel.core.errors import RequestError, WorkerError
 T = TypeVar("T")
 
 _logger = logging.getLogger("whimbrel")
+# A stream with a backlog never has to wait, so it must give way. asyncio warns of five writes to a lost connection.
+_WRITES_IN_A_ROW = 4
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -128,12 +130,14 @@ class EventStream(Response):
 
     async def _write(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        ending = b"data: [DONE]\n\n"
+        ending, num_writes = b"data: [DONE]\n\n", 0
         try:
             async with aclosing(self._events) as batches:
                 async for events in batches:
                     body = await _large_frames(events) if isinstance(events[0], Large) else _frames(events)
                     await send({"type": "http.response.body", "body": body, "more_body": True})
+                    if (num_writes := num_writes + 1) % _WRITES_IN_A_ROW == 0:
+                        await asyncio.sleep(0)
         except Exception as error:  # the status has gone out, so the error travels as an event
             if not isinstance(error, RequestError | WorkerError):
                 _logger.exception("A stream failed.")
