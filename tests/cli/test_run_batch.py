@@ -1,8 +1,11 @@
 """`whimbrel run-batch`, on a real model."""
 
+import errno
 import json
+import os
 import resource
 import subprocess
+from unittest.mock import Mock
 
 import openai
 import psutil
@@ -10,6 +13,7 @@ import pytest
 
 from tests.api.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for
 from whimbrel.api.batch_files import BatchFiles
+from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
 
 
@@ -43,6 +47,7 @@ def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
     assert [each["custom_id"] for each in results] == ["chat", None, "cold", "text", "chat", "lost", "held", None, None]
     assert [each["response"]["status_code"] for each in results] == [200, 400, 400, 200, 400, 404, 200, 400, 400]
     assert [number for number, each in enumerate(results, 1) if each["error"] is None] == [1, 4, 7]
+    assert results[1]["error"]["message"].endswith("at character 2); write one whole request a line.")
     assert results[2]["error"]["message"].startswith("Line 3: temperature")
     chat, text, held = (results[place]["response"]["body"] for place in (0, 3, 6))
     assert "Paris" in openai.types.chat.ChatCompletion.model_validate(chat).choices[0].message.content
@@ -80,6 +85,17 @@ def test_a_full_disk_gets_one_sentence_and_leaves_whole_lines(smollm2, tmp_path)
     )
     kept = [json.loads(each) for each in (tmp_path / "out").read_bytes().splitlines()]
     assert 0 < len(kept) == BatchFiles(tmp_path / "in", tmp_path / "out", str(smollm2)).num_answered < 8
+
+
+def test_a_disk_that_is_full_at_the_start_loses_no_result_and_keeps_no_draft(tmp_path, monkeypatch, capsys):
+    (tmp_path / "in").write_text(line("a"))
+    files = BatchFiles(tmp_path / "in", tmp_path / "out", "model")
+    first = next(files.lines())
+    files.add(first, result := b'{"id":"%s","error":null}' % first.id.encode(), is_failure=False)
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    assert main(command("model", tmp_path)[len(WHIMBREL) :]) == 1
+    assert "(No space left on device); make room" in capsys.readouterr().err
+    assert (sorted(os.listdir(tmp_path)), (tmp_path / "out").read_bytes()) == (["in", "out"], result + b"\n")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

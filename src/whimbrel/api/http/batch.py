@@ -100,7 +100,12 @@ def _read_object(text: str) -> Json:
     except UnicodeError:
         raise RequestError("The line is not UTF-8; save the file as that.") from None
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"The line is not valid JSON: {getattr(error, 'msg', error)}.") from None
+        cause = (
+            f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
+        raise RequestError(f"The line is not valid JSON ({cause}); write one whole request a line.") from None
     if not isinstance(request, dict):
         raise RequestError("A line must be a JSON object, with custom_id, url and body.")
     return request
