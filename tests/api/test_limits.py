@@ -38,6 +38,7 @@ LONG_TOOLS = [{"type": "function", "function": {"name": "f", "description": LONG
         ({"prompt": "a", "guided_choice": [""] * (2**20 + 2)}, "guided_choice", "(--max-schema-length)"),
         ({"messages": user("a"), "json_schema": {"const": LONG}}, "json_schema", "(--max-schema-length)"),
         ({"messages": user("a"), "tools": LONG_TOOLS}, "tools", "(--max-schema-length)"),
+        ({"prompt": "a", "n": 128, "logit_bias": dict.fromkeys(range(8193), 1)}, "logit_bias", "(--max-listed-tokens)"),
         ({"prompt": "a", "stop_token_ids": [5] * 49153}, "stop_token_ids", "only 49152 tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",

@@ -22,6 +22,9 @@ class Limits(Settings):
     max_answers: int = option(1024, "most answers in one request: its prompts times n", whole_number(1))
     max_stop_strings: int = option(64, "most stop strings in a request", whole_number(0))
     max_stop_length: int = option(1024, "most characters in a stop string", whole_number(1))
+    max_listed_tokens: int = option(
+        2**20, "most entries of logit_bias and stop_token_ids, times the request's answers", whole_number(0)
+    )
     max_logprobs: int = option(100, "most alternatives that are listed for a token", _logprob_count)
     max_reply_entries: int = option(2**22, "most logprobs, or repeated prompt tokens, in a reply", whole_number(1))
     max_schema_length: int = option(2**20, "most characters in a schema, regex, grammar or `tools`", whole_number(1))
@@ -46,6 +49,10 @@ class Limits(Settings):
         self._check("max_answers", num_prompts * sampling.n, "The prompts times n make {} answers", "prompt")
         self._check("max_stop_strings", len(sampling.stop), "stop has {} strings", "stop")
         self._check("max_stop_length", max(map(len, sampling.stop), default=0), "A stop has {} characters", "stop")
+        # Each answer takes its own copy to its worker.
+        num_listed = num_prompts * sampling.n * (len(sampling.logit_bias) + len(sampling.stop_token_ids))
+        finding = "logit_bias and stop_token_ids, times the answers, have {} entries"
+        self._check("max_listed_tokens", num_listed, finding, "logit_bias" if sampling.logit_bias else "stop_token_ids")
         for param, count in ((logprobs_param, sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
             self._check("max_logprobs", count or 0, param + " is {}", param)
 

@@ -84,10 +84,10 @@ def test_a_frame_past_a_limit_is_refused_by_the_flag_and_a_large_one_before_its_
     def visit(port):
         with PlainClient(port, framing) as client:
             assert "--max-json-depth" in refusal(client, client.wrap(b'{"id": 1, "data": [[[[[]]]]]}'))
-            assert "--max-json-values" in refusal(client, client.wrap(b'{"id": 1, "data": [%s0]}' % (b"0," * 20)))
+            assert "--max-json-values" in refusal(client, client.wrap(b'{"id": 1, "data": [%s0]}' % (b"0," * 100)))
             large = client.wrap(b'{"id": 1, "data": "%s"}' % (b"x" * 50_000))
             assert "--max-body-size" in refusal(client, large[:2000])
             client.socket.sendall(large[2000:])
             assert is_served(client)
 
-    at_a_door(visit, max_body_size=1000, max_json_depth=5, max_json_values=20)
+    at_a_door(visit, max_body_size=1000, max_json_depth=5, max_json_values=100)
