@@ -81,9 +81,12 @@ def test_tools_and_calls_render_as_in_transformers_and_null_content_as_nothing(w
     assert prepared.prompt.token_ids == expected["input_ids"] and "None" not in prepared.text
 
 
-def test_a_developer_message_is_a_system_message(text_builder):
-    results = [chat(text_builder, [{"role": role, "content": "Be brief."}]) for role in ("developer", "system")]
-    assert results[0] == results[1] and "system\nBe brief." in results[0].text
+@pytest.mark.parametrize(("known", "shown"), [("'user'", "system"), ("'developer'", "developer")])
+def test_a_developer_message_is_a_system_message_unless_the_template_knows_the_role(with_template, known, shown):
+    """As Qwen3's does, this template passes over a role that it has no branch for."""
+    source = "{% for m in messages if m.role in ('system', KNOWN) %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    source = source.replace("KNOWN", known)
+    assert chat(with_template(source), [{"role": "developer", "content": "Be brief."}]).text == f"{shown}: Be brief."
 
 
 def test_a_message_that_the_template_would_drop_is_refused(with_template):
@@ -222,6 +225,17 @@ def test_long_prompts_hold_up_no_short_one(small_folder, monkeypatch):
         return await asyncio.gather(*long)
 
     assert [len(prepared.prompt.token_ids) for prepared in asyncio.run(run())] == [2008] * 12
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("preprocessor_config.json", {"size": "big"}), ("chat_template.json", {"chat_template": [1]})],
+)
+def test_a_wrong_value_in_a_checkpoints_file_stops_the_start_and_names_the_file(smolvlm, tmp_path, name, content):
+    shutil.copytree(smolvlm, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(StartupError, match=name):
+        make_builder(tmp_path)
 
 
 def test_a_folder_without_a_tokenizer_takes_token_ids(smollm2, tmp_path):

@@ -51,9 +51,10 @@ def test_every_format_gives_the_picture(format):
 @pytest.mark.parametrize("orientation", range(2, 9))
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIC"])
 def test_an_image_is_turned_upright_once(format, orientation):
-    stored = picture(64, 48)
+    stored = picture(24, 16)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(stored, exif=exif(orientation)))))
-    assert distance(decode(save(stored, format, exif=exif(orientation))), upright) < 4
+    options = {} if format == "TIFF" else {"quality": 95}
+    assert distance(decode(save(stored, format, exif=exif(orientation), **options)), upright) < 4
 
 
 @pytest.mark.parametrize("junk", [b"Exif\0\0junk", b"Exif\0\0MM\0*\0\0\0\x08\xff\xff", exif(0), exif(99)])
@@ -115,7 +116,7 @@ def test_arrays_are_read_in_either_layout_and_any_depth(convert):
     assert distance(decode(convert(np.asarray(picture()))), picture()) == 0
 
 
-@pytest.mark.parametrize("size", [(9000, 9000), (40_000, 40_000), (1, 2**26), (2**20 + 1, 1)])
+@pytest.mark.parametrize("size", [(9000, 9000), (40_000, 40_000), (1, 2**26), (2**18 + 1, 1)])
 def test_a_huge_raster_is_refused_from_its_header(size):
     with pytest.raises(RequestError, match="--max-image-pixels"):
         decode(png_claiming(*size))

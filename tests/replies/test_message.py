@@ -134,14 +134,15 @@ def test_an_answer_is_split_into_its_parts(families, name, text, reasoning, cont
     assert answer.ends_in_calls == bool(calls)
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize(("name", "text"), [sample[:2] for sample in SAMPLES])
-def test_an_answer_cut_anywhere_reads_the_same_streamed_and_whole(families, name, text):
-    family = families(name)
+def test_an_answer_cut_anywhere_reads_the_same_streamed_and_whole(families, name, text, choice):
+    family, form = families(name), families(name).form(choice)
     token_ids = family.tokenizer.encode(text).ids
-    finished = family.hear(text, family.form())
+    finished = family.hear(text, form)
     for count in range(1, len(token_ids) + 1):
-        cut = family.read(token_ids[:count], family.form())
-        assert cut == family.read(token_ids[:count], family.form(), group=count)
+        cut = family.read(token_ids[:count], form)
+        assert cut == family.read(token_ids[:count], form, group=count)
         assert (cut.finish_reason, cut.ends_in_calls) == ("length", False)
         assert [call.name for call in cut.calls] == [call.name for call in finished.calls[: len(cut.calls)]]
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from whimbrel.core.checkpoint import Checkpoint
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import Modality
 from whimbrel.prompts import splice
 from whimbrel.prompts.allowance import Allowance, Lanes
@@ -24,7 +25,7 @@ from whimbrel.prompts.tokens import TextEncoder, check_text
 
 __all__ = ["PreparedPrompt", "PromptBuilder"]
 
-_MAX_INLINE_IDS = 2**14  # checking so few takes less than handing them to a thread does
+_IDS_AT_ONCE = 2**14  # that are checked while the event loop, or another thread, waits for the GIL
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class PromptBuilder:
         placeholders: Mapping[Modality, str] = {}
         variables: dict[str, Any] = dict(self._tokenizer.special_tokens) if self._tokenizer else {}
         if self._text and (processor_class := checkpoint.family.processor_class()):
-            self._processor = processor = processor_class(checkpoint, self._text)
+            self._processor = processor = _make_processor(processor_class, checkpoint, self._text)
             placeholders = {kind: mark for kind, mark in processor.placeholders.items() if kind in self.modalities}
             self.modalities = tuple(kind for kind in self.modalities if kind in placeholders)
             self._text.reserve([*placeholders.values(), *processor.reserved])
@@ -137,7 +138,7 @@ class PromptBuilder:
             allowance.spend(len(token_ids), "prompt")
             return _read_token_ids(token_ids)
 
-        is_long = isinstance(token_ids, list | tuple) and len(token_ids) > _MAX_INLINE_IDS
+        is_long = isinstance(token_ids, list | tuple) and len(token_ids) > _IDS_AT_ONCE
         ids = await self._lanes.run(read) if is_long else _read_token_ids(token_ids)
         if not (parts := self._checked(read_multi_modal_data(multi_modal_data), mm_processor_kwargs)):
             return splice.join(self._processor, [ids], [], None)
@@ -219,6 +220,18 @@ class PromptBuilder:
         return template
 
 
+def _make_processor(processor_class: type[Processor], checkpoint: Checkpoint, text: TextEncoder) -> Processor:
+    try:
+        return processor_class(checkpoint, text)
+    except StartupError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:  # transformers' ways to reject a value
+        raise StartupError(
+            f"preprocessor_config.json or processor_config.json in {checkpoint.folder} does not fit this model "
+            f"({error!r:.300}); download it again."
+        ) from None
+
+
 def _read_tools(tools: Any, allowance: Allowance) -> list[Any] | None:
     tools = plain_data(tools, "tools", allowance)
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
@@ -234,11 +247,17 @@ def _read_variables(variables: Any, allowance: Allowance) -> dict[str, Any]:
 
 def _read_token_ids(token_ids: Any) -> list[int]:
     ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-    if isinstance(ids, Sequence) and not isinstance(ids, str | bytes):
-        kinds = set(map(type, ids))
-        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
-            if ids and not 0 <= min(ids) <= max(ids) < 2**31:
-                stray = min(ids) if min(ids) < 0 else max(ids)
-                raise RequestError(f"prompt has token id {stray}, which is outside the vocabulary.", "prompt")
-            return list(map(int, ids))
-    raise RequestError("A prompt of token ids must be a list of whole numbers.", "prompt")
+    malformed = RequestError("A prompt of token ids must be a list of whole numbers.", "prompt")
+    if not isinstance(ids, Sequence) or isinstance(ids, str | bytes):
+        raise malformed
+    checked: list[int] = []
+    remaining = iter(ids)
+    while some := list(islice(remaining, _IDS_AT_ONCE)):
+        kinds = set(map(type, some))
+        if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
+            raise malformed
+        if not 0 <= min(some) <= max(some) < 2**31:
+            stray = min(some) if min(some) < 0 else max(some)
+            raise RequestError(f"prompt has token id {stray}, which is outside the vocabulary.", "prompt")
+        checked += map(int, some)
+    return checked

@@ -51,8 +51,19 @@ def find_templates(folder: Path, override: str | None) -> dict[str, str]:
         return {"default": read_text_file(Path(override or folder / "chat_template.jinja"))}
     for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
         if (folder / name).exists() and (found := read_json(folder / name).get("chat_template")):
-            return {"default": found} if isinstance(found, str) else {t["name"]: t["template"] for t in found}
+            return _by_name(found, folder / name)
     return {}
+
+
+def _by_name(found: Any, path: Path) -> dict[str, str]:
+    templates = {}
+    for entry in found if isinstance(found, list) else [{"name": "default", "template": found}]:
+        match entry:
+            case {"name": str(name), "template": str(source)}:
+                templates[name] = source
+            case _:
+                raise StartupError(f"chat_template in {path} is not a template; give one with --chat-template.")
+    return templates
 
 
 class ChatTemplate:

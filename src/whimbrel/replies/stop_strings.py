@@ -1,11 +1,13 @@
 """Find stop strings in text that arrives in parts."""
 
+from bisect import bisect_left
+
 
 class StopStrings:
     """Holds back text that may be the start of a stop string, and releases it once it cannot be."""
 
     def __init__(self, strings: tuple[str, ...], keep_match: bool = False) -> None:
-        self._strings = strings
+        self._strings = sorted(strings)
         self._keep_match = keep_match
         self._held = ""
         self.match: str | None = None
@@ -34,4 +36,5 @@ class StopStrings:
         return min((found for found in starts if found[0] >= 0), default=None)
 
     def _may_become_match(self, tail: str) -> bool:
-        return any(string.startswith(tail) for string in self._strings)
+        at = bisect_left(self._strings, tail)
+        return at < len(self._strings) and self._strings[at].startswith(tail)

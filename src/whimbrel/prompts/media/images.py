@@ -13,7 +13,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _ORIENTATION = 0x0112
 # Resizing takes memory by the length of a side, however thin the picture. So past this, it counts as that thick.
-_MAX_THIN_SIDE, _MIN_THICKNESS = 2**16, 64
+_MAX_THIN_SIDE, _MIN_THICKNESS = 2**16, 256
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
