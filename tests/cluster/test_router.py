@@ -144,6 +144,15 @@ def test_a_heavy_tower_makes_an_image_token_dear():
     assert WorkModel.of({}) == WorkModel()
 
 
+async def test_one_prompt_under_two_salts_in_a_row_is_routed_by_each_ones_own_blocks():
+    async with scripted_cluster(num_workers=2) as cluster:
+        homes = []
+        for salt in "abbaab":
+            await tokens_of(generation := cluster.submit(make_request([1] * 320, cache_salt=salt), {}))
+            homes.append(generation.worker_id)
+        assert homes == [0, 1, 1, 0, 0, 1]
+
+
 async def test_interleaved_conversations_each_keep_to_their_worker():
     async with scripted_cluster(num_workers=3) as cluster:
         for turn in range(1, 4):

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import psutil
@@ -27,8 +28,8 @@ def event_flags(base_port):
 
 
 @pytest.fixture(scope="module")
-def shared_server(smollm2, base_port, event_flags):
-    with serving(smollm2, *event_flags, "--router-port", base_port + 4) as running:
+def shared_server(tiny_checkpoint, base_port, event_flags):
+    with serving(tiny_checkpoint("qwen3"), *event_flags, "--router-port", base_port + 4) as running:
         yield running
 
 
@@ -84,7 +85,7 @@ def test_only_the_ports_that_were_asked_for_are_open(server, base_port):
 
 
 def stream_choices(server, on_third_chunk):
-    body = {"prompt": "Once upon a time", "max_tokens": 80, "ignore_eos": True, "seed": 7, "temperature": 1.0}
+    body = {"prompt": "Once upon a time", "max_tokens": 500, "ignore_eos": True, "seed": 7, "temperature": 1.0}
     body |= {"frequency_penalty": 0.5, "logprobs": 2, "stream": True}
     text, logprobs = "", []
     with server.http.stream("POST", "/v1/completions", json=body) as response:
@@ -94,19 +95,26 @@ def stream_choices(server, on_third_chunk):
             logprobs += choice["logprobs"]["token_logprobs"] if choice["logprobs"] else []
             if number == 2:
                 on_third_chunk(int(response.headers["x-whimbrel-worker"]))
-    assert (choice["finish_reason"], len(logprobs)) == ("length", 80)
+    assert (choice["finish_reason"], len(logprobs)) == ("length", 500)
     return text, logprobs
 
 
+def kill_worker(server, worker_id):
+    os.kill(pid := workers(server)[worker_id]["pid"], signal.SIGKILL)
+    wait_for(lambda: workers(server)[worker_id]["pid"] != pid)
+
+
 def test_a_sampled_stream_is_the_same_to_the_bit_when_its_worker_is_killed(server):
-    pids = [each["pid"] for each in workers(server)]
     undisturbed = stream_choices(server, lambda worker_id: None)
-    assert stream_choices(server, lambda worker_id: os.kill(pids[worker_id], signal.SIGKILL)) == undisturbed
-    wait_for(lambda: [each["pid"] for each in workers(server)] != pids)
+    # Again if the worker got to the end before its client had read three chunks.
+    while re.search(r"failovers_total\S* 0", server.http.get("/metrics").text):
+        wait_for(lambda: [each["state"] for each in workers(server)] == ["ready", "ready"])
+        assert stream_choices(server, partial(kill_worker, server)) == undisturbed
+    assert re.search(r"failovers_total\S* 1", server.http.get("/metrics").text)
 
 
-def test_health_fails_while_every_worker_is_frozen_and_no_child_outlives_the_server(smollm2):
-    with serving(smollm2, "--hang-timeout", 2) as server:
+def test_health_fails_while_every_worker_is_frozen_and_no_child_outlives_the_server(tiny_checkpoint):
+    with serving(tiny_checkpoint("qwen3"), "--hang-timeout", 2) as server:
         assert listening_ports(server.process.pid) == {server.port}
         os.kill(workers(server)[0]["pid"], signal.SIGSTOP)
         wait_for(lambda: server.http.get("/health").status_code == 503)

@@ -71,7 +71,7 @@ def assert_agrees_with_one_rank(folder, size, prompts, tmp_path, tensors=None):
 
 @pytest.mark.parametrize(
     "name, size",
-    [("qwen3", 2), ("qwen3", 4), ("qwen3_moe", 2), ("qwen3_moe", 4), ("gemma4_e_series", 2), ("llama4", 2)],
+    [("qwen3", 2), ("qwen3", 4), ("qwen3_moe", 2), ("qwen3_moe", 4), ("gemma4_e_series", 2), ("llama4_maverick", 2)],
 )
 def test_ranks_agree_with_one_and_keep_their_bits_in_any_batch(tmp_path_factory, tmp_path, name, size):
     assert_agrees_with_one_rank(small_checkpoint(tmp_path_factory, name), size, PROMPTS, tmp_path)

@@ -77,13 +77,14 @@ def test_every_instruction_set_keeps_the_promise(tiny_checkpoint, monkeypatch, i
     assert crowded[-1:] == run(make_engine(folder, quantization="int8", threads=1), SUBJECT)
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.5, "seed": 3, "frequency_penalty": 0.02, "min_tokens": 20}])
-def test_speculation_saves_steps_and_changes_no_bit(smollm2, sampling):
+def test_speculation_saves_steps_and_changes_no_bit(smollm2):
     from tokenizers import Tokenizer
 
     text = "The whimbrel breeds across the subarctic, winters on coasts, and probes soft mud for small crabs. "
     ids = Tokenizer.from_file(str(smollm2 / "tokenizer.json")).encode(3 * text + "The whimbrel").ids
-    request = make_request(ids, max_tokens=40, **sampling)
+    sampled = {"temperature": 0.5, "seed": 3, "frequency_penalty": 0.02, "min_tokens": 20}
+    requests = [make_request(ids, str(at), max_tokens=40, **sampling) for at, sampling in enumerate([{}, sampled])]
     plain, guessing = (make_engine(smollm2, quantization="int8", speculation=mode) for mode in ("off", "auto"))
-    assert run(guessing, request) == run(plain, request)
-    assert guessing.scheduler.totals["accepted_draft_tokens"] >= 8
+    for request, expected in zip(requests, run(plain, *requests), strict=True):
+        assert run(guessing, request) == [expected]
+        assert guessing.scheduler.totals.pop("accepted_draft_tokens") >= 8

@@ -141,9 +141,11 @@ def test_a_span_runs_whole_even_past_the_budget():
 
 def test_an_image_is_encoded_once_and_no_other_image_hits_past_it():
     toy = Toy(num_blocks=10**4, encoder_bytes=10**6)
-    run(toy, **{str(n): with_images(range(20), (5, str(n))) for n in range(1000)})
+    # They differ only at their start, in their middle or at their end, so that no part of a digest would do.
+    digests = [str(n + 1).zfill([4, 32, 64][n % 3]).ljust(64, "0") for n in range(1000)]
+    run(toy, **{digest: with_images(range(20), (5, digest)) for digest in digests})
     assert max(toy.cached.values()) == BLOCK
-    run(toy, same=with_images(range(20), (5, "7")), moved=with_images(range(30, 50), (9, "8")))
+    run(toy, same=with_images(range(20), (5, digests[7])), moved=with_images(range(30, 50), (9, digests[8])))
     assert toy.cached["same"] == 16 and len(toy.encoded) == 1000
 
 

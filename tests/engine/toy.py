@@ -47,7 +47,7 @@ def token_after(state):
 
 
 def tower_row(digest, row):
-    return 10 * int(digest) + row
+    return int(digest) % (2**31 - 1) * 10 + row
 
 
 def flavour(request):
