@@ -167,7 +167,7 @@ class PromptBuilder:
         """All that can be done, or refused, before any media is fetched."""
         encoder, processor = self._encoder("prompt"), self._processor
         encoder.check_length(text, self._context_tokens)
-        texts, order = [text], []
+        texts, order = [text], list[int]()
         if processor and parts:
             texts, order = splice.split_text(text, processor.placeholders, [part.modality for part in parts])
 

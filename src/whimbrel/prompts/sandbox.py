@@ -173,7 +173,7 @@ class _Environment(ImmutableSandboxedEnvironment):
                     _check_size(context, len(repeated) * count)
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
         if not isinstance(text := getattr(method, "__self__", None), str):
             context[_METER].allowance.check_time()  # a macro may call itself
