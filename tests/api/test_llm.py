@@ -13,6 +13,7 @@ from PIL import Image
 
 from tests.api.servers import PATIENCE_SECONDS, user, wait_for
 from whimbrel import LLM, SamplingParams, WhimbrelError
+from whimbrel.api.limits import Limits
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=1)
 
@@ -73,6 +74,14 @@ def test_a_prompt_can_be_scored_alone(llm):
         *([i] for i in result.prompt_token_ids[1:]),
     ]
     assert result["token_ids"] == []
+
+
+def test_one_s_own_job_may_go_past_the_limits_that_guard_a_server(llm):
+    with pytest.raises(ValueError, match="context"):  # and not --max-messages
+        llm.chat(user("a") * (Limits().max_messages + 1), GREEDY)
+    tools = [{"type": "function", "function": {"name": "f", "description": "a" * Limits().max_schema_length}}]
+    assert len(llm.chat(user("Hi"), GREEDY, tools=tools)[0]["token_ids"]) == 4  # this template leaves tools out
+    llm._runtime.service.limits.check_reply(2**17 * 101, "prompt_logprobs")  # a long context, scored in full
 
 
 def test_the_progress_bar_shows_tokens_a_second_unless_it_is_off(llm, capsys):
@@ -143,7 +152,7 @@ def test_a_failed_start_leaves_nothing_behind(tmp_path):
 
 def test_media_and_the_context_limit_work_and_del_frees_everything(tiny_checkpoint):
     folder, before = tiny_checkpoint("idefics3"), holdings()
-    llm = LLM(folder, max_model_len=96, enforce_eager=True)
+    llm = LLM(folder, max_model_len=96, enforce_eager=True, max_messages=1)
     options = {"prompt": "<image>?", "mm_processor_kwargs": {"do_image_splitting": False}}
     prompts = [options | {"multi_modal_data": {"image": Image.new("RGB", (8, 8), hue)}} for hue in ("red", "blue")]
     red, blue = llm.generate(prompts, SamplingParams(max_tokens=None, temperature=0, ignore_eos=True, logprobs=0))
@@ -151,6 +160,8 @@ def test_media_and_the_context_limit_work_and_del_frees_everything(tiny_checkpoi
     assert (len(red.prompt_token_ids) + len(red["token_ids"]), red.outputs[0].finish_reason) == (96, "length")
     with pytest.raises(ValueError, match="96 tokens, but the model's context is 96"):
         llm.generate([5] * 96)
+    with pytest.raises(ValueError, match="--max-messages"):
+        llm.chat(user("a") * 2)
     del llm
     wait_for(lambda: holdings() <= before)
 

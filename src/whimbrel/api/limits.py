@@ -8,6 +8,15 @@ from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, Shape
 from whimbrel.core.settings import Settings, flag_name, option, whole_number
 
+_COUNTS = ("max_messages", "max_listed_tokens", "max_reply_entries", "max_schema_length", "max_prompt_characters")
+# These limits guard a server from strangers. One's own job has them as high as they go, unless it names them.
+OFFLINE_DEFAULTS: dict[str, Any] = dict.fromkeys(_COUNTS, 2**31 - 1) | {
+    "max_template_seconds": 86400,
+    "max_decode_seconds": 1e6,
+    "max_request_media_bytes": 2**50,
+    "limit_mm_per_prompt": dict.fromkeys(("image", "audio", "video"), 2**31 - 1),
+}
+
 
 def _logprob_count(value: Any) -> int:
     """As in vLLM, -1 asks for the most."""

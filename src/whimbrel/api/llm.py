@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from whimbrel.api.adapters import AdapterFolders, LoRARequest
 from whimbrel.api.batch import Job, run_jobs
-from whimbrel.api.limits import Limits
+from whimbrel.api.limits import OFFLINE_DEFAULTS, Limits
 from whimbrel.api.outputs import RequestOutput
 from whimbrel.api.runtime import Runtime
 from whimbrel.api.service import Service, find_checkpoint
@@ -173,7 +173,8 @@ def _check_names(options: Mapping[str, Any]) -> None:
 
 def _pick(kind: type[S], options: Mapping[str, Any]) -> S:
     """None stands for the default."""
-    return kind(**{entry.name: options[entry.name] for entry in fields(kind) if options.get(entry.name) is not None})
+    values = OFFLINE_DEFAULTS | {name: value for name, value in options.items() if value is not None}
+    return kind(**{entry.name: values[entry.name] for entry in fields(kind) if entry.name in values})
 
 
 def _list_prompts(prompts: Any) -> list[Any]:

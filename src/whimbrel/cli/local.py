@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from whimbrel.api.limits import Limits
+from whimbrel.api.limits import OFFLINE_DEFAULTS, Limits
 from whimbrel.api.settings import UNNEEDED_OPTIONS, ServerSettings
 from whimbrel.cli.flags import add_unneeded, read_settings
 from whimbrel.cli.model import add_room_flags, leave_cores_to_workers
@@ -27,8 +27,8 @@ def add_local_flags(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def local_model(args: argparse.Namespace) -> Iterator[tuple["ServerState", "Runtime"]]:
-    engine, prompts = read_settings(args, EngineSettings), read_settings(args, PromptSettings)
-    limits = read_settings(args, Limits)
+    engine, prompts = read_settings(args, EngineSettings), read_settings(args, PromptSettings, OFFLINE_DEFAULTS)
+    limits = read_settings(args, Limits, OFFLINE_DEFAULTS)
     # The queue's bound guards a server from its clients; these commands pace themselves.
     workers = replace(read_settings(args, ClusterSettings), max_queued_requests=2**31 - 1)
     leave_cores_to_workers()
