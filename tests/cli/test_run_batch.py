@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from tests.api.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for
+from tests.api.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for, warmed
 from whimbrel.api.batch_files import BatchFiles
 from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
@@ -43,7 +43,7 @@ def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
         "[]",
     ]
     (tmp_path / "in").write_bytes("\n".join(lines).encode() + b'\n"\xff"')
-    results, remarks = run_batch(smollm2, tmp_path)
+    results, remarks = run_batch(warmed(smollm2), tmp_path)
     assert [each["custom_id"] for each in results] == ["chat", None, "cold", "text", "chat", "lost", "held", None, None]
     assert [each["response"]["status_code"] for each in results] == [200, 400, 400, 200, 400, 404, 200, 400, 400]
     assert [number for number, each in enumerate(results, 1) if each["error"] is None] == [1, 4, 7]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.api.servers import PATIENCE_SECONDS, launched, serving, user, wait_for
+from tests.api.servers import PATIENCE_SECONDS, launched, serving, user, wait_for, warmed
 from tests.api.socket.plain_client import PlainClient
 from whimbrel import SocketClient, WhimbrelError
 
@@ -27,7 +27,7 @@ def data(conversation, **config):
 
 @pytest.fixture(scope="module")
 def door(smollm2):
-    flags = ["--model_path", smollm2, "--nproc", 1, "--max-body-size", "64KiB"]
+    flags = ["--model_path", warmed(smollm2), "--nproc", 1, "--max-body-size", "64KiB"]
     with serving(*flags, command="socket") as running:
         yield running
 
