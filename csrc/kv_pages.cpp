@@ -53,18 +53,21 @@ Matrix write_kv(Team& team, const Pages* pages, const Matrix& keys, const Matrix
   require(slots.width == 1 && slots.holds_indices(0, pages->num_blocks * pages->block_size),
           "a KV slot is out of range");
   // A task takes all the rows that share a page, since they share its cache lines and words.
+  std::vector<std::pair<int64_t, int64_t>> slots_and_rows;
+  for (int64_t row = 0; row < num_rows; ++row) slots_and_rows.emplace_back(*slots.integers(row), row);
+  std::sort(slots_and_rows.begin(), slots_and_rows.end());
   std::vector<int64_t> starts;
-  for (int64_t row = 0; row < num_rows; ++row) {
-    if (row == 0 || *slots.integers(row) / kLanes != *slots.integers(row - 1) / kLanes) starts.push_back(row);
+  for (int64_t i = 0; i < num_rows; ++i) {
+    if (i == 0 || slots_and_rows[i].first / kLanes != slots_and_rows[i - 1].first / kLanes) starts.push_back(i);
   }
   const int64_t num_runs = std::ssize(starts);
   starts.push_back(num_rows);
   team.for_each_row(num_runs, 4 * width * num_rows / std::max<int64_t>(num_runs, 1), [&](int64_t run, int) {
-    const int64_t first_slot = *slots.integers(starts[run]);
+    const int64_t first_slot = slots_and_rows[starts[run]].first;
     for (int64_t head = 0; head < pages->num_heads; ++head) {
       uint8_t* page = pages->keys(first_slot / pages->block_size, head, first_slot % pages->block_size / kLanes);
-      for (int64_t row = starts[run]; row < starts[run + 1]; ++row) {
-        const int64_t token = *slots.integers(row) % kLanes;
+      for (int64_t i = starts[run]; i < starts[run + 1]; ++i) {
+        const int64_t token = slots_and_rows[i].first % kLanes, row = slots_and_rows[i].second;
         const float *key = keys[row] + head * head_dim, *value = values[row] + head * head_dim;
         if (head + 1 < pages->num_heads) prefetch(key + head_dim, head_dim), prefetch(value + head_dim, head_dim);
         if (pages->precision == Precision::float32) {

@@ -63,6 +63,19 @@ def test_decode_has_the_bits_of_prefill_whatever_the_pages_held_before(isa, exac
         assert np.array_equal(part, whole[start:end])
 
 
+def test_slots_may_be_written_in_any_order(isa):
+    def attend(ops, keys, values, slots):
+        pages = ops.allocate_kv(4, 32, 2, 64)
+        ops.write_kv(pages, keys, values, slots)
+        return ops.paged_attention(
+            ops.upload(normal(1, 128)), pages, ops.upload(integers(range(4))), ops.upload(integers([(0, 0, 128)])), 0.1
+        )
+
+    ops, arrays = CpuOps(2, instruction_set=isa), (normal(128, 128), normal(128, 128, seed=1), integers(range(128)))
+    order = np.random.default_rng(0).permutation(128)
+    assert np.array_equal(compute(ops, attend, *(each[order] for each in arrays)), compute(ops, attend, *arrays))
+
+
 def test_a_towers_rows_see_only_their_range(isa):
     def attend(ops, queries, keys, values, ranges):
         return ops.attention(queries, keys, values, ranges, 40, 0.2)
