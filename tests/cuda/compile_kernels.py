@@ -1,4 +1,4 @@
-"""Compile the kernels at real models' shapes, without a GPU, and print each one's name and shared memory as JSON.
+"""Compile the kernels at real shapes, without a GPU, and print the target, name and shared memory of each as JSON.
 
 It is a program, because Triton either interprets or compiles for the whole life of a process. The launches are the
 backend's own, on tensors that have shapes but no values, which also proves that none of them waits for a value.
@@ -24,7 +24,7 @@ class AbsentDriver:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps its compiled kernels by device
 
     def get_current_stream(self, device):
         return 0
@@ -87,9 +87,10 @@ if __name__ == "__main__":
 
     def compile_only(kernel, *args, warmup, **options):
         binary = launch(kernel, *args, warmup=True, **options)
-        compiled.append([kernel.__name__, binary.metadata.shared])
+        compiled.append([binary.metadata.target.arch, kernel.__name__, binary.metadata.shared])
 
     triton.JITFunction.run = compile_only
-    triton.runtime.driver.set_active(AbsentDriver(int(sys.argv[1])))
-    launch_all()
+    for capability in sys.argv[1:]:
+        triton.runtime.driver.set_active(AbsentDriver(int(capability)))
+        launch_all()
     print(json.dumps(compiled))

@@ -31,6 +31,12 @@ def test_free_memory_is_within_the_limit_and_what_others_have_left(cuda, limit_b
     cuda.set_per_process_memory_fraction.assert_called_once_with(fraction)
 
 
+def test_cublas_is_told_to_add_in_float32(cuda):
+    Card(0, None)
+    matmul = torch.backends.cuda.matmul
+    assert not (matmul.allow_bf16_reduced_precision_reduction or matmul.allow_fp16_reduced_precision_reduction)
+
+
 def test_a_capture_follows_a_trial_run_and_the_card_is_idle_around_each(cuda):
     card = Card(0, None)
     cuda.mock_calls.clear()

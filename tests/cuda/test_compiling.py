@@ -4,9 +4,8 @@ import os
 import pkgutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
-
-import pytest
 
 from whimbrel.ops.cuda import kernels
 
@@ -24,12 +23,12 @@ def launched_kernels():
     return names
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_kernel_compiles_at_real_shapes_within_shared_memory(capability):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", str(Path(__file__).with_name("compile_kernels.py")), capability]
+def test_every_kernel_compiles_at_real_shapes_within_shared_memory():
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("compile_kernels.py")), "80", "90"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
-    assert {name for name, _ in compiled} == launched_kernels()
-    assert [name for name, shared_bytes in compiled if shared_bytes > SHARED_MEMORY_BYTES] == []
+    assert {(target, name) for target, name, _ in compiled} == set(product([80, 90], launched_kernels()))
+    assert [(target, name) for target, name, shared_bytes in compiled if shared_bytes > SHARED_MEMORY_BYTES] == []

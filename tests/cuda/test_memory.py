@@ -1,5 +1,7 @@
 """Pool sizing, weights in host memory, and running out."""
 
+import errno
+
 import numpy as np
 import pytest
 import torch
@@ -65,6 +67,15 @@ def test_the_chosen_experts_are_fetched_whole_and_the_others_not(monkeypatch):
 def test_a_tied_head_takes_no_memory_of_its_own():
     ops, table = make_ops(), matrix(noise(9, 4))
     assert ops.load_embedding(table, "float32") is ops.load_head(table, "float32")[0]
+
+
+def test_a_kernel_cache_that_cannot_be_written_is_named():
+    def compile_kernel(_):
+        raise OSError(errno.EROFS, "Read-only file system", ".triton")
+
+    ops = make_ops()
+    with pytest.raises(WorkerError, match=r"Read-only.*TRITON_CACHE_DIR"):
+        ops.call_host(compile_kernel, ops.upload(noise(1, 4)))
 
 
 def test_running_out_of_memory_names_the_flags_to_change(monkeypatch):

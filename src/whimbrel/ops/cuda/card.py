@@ -4,6 +4,7 @@ Everything runs in order on torch's current stream. A second one exists only bec
 the default stream, and the card is idle whenever work changes over between the two.
 """
 
+import errno
 import gc
 import re
 from collections.abc import Callable, Iterator
@@ -30,6 +31,8 @@ class Card:
         self.architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
         self.limit_bytes = min(limit_bytes or total_bytes, total_bytes)
         torch.cuda.set_per_process_memory_fraction(self.limit_bytes / total_bytes)
+        matmul = torch.backends.cuda.matmul  # by default cuBLAS may add the parts of a sum in 16 bits
+        matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
         self._capture_stream, self._graph_pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         # None is ever freed, since that may take the pool or the stream's cuBLAS workspace from the others.
         self.graphs: list[torch.cuda.CUDAGraph] = []
@@ -95,3 +98,10 @@ def explaining_shortage(task: str, advice: str, kind: type[WhimbrelError] = Star
         if isinstance(error, WhimbrelError) or not re.search("out of memory|ALLOC_FAILED", str(error)):
             raise
         raise kind(f"The GPU ran out of memory {task}. {advice}") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+            raise
+        raise kind(
+            f"Triton cannot keep its compiled kernels ({error}); set TRITON_CACHE_DIR to a folder with room that you "
+            "may write to."
+        ) from None
