@@ -1,5 +1,6 @@
 """A checkpoint's config, read by attribute."""
 
+import math
 from typing import Any
 
 from whimbrel.core.errors import StartupError
@@ -15,6 +16,9 @@ _ACTIVATIONS: dict[str, Activation] = {
     "quick_gelu": "quick_gelu",
     "relu": "relu",
 }
+# transformers checks the types only in the configs that it knows.
+_COUNTS = ("_size", "_dim", "_heads", "_layers", "_embeddings")
+_NUMBERS = (*_COUNTS, "_eps", "_theta", "factor")
 
 
 class Config:
@@ -28,6 +32,11 @@ class Config:
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)
+        if isinstance(value, float) and value.is_integer() and name.endswith(_COUNTS):
+            return int(value)
+        is_no_number = isinstance(value, str | dict) or (isinstance(value, float) and not math.isfinite(value))
+        if is_no_number and name.endswith(_NUMBERS):  # transformers hands on a NaN as a dict
+            raise StartupError(f"config.json has {name} {value!r}, which must be a finite number without quotes.")
         return default if value is None else Config(value) if isinstance(value, dict) else value
 
     def activation(self, key: str = "hidden_act") -> Activation:

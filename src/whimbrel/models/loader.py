@@ -55,7 +55,7 @@ def _build(checkpoint: Checkpoint, parts: Parts) -> Model:
         return model_class(parts, Config(checkpoint.config))
     except StartupError:
         raise
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:  # transformers checks only some values
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise StartupError(
             f"A value in {Path(checkpoint.folder, 'config.json')} does not fit its architecture: {error!r} in "
