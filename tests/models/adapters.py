@@ -3,15 +3,16 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.checkpoints import TINY, seed_weights
-from tests.models import test_llama4, test_mllama, test_qwen2_vl, tiny_minicpm, tiny_penguinvl
-from tests.models.gemma4_checkpoints import write_gemma4
-from tests.models.image_families import write_json, write_model
+from tests.models import tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_qwen2_vl
+from tests.models.gemma4_checkpoints import GEMMA4, write_gemma4
+from tests.models.image_families import write_json
 from whimbrel.core.adapters import adapter_uses, read_adapter
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -28,20 +29,13 @@ def write_small(name, folder):
     return folder
 
 
-def _write_llama4(folder):
-    text = test_llama4.TEXT | test_llama4.VARIANTS["maverick"]
-    write_model(folder, {"model_type": "llama4", "text_config": text, "vision_config": test_llama4.VISION})
-    return folder
-
-
 WRITERS = {
-    **{name: lambda folder, name=name: write_small(name, folder) for name in ("llama", "qwen2", "qwen3", "qwen3_moe")},
-    "qwen2_5_vl": lambda folder: test_qwen2_vl.write_checkpoint(folder, "qwen2_5_vl"),
-    "gemma4_e_series": lambda folder: write_gemma4("e_series", folder),
-    "gemma4_moe": lambda folder: write_gemma4("moe", folder),
-    "llama4": _write_llama4,
-    "mllama": test_mllama.write_checkpoint,
-    "minicpm": lambda folder: tiny_minicpm.write("v4.5", folder),
+    **{name: partial(write_small, name) for name in ("llama", "qwen2", "qwen3", "qwen3_moe")},
+    **{name: partial(tiny_qwen2_vl.write, name) for name in tiny_qwen2_vl.CONFIGS},
+    **{f"gemma4_{name}": partial(write_gemma4, name) for name in GEMMA4},
+    **{f"llama4_{name}": partial(tiny_llama4.write, name) for name in tiny_llama4.VARIANTS},
+    "mllama": tiny_mllama.write,
+    "minicpm": partial(tiny_minicpm.write, "v4.5"),
     "penguinvl": tiny_penguinvl.write,
 }
 _written = {}

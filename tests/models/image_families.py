@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import closing
+from functools import cache
 from string import Template
 
 import numpy as np
@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests import driving
 from tests.checkpoints import seed_weights
 from tests.driving import answer, make_request, run
-from tests.models.oracle import EXACT, errors, reference_logprobs
+from tests.models.oracle import EXACT, errors, reference_logprobs, reference_processor
 from tests.prompts.factories import chat, encoded, make_builder, part, user
 
 VOCAB_SIZE = 256  # one token a byte; special tokens follow
@@ -69,15 +69,19 @@ def noise(width, height, seed=0):
     return Image.fromarray(coarse).resize((width, height))
 
 
+@cache
+def builder(folder):
+    return make_builder(folder, trusted=True)
+
+
 def prepare(folder, *parts, **mm_processor_kwargs):
     parts = [part(encoded(p)) if isinstance(p, Image.Image) else p for p in parts]
-    with closing(make_builder(folder, trusted=True)) as builder:
-        return chat(builder, user(*parts), mm_processor_kwargs=mm_processor_kwargs)
+    return chat(builder(folder), user(*parts), mm_processor_kwargs=mm_processor_kwargs)
 
 
 def reference_inputs(folder, *parts, **options):
     """What transformers makes of the same message. A part is text, an image, or the list of a clip's frames."""
-    processor = AutoProcessor.from_pretrained(folder)
+    processor = reference_processor(folder)
     images, videos = ([p for p in parts if isinstance(p, kind)] for kind in (Image.Image, list))
     content = [p if isinstance(p, str) else {"type": "video" if isinstance(p, list) else "image"} for p in parts]
     text = processor.apply_chat_template(user(*content), add_generation_prompt=True)

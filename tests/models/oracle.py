@@ -1,13 +1,16 @@
 """Compare an engine's logprobs with those of transformers in float32."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 # Float32 against float32: only the order of the sums differs.
 EXACT = 2e-3
+
+# When tests share the cores, a second thread spends ten times the work of a tiny model on waiting.
+torch.set_num_threads(1)
 
 
 @lru_cache(maxsize=2)
@@ -15,6 +18,11 @@ def reference_model(folder):
     is_multimodal = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
     maker = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     return maker.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+@cache
+def reference_processor(folder):
+    return AutoProcessor.from_pretrained(folder)
 
 
 def reference_logprobs(folder, token_ids, **media):

@@ -18,9 +18,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from tests.driving import answer, make_engine, make_request, opened, run
-from whimbrel.prompts.builder import PromptBuilder
-from whimbrel.prompts.settings import PromptSettings
+from tests.driving import answer, make_request, run
+from tests.models.image_families import builder, make_engine
 
 VOCAB_SIZE = 320
 QUESTION = "What is this? Say it briefly."
@@ -115,11 +114,6 @@ def chat(*parts):
     return [{"role": "user", "content": [*parts, {"type": "text", "text": QUESTION}]}]
 
 
-@cache
-def builder(folder):
-    return PromptBuilder(opened(str(folder)), PromptSettings(), trusted=True)
-
-
 def prepare(folder, messages, **kwargs):
     return asyncio.run(builder(folder).from_messages(messages, mm_processor_kwargs=kwargs))
 
@@ -161,4 +155,4 @@ def assert_same_bits(folder, prompts):
     assert all(got.num_cached_tokens for got in again)
     requests = [make_request(prepared.prompt, str(at)) for at, prepared in enumerate(prompts)]
     tensors = {digest: item for prepared in prompts for digest, item in prepared.tensors.items()}
-    assert run(make_engine(folder, max_num_batched_tokens=24), *requests, tensors=tensors) == cold
+    assert run(make_engine(folder, max_num_batched_tokens=24, threads=2), *requests, tensors=tensors) == cold

@@ -7,12 +7,15 @@ from random import Random
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from PIL import Image
 from transformers import AutoProcessor
 
-from tests.driving import answer, make_engine, make_request, run
+from tests.driving import answer, make_request, run
+from tests.models import image_families
+from tests.models.adapters import small_checkpoint
 from tests.models.gemma4_checkpoints import GEMMA4, IDS, TOKENS, VIDEO_FRAMES, WINDOW, gemma4_logprobs, write_gemma4
+from tests.models.image_families import make_engine
 from tests.models.oracle import EXACT, errors, reference_model
+from tests.models.recorded import ask
 from tests.prompts.factories import chat, clip, make_builder, part, picture, recording, tone, user
 from whimbrel.core.errors import RequestError, StartupError
 
@@ -21,9 +24,7 @@ TEXT_IDS = Random(0).choices(range(len(TOKENS)), k=400)  # stray placeholders am
 
 
 def noise(width, height, seed=0):
-    """Each patch unlike its neighbours, so that a wrong order shows."""
-    coarse = np.random.default_rng(seed).integers(0, 256, (height // 4 + 1, width // 4 + 1, 3), np.uint8)
-    return {"type": "image", "image": Image.fromarray(coarse).resize((width, height))}
+    return {"type": "image", "image": image_families.noise(width, height, seed)}
 
 
 def sound(num_samples):
@@ -49,7 +50,7 @@ CASES = [(name, kind) for name in GEMMA4 for kind in PROMPTS if "audio" not in k
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return cache(lambda name: write_gemma4(name, tmp_path_factory.mktemp(name)))
+    return lambda name: small_checkpoint(tmp_path_factory, f"gemma4_{name}")
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +92,6 @@ def reference_inputs(folder):
         return made["input_ids"][0].tolist(), {key: value for key, value in made.items() if key not in text_only}
 
     return inputs
-
-
-def ask(engine, prepared, **sampling):
-    return answer(engine, prepared.prompt, prepared.tensors, **sampling)
 
 
 def distances(folder, got, prompt_ids, media):
@@ -158,7 +155,7 @@ def test_batched_and_cached_requests_give_the_bits_of_lone_cold_ones(folder, pre
     alone = [ask(engine(name), prepared) for prepared in prompts]
     requests = [make_request(prepared.prompt, str(index)) for index, prepared in enumerate(prompts)]
     tensors = {digest: each for prepared in prompts for digest, each in prepared.tensors.items()}
-    caching = make_engine(folder(name), max_num_batched_tokens=100)
+    caching = make_engine(folder(name), max_num_batched_tokens=100, threads=2)
     assert run(caching, *requests, tensors=tensors) == alone
     again = run(caching, *requests, tensors=tensors)
     assert again == alone
@@ -217,7 +214,7 @@ def test_requests_with_images_that_are_preempted_keep_their_bits(folder, prepare
 
 
 def test_layers_that_share_their_kv_take_no_pages(engine):
-    assert [len(pages) for pages in engine("e_series").runner.pages] == [2, 2]  # of six layers
+    assert [len(pages) for pages in engine("e_series").rank.pages] == [2, 2]  # of six layers
 
 
 @pytest.mark.parametrize(("quantization", "limit"), [("int8", 0.1), ("int4", 0.6)])

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -9,9 +10,13 @@ from tests.checkpoints import write_tiny
 from tests.driving import answer, make_engine, opened
 from tests.models.oracle import EXACT, errors, reference_logprobs
 from whimbrel.core.errors import StartupError
+from whimbrel.models.weights import SafetensorsWeights
+from whimbrel.prompts.tokenizer import CheckpointTokenizer
 
 PROMPT = list(range(100, 140))
 NORM = "model.norm.weight"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 
 
 @pytest.fixture
@@ -41,8 +46,28 @@ def test_sharded_checkpoints_of_each_type_load(tmp_path, stored, served):
     assert errors(scored, PROMPT, expected[: len(PROMPT)]).mean() < 0.03
 
 
-def cut_short(folder):
-    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1])
+def rewrite(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def write(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def leave_a_dangling_link(name):
+    def change(folder):
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).symlink_to("../../blobs/0")
+
+    return change
+
+
+def shard(index):
+    def change(folder):
+        (folder / WEIGHTS).rename(folder / "model-1.safetensors")
+        (folder / INDEX).write_text(index)
+
+    return change
 
 
 FAULTS = {
@@ -57,8 +82,33 @@ FAULTS = {
     "RoPE .*dynamic": lambda folder: edit_config(
         folder, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     ),
-    "cut short": cut_short,
-    "not a safetensors file": lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"),
+    "rope_theta .*NaN.*, which must be a finite number": lambda folder: edit_config(
+        folder, rope_parameters={"rope_type": "default", "rope_theta": float("nan")}
+    ),
+    "rope_theta '1e4', which must be a finite number without quotes": lambda folder: edit_config(
+        folder, rope_parameters={"rope_type": "default", "rope_theta": "1e4"}
+    ),
+    r"config\.json does not fit .*TypeError.*rope\.py": lambda folder: edit_config(
+        folder, rope_parameters={"rope_type": "default", "rope_theta": [1e4]}
+    ),
+    r"cut short: [\d,]+ bytes in place of": rewrite(WEIGHTS, lambda data: data[:-1]),
+    "cut short in its header, at 100 bytes": rewrite(WEIGHTS, lambda data: data[:100]),
+    "too long": rewrite(WEIGHTS, lambda data: data[:50000] + data[40000:]),
+    "header is damaged": rewrite(WEIGHTS, lambda data: data[:50] + bytes(50) + data[100:]),
+    "it is empty": write(WEIGHTS, ""),
+    "not a safetensors file": write(WEIGHTS, "<html>Sign in</html>"),
+    "safetensors is only a Git LFS pointer; run `git lfs pull`": write(WEIGHTS, LFS_POINTER),
+    r"config\.json is only a Git LFS pointer": write("config.json", LFS_POINTER),
+    "safetensors links to .*blobs": leave_a_dangling_link(WEIGHTS),
+    r"generation_config\.json links to": leave_a_dangling_link("generation_config.json"),
+    r"model-2\.safetensors is missing": shard(
+        '{"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}'
+    ),
+    r"index\.json is not valid JSON": shard('{"weight_map": {"a": "mod'),
+    "no weight_map": shard('{"weight_map": ["model-1.safetensors"]}'),
+    r"config\.json is not valid JSON .*line \d+": rewrite("config.json", lambda data: data[:-9]),
+    "not hold a JSON object": write("generation_config.json", "[]"),
+    "eos_token_id in .*generation_config.* not '</s>'": write("generation_config.json", '{"eos_token_id": "</s>"}'),
     r"no \.safetensors file": lambda folder: (folder / "model.safetensors").unlink(),
     r"has no config\.json": lambda folder: (folder / "config.json").unlink(),
 }
@@ -69,6 +119,35 @@ def test_a_faulty_checkpoint_is_named_in_the_error(folder, message):
     FAULTS[message](folder)
     with pytest.raises(StartupError, match=message):
         make_engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (write("tokenizer.json", LFS_POINTER), r"tokenizer\.json is only a Git LFS pointer"),
+        (rewrite("tokenizer.json", lambda data: data[:9999]), r"tokenizer\.json is not valid JSON"),
+        (rewrite("tokenizer_config.json", lambda data: data[:99]), r"tokenizer_config\.json is not valid JSON"),
+        (rewrite("config.json", lambda data: b"\xef\xbb\xbf" + data), r"config\.json starts with a byte order mark"),
+    ],
+)
+def test_the_file_that_keeps_a_tokenizer_from_loading_is_named(folder, damage, message):
+    damage(folder)
+    with pytest.raises(StartupError, match=message):
+        CheckpointTokenizer(opened(str(folder)))
+
+
+def test_weights_that_are_cut_while_they_are_read_are_named(folder):
+    weights = SafetensorsWeights(folder)
+    os.truncate(folder / WEIGHTS, 10000)
+    with pytest.raises(StartupError, match=r"model\.safetensors .*cut short"):
+        weights.read(NORM, 0, 96)
+
+
+def test_what_other_systems_leave_in_a_folder_changes_nothing(folder, tiny_checkpoint):
+    (folder / WEIGHTS).rename(folder / "model-1.safetensors")
+    (folder / "._model-1.safetensors").write_bytes(b"\0\5\26\7 Mac OS X")
+    (folder / "config.json").write_text((folder / "config.json").read_text(), "utf-8-sig", newline="\r\n")
+    assert answer(make_engine(folder), PROMPT) == answer(make_engine(tiny_checkpoint("qwen3")), PROMPT)
 
 
 def test_dummy_weights_need_only_a_config_and_must_fit_in_memory(folder, tmp_path):

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from peft.helpers import rescale_adapter_scale
 from safetensors.torch import load_file
 
-from tests.driving import drain, make_engine, make_request, run
+from tests.driving import drain, make_request, run
 from tests.models.adapters import (
     PROJECTIONS,
     low_rank,
@@ -20,7 +20,7 @@ from tests.models.adapters import (
     uses,
     write_adapter,
 )
-from tests.models.image_families import QUESTION, noise, prepare
+from tests.models.image_families import QUESTION, make_engine, noise, prepare
 from tests.models.oracle import EXACT, errors, reference_model
 from whimbrel.core.adapters import adapter_uses, read_adapter
 from whimbrel.core.errors import RequestError, StartupError
@@ -92,7 +92,7 @@ def assert_matches_peft(checkpoint, folder, scale=1.0, device="cpu", **options):
         ("qwen2_5_vl", DECODER),
         ("gemma4_e_series", r".*language_model.*(_proj|_projection|_gate)"),
         ("gemma4_moe", r".*language_model.*proj"),
-        ("llama4", DECODER),
+        ("llama4_maverick", DECODER),
     ],
 )
 def test_logprobs_match_peft(tmp_path_factory, tmp_path, name, targets):
@@ -155,7 +155,7 @@ def test_bits_depend_on_neither_the_batch_nor_what_else_is_loaded(qwen3, adapter
         run(engine_with(qwen3, [folder for folder, _ in mix], quantization=quantization), request)[0]
         for mix, request in zip(mixes, requests, strict=True)
     ]
-    for settings in ({"max_num_batched_tokens": 100}, {"enforce_eager": True, "threads": 1}):
+    for settings in ({"max_num_batched_tokens": 100}, {"enforce_eager": True, "threads": 2}):
         assert run(engine_with(qwen3, adapters, quantization=quantization, **settings), *requests) == alone
     assert len({prompt_logprobs(answer).tobytes() for answer in alone}) == len(mixes)
 
@@ -270,11 +270,21 @@ def test_a_tensor_that_would_go_unused_fails_the_start(qwen3, tmp_path, tensors,
 def test_a_damaged_or_missing_file_fails_the_start(tmp_path, name):
     file = write_adapter(tmp_path, _scaled(1)) / name
     file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(StartupError, match="cannot be used"):
+    with pytest.raises(StartupError, match=f"cannot be used: .*{name}.*download or copy it again"):
+        read_adapter("", tmp_path)
+    file.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(StartupError, match=f"{name} is only a Git LFS pointer"):
         read_adapter("", tmp_path)
     file.unlink()
     with pytest.raises(StartupError, match=f"no {name}"):
         read_adapter("", tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_a_windows_editor_saved_is_the_same_adapter(tmp_path, encoding):
+    expected, file = read_adapter("", write_adapter(tmp_path, _scaled(1))).info, tmp_path / "adapter_config.json"
+    file.write_text(file.read_text() + "\r\n", encoding)
+    assert read_adapter("", tmp_path).info == expected
 
 
 @pytest.mark.parametrize(

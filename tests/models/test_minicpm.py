@@ -10,15 +10,14 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.driving import make_engine
 from tests.models import tiny_minicpm
+from tests.models.image_families import builder, make_engine
 from tests.models.oracle import EXACT
 from tests.models.recorded import (
     answers,
     ask,
     assert_same_bits,
     audio,
-    builder,
     chat,
     image,
     picture,

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.driving import make_engine
 from tests.models import tiny_penguinvl
+from tests.models.image_families import builder, make_engine
 from tests.models.oracle import EXACT
 from tests.models.recorded import (
     answers,
     ask,
     assert_same_bits,
-    builder,
     chat,
     image,
     picture,
@@ -59,6 +58,12 @@ def test_the_reference_ops_match_too(folder):
 def test_the_weight_names_of_the_authors_trainer_load_too(tmp_path):
     folder = tiny_penguinvl.write(tmp_path, "model.vision_encoder.vision_encoder")
     assert error_of(make_engine(folder, dtype="float32"), folder, "image") < EXACT
+
+
+def test_sizes_written_with_a_point_are_the_same_sizes(tmp_path):
+    config = CONFIG | {"hidden_size": 96.0, "num_hidden_layers": 2.0}
+    (tiny_penguinvl.write(tmp_path) / "config.json").write_text(json.dumps(config))
+    assert error_of(make_engine(tmp_path, dtype="float32"), tmp_path, "text") < EXACT
 
 
 def test_cached_and_batched_prompts_give_the_same_bits(folder):

@@ -3,98 +3,24 @@ import torch
 from transformers.video_utils import VideoMetadata
 
 from tests.driving import answer
+from tests.models.adapters import small_checkpoint
 from tests.models.image_families import (
     QUESTION,
-    VOCAB_SIZE,
     ImageFamily,
     make_engine,
     noise,
     prepare,
     reference_inputs,
-    write_json,
-    write_model,
-    write_tokenizer,
 )
 from tests.models.oracle import reference_logprobs
+from tests.models.tiny_qwen2_vl import CONFIGS, ID, TEXT, write
 from tests.prompts.factories import clip, part
 from whimbrel.core.errors import RequestError
-
-SPECIAL = ["<|endoftext|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-ID = {token: VOCAB_SIZE + at for at, token in enumerate(SPECIAL)}
-# Flat, with the older RoPE keys, as the published files are.
-TEXT = {
-    "vocab_size": 272,
-    "hidden_size": 96,
-    "intermediate_size": 200,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 100.0,
-    "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
-    "sliding_window": 32768,
-    "use_sliding_window": False,
-    "bos_token_id": ID["<|endoftext|>"],
-    "eos_token_id": ID["<|im_end|>"],
-    "image_token_id": ID["<|image_pad|>"],
-    "video_token_id": ID["<|video_pad|>"],
-    "vision_start_token_id": ID["<|vision_start|>"],
-    "vision_end_token_id": ID["<|vision_end|>"],
-}
-VISION = {
-    "depth": 3,
-    "num_heads": 2,
-    "in_chans": 3,
-    "patch_size": 14,
-    "spatial_merge_size": 2,
-    "temporal_patch_size": 2,
-}
-CONFIGS = {
-    "qwen2_vl": {
-        "tie_word_embeddings": True,
-        "vision_config": VISION | {"embed_dim": 48, "mlp_ratio": 2, "hidden_size": 96},
-    },
-    "qwen2_5_vl": {
-        "vision_config": VISION
-        | {
-            "hidden_size": 48,
-            "intermediate_size": 100,
-            "out_hidden_size": 96,
-            "hidden_act": "silu",
-            "window_size": 112,
-            "fullatt_block_indexes": [1],
-            "tokens_per_second": 2,
-        }
-    },
-}
-PUBLISHED_NAMES = [(r"^model\.visual", "visual"), (r"^model\.language_model", "model")]
-
-
-def write_checkpoint(folder, model_type, names=PUBLISHED_NAMES):
-    write_model(folder, TEXT | CONFIGS[model_type] | {"model_type": model_type}, names)
-    image, video = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
-    write_tokenizer(folder, SPECIAL, end="<|im_end|>", image=image, video=video, tokenizer_class="Qwen2Tokenizer")
-    write_json(
-        folder / "preprocessor_config.json",
-        {
-            "min_pixels": 3136,
-            "max_pixels": 12845056,
-            "patch_size": 14,
-            "temporal_patch_size": 2,
-            "merge_size": 2,
-            "image_mean": [0.48145466, 0.4578275, 0.40821073],
-            "image_std": [0.26862954, 0.26130258, 0.27577711],
-            "image_processor_type": "Qwen2VLImageProcessor",
-            "processor_class": "Qwen2VLProcessor" if model_type == "qwen2_vl" else "Qwen2_5_VLProcessor",
-        },
-    )
-    return folder
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
 def folder(request, tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+    return small_checkpoint(tmp_path_factory, request.param)
 
 
 def video(frames, **options):
@@ -158,15 +84,15 @@ def test_an_aspect_ratio_over_200_is_refused(folder):
         prepare(folder, noise(499, 1))
 
 
-def test_frames_at_uneven_times_get_their_own_time_positions(tmp_path):
-    folder = write_checkpoint(tmp_path, "qwen2_5_vl")
+def test_frames_at_uneven_times_get_their_own_time_positions(tmp_path_factory):
+    folder = small_checkpoint(tmp_path_factory, "qwen2_5_vl")
     prompt = prepare(folder, video(frames_of(3, (56, 56)), times=[0, 0.1, 5])).prompt
     item = prompt.media[0]
     assert [time - item.start for time in prompt.positions[0][item.start : item.end]] == [0] * 4 + [10] * 4
 
 
 def test_the_names_of_transformers_modules_load_too(folder, tmp_path):
-    nested = write_checkpoint(tmp_path, folder.name.rstrip("0123456789"), names=())
+    nested = write(folder.name.rstrip("0123456789"), tmp_path, names=())
     prepared = prepare(folder, noise(60, 90), QUESTION)
     one, other = (answer(make_engine(each), prepared.prompt, prepared.tensors) for each in (folder, nested))
     assert one == other

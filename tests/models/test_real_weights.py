@@ -1,39 +1,43 @@
 """SmolLM2 and SmolVLM as published, against transformers in float32."""
 
 import asyncio
+from functools import cache
 
 import numpy as np
 import pytest
 from PIL import Image
 from skimage import data
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoTokenizer
 
-from tests.driving import answer, make_engine, opened
-from tests.models.oracle import EXACT, errors, reference_logprobs
-from whimbrel.prompts.builder import PromptBuilder
-from whimbrel.prompts.settings import PromptSettings
+from tests.driving import answer
+from tests.models.image_families import builder, make_engine
+from tests.models.oracle import EXACT, errors, reference_logprobs, reference_model, reference_processor
 
 QUESTION = [{"role": "user", "content": "Why do shorebirds migrate so far? Answer in a few sentences."}]
 
 
 def prepare(folder, messages, **options):
-    builder = PromptBuilder(opened(str(folder)), PromptSettings(), trusted=True)
-    try:
-        return asyncio.run(builder.from_messages(messages, **options))
-    finally:
-        builder.close()
+    return asyncio.run(builder(folder).from_messages(messages, **options))
 
 
 def about_photographs(folder, photographs, longest_edge):
     """Our prompt, and transformers' inputs for the same conversation."""
     images, size = [Image.fromarray(photograph) for photograph in photographs], {"longest_edge": longest_edge}
     content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": "Describe this."}]
-    messages, processor = [{"role": "user", "content": content}], AutoProcessor.from_pretrained(folder)
+    messages, processor = [{"role": "user", "content": content}], reference_processor(folder)
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     theirs = dict(processor(text=text, images=[images], size=size, return_tensors="pt"))
     ours = prepare(folder, messages, mm_processor_kwargs={"size": size})
     assert ours.prompt.token_ids == theirs.pop("input_ids")[0].tolist()
     return ours, {"pixel_values": theirs["pixel_values"]}
+
+
+@cache
+def about_photograph(folder, name):
+    """With the output of transformers' tower in place of its input, since that is nearly all of the work."""
+    ours, media = about_photographs(folder, [getattr(data, name)()], 512)
+    features = reference_model(folder).get_image_features(**media, return_dict=True)
+    return ours, {"mm_encoder_outputs": {"image": features}}
 
 
 def millinats(got, expected):
@@ -62,7 +66,7 @@ def test_smollm2_stays_near_float32(smollm2, quantization, limit):
 
 
 def test_smolvlm_matches_transformers(smolvlm):
-    ours, media = about_photographs(smolvlm, [data.chelsea()], 512)
+    ours, media = about_photograph(smolvlm, "chelsea")
     got = answer(make_engine(smolvlm, dtype="float32"), ours.prompt, ours.tensors)
     ids = ours.prompt.token_ids
     assert errors(got, ids, reference_logprobs(smolvlm, ids + got.token_ids, **media)).max() < EXACT
@@ -78,8 +82,8 @@ def test_several_tiled_images_match_transformers_in_steps_smaller_than_a_tile(ti
 
 def test_smolvlm_at_int8_stays_under_ten_millinats_on_photographs(smolvlm):
     engine, divergences = make_engine(smolvlm, quantization="int8"), []
-    for photograph in (data.chelsea(), data.astronaut(), data.coffee()):
-        ours, media = about_photographs(smolvlm, [photograph], 512)
+    for photograph in ("chelsea", "astronaut", "coffee"):
+        ours, media = about_photograph(smolvlm, photograph)
         got = answer(engine, ours.prompt, ours.tensors, max_tokens=40, logprobs=100, ignore_eos=False)
         divergences += millinats(got, reference_logprobs(smolvlm, ours.prompt.token_ids + got.token_ids, **media))
     assert np.mean(divergences) < 10

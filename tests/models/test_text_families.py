@@ -13,6 +13,6 @@ PROMPT = Random(0).choices(range(100, 49000), k=150)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_float32_logprobs_match_transformers(tiny_checkpoint, name, device):
     folder = tiny_checkpoint(name)
-    engine = make_engine(folder, device=device, dtype="float32", max_num_batched_tokens=48)
+    engine = make_engine(folder, device=device, dtype="float32", max_num_batched_tokens=48, threads=1)
     got = answer(engine, PROMPT, prompt_logprobs=5)
     assert errors(got, PROMPT, reference_logprobs(folder, PROMPT + got.token_ids)).max() < EXACT

@@ -1,11 +1,16 @@
+import json
 import os
 import shutil
 import sys
+from contextlib import contextmanager
+from functools import partial
 
 import psutil
 import pytest
+import xxhash
 
 from tests.driving import answer, make_engine
+from tests.models import tiny_minicpm, tiny_penguinvl
 from whimbrel.cli.main import main
 from whimbrel.core import store
 from whimbrel.core.errors import StartupError
@@ -82,6 +87,75 @@ def test_an_unusable_cache_folder_costs_a_warning_and_no_bit(folder, monkeypatch
     first = ask(folder)
     monkeypatch.setenv("WHIMBREL_CACHE_DIR", str(folder / "config.json"))
     assert ask(folder) == first and "cannot be kept" in caplog.text
+
+
+@contextmanager
+def files_limited_to(num_bytes):
+    """A write past the limit is cut short and then fails, as on a disk that fills up."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (num_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_disk_that_fills_up_while_packing_costs_a_warning_and_keeps_nothing(folder, caplog):
+    with files_limited_to(2**22):
+        first = ask(folder)
+    assert "cannot be kept" in caplog.text
+    assert [path for path in pack_file.pack_folder().iterdir() if path.suffix != ".lock"] == []
+    assert ask(folder) == first
+
+
+def test_a_pack_never_takes_the_last_of_a_disk(folder, monkeypatch, caplog):
+    usage = shutil.disk_usage(folder)._replace(free=2**27)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    ask(folder)
+    assert packs() == [] and "has 128 MiB free" in caplog.text
+
+
+def test_half_a_note_is_never_believed(folder):
+    with files_limited_to(40):
+        first = store.remembered("question", lambda: b"a long answer")
+    assert first == b"a long answer"
+    assert store.remembered("question", lambda: b"asked again") == b"asked again"
+
+
+def test_a_second_start_writes_nothing_so_both_folders_may_be_read_only(folder, tmp_path, caplog):
+    first = ask(folder)
+    modes = {path: path.stat().st_mode for path in tmp_path.rglob("*")}
+    for path in modes:
+        path.chmod(0o555)
+    ask(folder)  # the weights have a new change time, and root may note their digest again
+    stamps = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    try:
+        assert ask(folder) == first and caplog.text == ""
+        assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == stamps
+    finally:
+        for path, mode in modes.items():
+            path.chmod(mode)
+
+
+# The name and digest of packs that users have stored. If the bytes must change, raise LAYOUT_VERSION.
+STORED = {
+    ("minicpm", None): ("6c70ae3b6e65a26ffdf0905c5d4fefa9", "08cbb20bbe4463114cda9fc60bfbf3b0"),
+    ("minicpm", "int8"): ("dce39e180ef2c7b1e0d505ff48c72cf6", "6ad2c303d50c3a8897d13714d8b8f536"),
+    ("minicpm", "int4"): ("68ec5bbb1f7e4181a110550ce547f2b9", "feff555837ee26011a858711bd456504"),
+    ("penguinvl", "int4"): ("1787bbdffc26c2db3793e692c145f385", "74bfb6049c530f1025c9bbcb9ec8bc0b"),
+}
+
+
+@pytest.mark.parametrize(("family", "quantization"), STORED)
+def test_the_stored_format_has_not_changed(tmp_path, monkeypatch, family, quantization):
+    monkeypatch.setenv("WHIMBREL_CACHE_DIR", str(tmp_path / "cache"))
+    write = {"minicpm": partial(tiny_minicpm.write, "o4.5"), "penguinvl": tiny_penguinvl.write}[family]
+    ask(write(tmp_path), quantization)
+    name, digest = STORED[family, quantization]
+    content = (tmp_path / "cache" / "packs" / f"{name}.pack").read_bytes()
+    assert json.loads(content[:4096]).items() >= {"name": name, "digest": digest, "layout": 1}.items()
+    assert xxhash.xxh3_128_hexdigest(content[4096:]) == digest
 
 
 def test_a_model_larger_than_memory_runs_from_its_pack_and_is_refused_without_one(folder, monkeypatch, caplog):
