@@ -9,7 +9,6 @@ from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.pool_sizes import PoolSize
 from whimbrel.engine.rank import LOGIT_ROWS, Rank
 from whimbrel.engine.sampler import WantedRow, sample, wanted_slots
-from whimbrel.ops.interface import Handle
 
 
 class Runner:
@@ -19,10 +18,6 @@ class Runner:
         self.kinds = [size.kind for size in sizes]
         self.has_placeholders = all(kind.keeps != "media" for kind in self.kinds)
         rank.allocate([size.num_blocks for size in sizes], block_size)
-
-    @property
-    def pages(self) -> list[list[Handle]]:
-        return self.rank.pages
 
     def run(self, plan: Plan) -> list[Sampled]:
         for write in plan.media_writes:
