@@ -50,8 +50,9 @@ class PromptSettings(Settings):
     max_prompt_characters: int = option(
         2**23, "longest prompt or conversation, tools included and media not", whole_number(1)
     )
+    # Gemma 4's template takes time by the square of the messages: 5 seconds for 1,000 on a slow core.
     max_template_seconds: float = option(
-        10.0, "processor time that the chat template may take over one request", number(0.001, 86400)
+        60.0, "processor time that the chat template may take over one request", number(0.001, 86400)
     )
     allowed_local_media_path: tuple[str, ...] = option(
         (), "folders whose files a request may name; a relative path starts at the first", _folders
