@@ -142,8 +142,8 @@ struct Int4 : AnyFormat {
   }
 #ifdef WHIMBREL_AVX2
   // Widening takes a multiplication too, so it is done once a run, and a row's scale keeps the sums within 16 bits.
-  // On Zen 2 that is 1.7 times as fast, for 1% more divergence. Runs of 16 are 1.55 times as fast.
-  static constexpr int kRunInputs = 32, kMaxDirectRows = 4 * kTileRows;
+  // On Zen 2 that is 1.55 times as fast. Runs of 32 gain 8% more, but add 1 to 3% to SmolLM2's divergence.
+  static constexpr int kRunInputs = 16, kMaxDirectRows = 4 * kTileRows;
   static INLINE Words widened(Words sum, Words run) {
     EACH_PART(Words, reg::dot_bytes(sum.part[i], run.part[i], reg::splat(0x00010001)));
   }
