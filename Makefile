@@ -5,13 +5,20 @@ FLAGS ?= --quantization int8 --max-image-tokens 320
 BIN := .venv/bin
 CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
 
-.PHONY: serve test lint gpu-check
+.PHONY: serve test test-oldest lint gpu-check
 
 serve: .venv/installed
 	$(BIN)/whimbrel serve $(MODEL) $(FLAGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+# Every dependency at its lower bound. Needs uv.
+test-oldest:
+	uv venv --clear --python $(PYTHON) build/oldest
+	uv pip compile -q --python build/oldest --resolution lowest-direct --extra ray pyproject.toml -o build/oldest/pins.txt
+	uv pip install --python build/oldest -c build/oldest/pins.txt '.[test,ray]'
+	build/oldest/bin/pytest -q --ignore tests/cuda
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -5,6 +5,17 @@ import pytest
 
 from tests.checkpoints import SMOLLM2, SMOLVLM, download, write_tiny
 
+# torch's threads spin while they wait, which starves the other test process.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run a folder's tests stay in one process, since they share servers and checkpoints."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.split("/")[1]))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_pack_cache(tmp_path_factory):
