@@ -26,7 +26,7 @@ template <int kStreams> double read_rate(Team& team, const uint8_t* data, int64_
            for (int64_t offset = 0; offset < stream_bytes; offset += kStepBytes) {
              UNROLLED(int s = 0; s < kStreams; ++s) {
                const uint8_t* line = data + (share * kStreams + s) * stream_bytes + offset;
-               prefetch(line + 2048);
+               prefetch(line + (reg::kBytesAhead ? reg::kBytesAhead / kStreams : 2048));
                tops[s] = max(load(reinterpret_cast<const float*>(line)), tops[s]);
              }
            }

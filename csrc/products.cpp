@@ -8,17 +8,39 @@ namespace {
 // The inputs of this many rows stay in the cache while the weights pass by. Passes of 6 rows or of 4 fill a unit.
 constexpr int64_t kRowUnit = 12, kBlockRows = 11 * kRowUnit;
 
-// The next tile is read ahead front to back, at a pace that ends when the work on this one does.
-struct ReadAhead {
-  const uint8_t* next;
-  int64_t bytes_per_strip_step;
-};
-
 struct Tile {
   const float* scales;
   const uint8_t* strips;
   int64_t strip_bytes;
   const Words* weight_products = nullptr;  // for Int8Paired: of each strip's weights with each other
+};
+
+// Reads the next tile front to back, at a pace that ends when the work on this one does.
+struct ReadNextTile {
+  const uint8_t* next;
+  int64_t pace;  // bytes for each step of a strip
+
+  template <int kStrips> INLINE void step() {
+    prefetch(next);
+    if (pace * kStrips > kStepBytes)
+      UNROLLED(int s = 1; s < kStrips; ++s) prefetch(next + s * pace);
+    next += kStrips * pace;
+  }
+};
+
+// For a tile that is read only once: stays a little ahead in each strip, and goes on into the strips that come next.
+struct ReadJustAhead {
+  const uint8_t* now;  // in the first of the strips at hand
+  int64_t strip_bytes, scale_bytes, bytes_left = strip_bytes;
+
+  template <int kStrips> INLINE void step() {
+    constexpr int64_t kDistance = reg::kBytesAhead / kStrips;
+    const int64_t jump = (kStrips - 1) * strip_bytes + (kStrips == kTileStrips ? scale_bytes : 0);
+    const uint8_t* ahead = now + kDistance + (bytes_left <= kDistance ? jump : 0);
+    UNROLLED(int s = 0; s < kStrips; ++s) prefetch(ahead + s * strip_bytes);
+    now += kStepBytes, bytes_left -= kStepBytes;
+    if (bytes_left == 0) now += jump, bytes_left = strip_bytes;
+  }
 };
 
 using TileSums = float[kTileRows][kTileStrips * kLanes];
@@ -33,17 +55,12 @@ template <class Format> INLINE typename Format::Sum start_of(const Tile& tile, i
     return splat_words(header.start);
 }
 
-template <class Format, int kRows>
+template <class Format, int kRows, class ReadAhead>
 NOINLINE void multiply_tile(const Tile& tile, const Inputs& inputs, int64_t row, ReadAhead& ahead, TileSums& out) {
   constexpr int kStrips = strips_beside<Format>(kRows);
-  const int64_t strip_bytes = tile.strip_bytes, pace = ahead.bytes_per_strip_step;
-  const uint8_t* next = ahead.next;
-  const auto read_ahead = [&](int64_t) INLINE_LAMBDA {
-    prefetch(next);
-    if (pace * kStrips > kStepBytes)
-      UNROLLED(int s = 1; s < kStrips; ++s) prefetch(next + s * pace);
-    next += kStrips * pace;
-  };
+  const int64_t strip_bytes = tile.strip_bytes;
+  ReadAhead reader = ahead;  // a copy stays in registers
+  const auto read_ahead = [&](int64_t) INLINE_LAMBDA { reader.template step<kStrips>(); };
   for (int first = 0; first < kTileStrips; first += kStrips) {
     const uint8_t* strips = tile.strips + first * strip_bytes;
     const auto strip_at = [&](int s) INLINE_LAMBDA { return strips + s * strip_bytes; };
@@ -62,7 +79,7 @@ NOINLINE void multiply_tile(const Tile& tile, const Inputs& inputs, int64_t row,
         }
       }
   }
-  ahead.next = next;
+  ahead = reader;
 }
 
 NOINLINE void finish_tile(const ProductJob& job, const Weight& weight, const TileSums& sums, int64_t row,
@@ -89,11 +106,11 @@ NOINLINE void finish_tile(const ProductJob& job, const Weight& weight, const Til
   });
 }
 
-template <class Format> void pass_over(const Tile& tile, const ProductJob& job, const Product& block,
-                                       const Inputs& inputs, int64_t index) {
+template <class Format, class ReadAhead>
+void pass_over(const Tile& tile, const ProductJob& job, const Product& block, const Inputs& inputs, int64_t index,
+               ReadAhead ahead) {
   const Weight& weight = *block.weight;
   const int64_t num_passes = ceil_div(block.count, Format::kMaxRows);
-  ReadAhead ahead{weight.tile(index + 1), ceil_div(kStepBytes * weight.strip_bytes(), num_passes * tile.strip_bytes)};
   alignas(64) TileSums sums;
   for (int64_t pass = 0, row = block.first; pass < num_passes; ++pass) {
     const int64_t num_rows = ceil_div(block.first + block.count - row, num_passes - pass);
@@ -108,11 +125,24 @@ template <class Format> void pass_over(const Tile& tile, const ProductJob& job, 
   }
 }
 
+template <class Format> void pass_over(const Tile& tile, const ProductJob& job, const Product& block,
+                                       const Inputs& inputs, int64_t index) {
+  const Weight& weight = *block.weight;
+  const int64_t bytes_passed = ceil_div(block.count, Format::kMaxRows) * tile.strip_bytes;
+  const ReadNextTile ahead{weight.tile(index + 1), ceil_div(kStepBytes * weight.strip_bytes(), bytes_passed)};
+  pass_over<Format>(tile, job, block, inputs, index, ahead);
+}
+
 template <class Format> void multiply_block(const ProductJob& job, const Product& block, const Inputs& inputs,
                                             int64_t index, float* buffer) {
   const Weight& weight = *block.weight;
   const Tile tile{reinterpret_cast<const float*>(weight.tile(index)), weight.tile(index) + weight.scale_bytes(),
                   weight.strip_bytes()};
+  if constexpr (reg::kBytesAhead > 0) {
+    if (block.count <= kTileRows)
+      return pass_over<Format>(tile, job, block, inputs, index,
+                               ReadJustAhead{tile.strips, tile.strip_bytes, weight.scale_bytes()});
+  }
   if constexpr (std::is_same_v<Format, Int4>) {
     if (block.count > Int4::kMaxDirectRows) {
       float* levels = buffer;

@@ -11,6 +11,8 @@ using Int = __m256i;
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;  // of 16 registers; the others hold the operands
 constexpr int kSpareRows = 6;      // one tile: a second would widen every weight again
+// How far the reads of one pass run ahead, over all strips. On Zen 2, decode is 1.3 to 1.4 times as fast as with 0.
+constexpr int kBytesAhead = 2048;
 
 inline Float splat(float x) { return _mm256_set1_ps(x); }
 inline Int splat(int32_t x) { return _mm256_set1_epi32(x); }

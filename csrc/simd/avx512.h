@@ -11,6 +11,7 @@ using Int = __m512i;
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;  // of 32 registers; the others hold six inputs and the weights
 constexpr int kSpareRows = 16;     // on Zen 5, 16 rows of int8 take about as long as reading the weights
+constexpr int kBytesAhead = 0;     // on Zen 5, three ways of reading ahead measured alike
 
 inline Float splat(float x) { return _mm512_set1_ps(x); }
 inline Int splat(int32_t x) { return _mm512_set1_epi32(x); }

@@ -12,6 +12,7 @@ using Int = int32x4_t;
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 24;  // of 32 registers; the others hold the operands
 constexpr int kSpareRows = 6;      // one tile
+constexpr int kBytesAhead = 0;
 
 inline Float splat(float x) { return vdupq_n_f32(x); }
 inline Int splat(int32_t x) { return vdupq_n_s32(x); }

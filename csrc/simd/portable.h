@@ -11,7 +11,8 @@ using Float = float;
 using Int = uint32_t;
 constexpr int kLanes = 1;
 constexpr int kAccumulators = 32;
-constexpr int kSpareRows = 2;  // arithmetic is the limit even for one row
+constexpr int kSpareRows = 2;   // arithmetic is the limit even for one row
+constexpr int kBytesAhead = 0;  // how far the reads of one pass run ahead; 0 is a whole tile
 
 inline Float splat(float x) { return x; }
 inline Int splat(int32_t x) { return Int(x); }
