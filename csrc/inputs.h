@@ -71,8 +71,9 @@ class Inputs {
   // Of every four inputs, two go to each of a lane's two narrow sums. A sum fits in 16 bits, whatever the weights,
   // if its rounded inputs' magnitudes add up to at most 32767 / 63. Returns what 127 must stand for to keep them so.
   template <class Format> static float largest_for_runs(const float* x, int64_t size) {
-    constexpr float kRoom =
-        32767 / Format::kLevels.back() - Format::kRunInputs / 4;  // rounding adds up to half to each
+    // Each input's share of that, less one for its rounding.
+    constexpr int kInputsPerSum = Format::kRunInputs / 2;
+    constexpr float kRoom = (32767 / Format::kLevels.back() / kInputsPerSum - 1) * kInputsPerSum;
     Vec largest = splat(0);
     for (int64_t run = 0; run < size; run += Format::kRunInputs) {
       Vec sums = splat(0);
