@@ -88,6 +88,7 @@ FAULTS = {
     "rope_theta '1e4', which must be a finite number without quotes": lambda folder: edit_config(
         folder, rope_parameters={"rope_type": "default", "rope_theta": "1e4"}
     ),
+    "max_position_embeddings 0, which leaves no room": lambda folder: edit_config(folder, max_position_embeddings=0),
     r"config\.json does not fit .*TypeError.*rope\.py": lambda folder: edit_config(
         folder, rope_parameters={"rope_type": "default", "rope_theta": [1e4]}
     ),

@@ -37,6 +37,8 @@ class Config:
         is_no_number = isinstance(value, str | dict) or (isinstance(value, float) and not math.isfinite(value))
         if is_no_number and name.endswith(_NUMBERS):  # transformers hands on a NaN as a dict
             raise StartupError(f"config.json has {name} {value!r}, which must be a finite number without quotes.")
+        if name.endswith("max_position_embeddings") and isinstance(value, int) and value < 1:
+            raise StartupError(f"config.json has {name} {value}, which leaves no room for a token.")
         return default if value is None else Config(value) if isinstance(value, dict) else value
 
     def activation(self, key: str = "hidden_act") -> Activation:
