@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 # An image becomes 5 tiles in place of 17, so that two cores answer within seconds.
 FLAGS ?= --quantization int8 --max-image-tokens 320
 BIN := .venv/bin
-CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
+CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 
 .PHONY: serve test test-oldest lint gpu-check
 

@@ -14,8 +14,8 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from whimbrel.core.adapters import adapter_uses
-from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.checkpoints.adapters import adapter_uses
+from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.core.request import AdapterUse, Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings

@@ -29,7 +29,7 @@ import psutil
 from soak_model import write_adapter, write_checkpoint
 from soak_traffic import ADAPTERS, PATIENCE_SECONDS, Job, Outcome, Traffic, send, with_fields
 
-from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.checkpoints.checkpoint import open_checkpoint
 
 # The caches are small enough to be full well before the second half, where memory must be flat.
 FLAGS = "--num-workers 2 --kv-cache-memory 2MiB --encoder-cache-memory 256KiB --processor-cache-memory 4MiB"

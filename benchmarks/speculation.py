@@ -11,7 +11,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from workloads import ENGLISH
 
-from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.core.request import Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings

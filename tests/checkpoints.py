@@ -29,7 +29,7 @@ TINY = {
 
 
 def download(name):
-    from whimbrel.core.checkpoint import open_checkpoint
+    from whimbrel.checkpoints.checkpoint import open_checkpoint
 
     return Path(open_checkpoint(name).folder)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache
 
-from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.core.request import Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings

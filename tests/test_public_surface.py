@@ -8,11 +8,14 @@ from importlib import import_module
 from pathlib import Path
 
 import whimbrel
-from whimbrel.api import llm, router
-from whimbrel.api.http import admin, openai, page, tokens
-from whimbrel.api.outputs import Logprob
 from whimbrel.cli.flags import Parser
 from whimbrel.cli.main import COMMANDS
+from whimbrel.compat import dynamo_router as router
+from whimbrel.offline import llm
+from whimbrel.offline.outputs import Logprob
+from whimbrel.server import admin, page
+from whimbrel.server import tokenize as tokens
+from whimbrel.server.openai import routes as openai
 
 PROTOCOLS = ("__enter__", "__exit__", "__getitem__", "__contains__")
 VALUES = {None: " VALUE", 0: "", "+": " VALUE..."}

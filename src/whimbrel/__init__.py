@@ -4,24 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from whimbrel.api.adapters import LoRARequest
-    from whimbrel.api.llm import LLM
-    from whimbrel.api.outputs import CompletionOutput, RequestOutput
-    from whimbrel.api.socket.client import SocketClient
+    from whimbrel.compat.socket.client import SocketClient
     from whimbrel.core.errors import WhimbrelError
     from whimbrel.core.sampling import SamplingParams
+    from whimbrel.offline.llm import LLM
+    from whimbrel.offline.outputs import CompletionOutput, RequestOutput
+    from whimbrel.serving.adapters import LoRARequest
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "CompletionOutput", "LoRARequest", "RequestOutput", "SamplingParams", "SocketClient", "WhimbrelError"]
 
 # Imported on first use, since every worker and every `--help` passes through this file.
 _MODULES = {
-    "LLM": "api.llm",
-    "CompletionOutput": "api.outputs",
-    "LoRARequest": "api.adapters",
-    "RequestOutput": "api.outputs",
+    "LLM": "offline.llm",
+    "CompletionOutput": "offline.outputs",
+    "LoRARequest": "serving.adapters",
+    "RequestOutput": "offline.outputs",
     "SamplingParams": "core.sampling",
-    "SocketClient": "api.socket.client",
+    "SocketClient": "compat.socket.client",
     "WhimbrelError": "core.errors",
 }
 

@@ -4,11 +4,11 @@ import tomllib
 
 import pytest
 
-from whimbrel.api.settings import ServerSettings
 from whimbrel.cli import serve
 from whimbrel.cli.flags import Parser, read_settings
 from whimbrel.cli.main import main
 from whimbrel.core.settings import EngineSettings
+from whimbrel.serving.settings import ServerSettings
 
 
 def settings_from(kind, *arguments):

@@ -2,15 +2,15 @@ import json
 
 import pytest
 
-from whimbrel.api.service import sampling_defaults
-from whimbrel.api.settings import ServerSettings
-from whimbrel.api.system_prompt import SystemPrompt
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cli import serve
 from whimbrel.cli.flags import read_settings
 from whimbrel.cli.main import main
-from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
+from whimbrel.serving.service import sampling_defaults
+from whimbrel.serving.settings import ServerSettings
+from whimbrel.serving.system_prompt import SystemPrompt
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import openai
 import psutil
 import pytest
 
-from tests.api.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for, warmed
-from whimbrel.api.batch_files import BatchFiles
+from tests.server.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for, warmed
 from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
+from whimbrel.offline.batch_files import BatchFiles
 
 
 def line(custom_id, url="/v1/chat/completions", **body):

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.api.servers import PATIENCE_SECONDS, WHIMBREL, launched, wait_for
+from tests.server.servers import PATIENCE_SECONDS, WHIMBREL, launched, wait_for
 
 ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
 

@@ -10,10 +10,10 @@ from unittest import mock
 
 import psutil
 
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster import placement
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.cluster.settings import ClusterSettings
-from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.request import MediaItem, Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings

@@ -19,10 +19,10 @@ from tests.cluster.factories import (
     until,
 )
 from tests.cluster.scripted_worker import BAD_MEDIA
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster import messages, placement
 from whimbrel.cluster.link import Link
 from whimbrel.cluster.placement import LocalProcess, deal_cores
-from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError, WorkerError
 from whimbrel.core.settings import EngineSettings
 

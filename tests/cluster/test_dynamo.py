@@ -12,12 +12,12 @@ import zmq
 import zmq.asyncio
 
 from tests.cluster.factories import free_ports, make_image, make_request, scripted_cluster, tokens_of, until
-from whimbrel.api.router import create_app
 from whimbrel.cluster.dynamo import wire
 from whimbrel.cluster.dynamo.directory import Directory
 from whimbrel.cluster.dynamo.hashes import hash_seed, local_hash, request_hashes, sequence_hash
 from whimbrel.cluster.dynamo.subscriber import following
 from whimbrel.cluster.settings import ClusterSettings, RouterSettings
+from whimbrel.compat.dynamo_router import create_app
 from whimbrel.core.errors import StartupError
 from whimbrel.core.request import AdapterUse
 

@@ -22,8 +22,8 @@ from tests.cluster.factories import (
 )
 from tests.cluster.scripted_worker import CRASH, DEADLOCK, SLOW_STEP, SPIN
 from whimbrel.cluster import supervisor
-from whimbrel.cluster.desk import Desk
 from whimbrel.cluster.generation import Generation
+from whimbrel.cluster.worker_requests import Desk
 from whimbrel.core.errors import WorkerError
 
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from tests.cluster.factories import free_ports, is_gone, make_request, running_cluster, tokens_of, until
+from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.cluster.settings import ClusterSettings
-from whimbrel.core.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.core.errors import StartupError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings

@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.api.servers import WHIMBREL, serving, wait_for
 from tests.cluster.factories import free_ports, is_gone, listening_ports
+from tests.server.servers import WHIMBREL, serving, wait_for
 from whimbrel.cluster.dynamo.hashes import hash_seed, local_hash
 
 

@@ -14,7 +14,7 @@ from whimbrel.ops.cuda import driver
 HAS_GPU = driver.obstacle() is None
 
 if not find_spec("triton"):
-    collect_ignore_glob = ["test_[!d]*.py"]  # all but test_devices.py
+    collect_ignore_glob = ["test_[!d]*.py", "test_device.py"]  # all but test_driver.py
 elif not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     if language := sys.modules.get("triton.language"):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.cards import NARROW, assert_as_reference, computed, ints, make_ops, noise
+from tests.cuda.devices import NARROW, assert_as_reference, computed, ints, make_ops, noise
 from whimbrel.ops.cuda.kernels import attention
 
 LENGTHS = (300, 21, 50)

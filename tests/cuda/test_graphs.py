@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.cards import AvailableCard, ints, make_ops, noise
+from tests.cuda.devices import AvailableCard, ints, make_ops, noise
 from whimbrel.ops.cuda import graphs
 from whimbrel.ops.cuda.graphs import bucket_sizes
 from whimbrel.ops.cuda.kernels import attention

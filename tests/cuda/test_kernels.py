@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.cuda.cards import NARROW, assert_as_reference, computed, ints, make_ops, matrix, noise
+from tests.cuda.devices import NARROW, assert_as_reference, computed, ints, make_ops, matrix, noise
 from whimbrel.ops.interface import Activation
 from whimbrel.ops.reference import ReferenceOps
 

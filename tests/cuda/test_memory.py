@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.cards import AvailableCard, InterpretedCard, make_ops, matrix, noise
+from tests.cuda.devices import AvailableCard, InterpretedCard, make_ops, matrix, noise
 from whimbrel.core.errors import StartupError, WorkerError
 from whimbrel.ops.cuda import weights
 from whimbrel.ops.cuda.backend import GRAPH_OVERHEAD_BYTES

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.cards import HAS_GPU, make_ops, noise
+from tests.cuda.devices import HAS_GPU, make_ops, noise
 from whimbrel.ops.cuda.kernels import sampling
 from whimbrel.ops.interface import LOGPROB_FLOOR, Draw
 from whimbrel.ops.reference import ReferenceOps

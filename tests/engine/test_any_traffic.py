@@ -25,7 +25,7 @@ from tests.engine.toy import (
 )
 from whimbrel.core.events import BlockRemoved, BlockStored, EncodingRemoved, EncodingStored
 from whimbrel.core.request import AdapterUse
-from whimbrel.engine.pool_sizes import size_pools
+from whimbrel.engine.cache.sizing import size_pools
 
 NUM_SEEDS = int(os.environ.get("NUM_SEEDS", 20))
 KINDS = [(FULL,), (FULL, WINDOW), (WINDOW, FULL), (WINDOW,), (CHUNK, FULL), (MEDIA, FULL), (CHUNK, WINDOW, MEDIA)]

@@ -10,8 +10,8 @@ from tests.driving import answer, drain, make_engine, make_request, run
 from tests.engine.toy import Toy
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import MediaItem, Prompt
-from whimbrel.engine.penalties import Tally
-from whimbrel.engine.speculation import Drafter
+from whimbrel.engine.sampling.penalties import Tally
+from whimbrel.engine.speculation.lookup import Drafter
 
 PROMPT = [5, 6, 7, 8]
 

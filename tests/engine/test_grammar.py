@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from tests.driving import drain, make_engine, make_request, run
-from whimbrel.engine.grammar import Guide
-from whimbrel.replies.lark import json_of
+from whimbrel.engine.sampling.grammar import Guide
+from whimbrel.replies.grammar.lark import json_of
 
 EOS = 2
 WORD = {"type": "string", "maxLength": 20}
@@ -129,5 +129,5 @@ def test_a_request_can_be_aborted_while_its_grammar_compiles(engine):
 
 
 def test_an_engine_without_grammars_never_imports_llguidance():
-    code = "import sys, whimbrel.engine.engine, whimbrel.api.service; sys.exit('llguidance' in sys.modules)"
+    code = "import sys, whimbrel.engine.engine, whimbrel.serving.service; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

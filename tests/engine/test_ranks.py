@@ -15,7 +15,7 @@ from tests.driving import make_engine, make_request, opened, run
 from tests.models.adapters import SMALL, small_checkpoint, text_adapter, uses
 from tests.models.image_families import QUESTION, noise, prepare, write_model
 from tests.models.oracle import EXACT
-from whimbrel.core.adapters import read_adapter
+from whimbrel.checkpoints.adapters import read_adapter
 from whimbrel.core.errors import StartupError
 
 PROMPTS = [Random(length).choices(range(20, 250), k=length) for length in (70, 5, 33)]
@@ -23,7 +23,7 @@ DEADLINE_SECONDS = 300
 # Starts an engine, says whether that imported torch, and then idles as a worker does.
 WORKER = """
 import sys, threading, msgspec
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.engine import Engine
 checkpoint = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Checkpoint)

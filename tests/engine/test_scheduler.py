@@ -4,7 +4,7 @@ import pytest
 
 from tests.engine.toy import BLOCK, FULL, MEDIA, WINDOW, Toy, with_images
 from whimbrel.core.errors import StartupError
-from whimbrel.engine.pool_sizes import longest_sequence, size_pools
+from whimbrel.engine.cache.sizing import longest_sequence, size_pools
 
 
 def run(toy, **prompts):

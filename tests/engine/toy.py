@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from tests.driving import make_request
 from whimbrel.core.request import EngineInfo, MediaItem, Prompt
-from whimbrel.engine import inputs
-from whimbrel.engine.encoder_cache import EncoderCache
+from whimbrel.engine import step_inputs
+from whimbrel.engine.cache.encoder import EncoderCache
+from whimbrel.engine.cache.manager import KVCacheManager
+from whimbrel.engine.cache.sizing import PoolSize, longest_sequence
 from whimbrel.engine.engine import Engine
-from whimbrel.engine.grammar import Grammars
-from whimbrel.engine.kv_cache import KVCacheManager
 from whimbrel.engine.plan import Sampled
-from whimbrel.engine.pool_sizes import PoolSize, longest_sequence
-from whimbrel.engine.sampler import wanted_slots
+from whimbrel.engine.sampling.grammar import Grammars
+from whimbrel.engine.sampling.sampler import wanted_slots
 from whimbrel.engine.scheduler import Budgets, Scheduler
 from whimbrel.engine.towers import Towers
 from whimbrel.models.batch import CacheKind
@@ -138,7 +138,7 @@ class Toy:
                 self.slots[write.group][slot] = value + flavour(owner.sequence.request)
         states = self._embed(plan.chunks)
         for group, kind in enumerate(self.kinds):
-            slots, table, views = inputs.cache_access(plan.chunks, group, kind, BLOCK)
+            slots, table, views = step_inputs.cache_access(plan.chunks, group, kind, BLOCK)
             slots, table, held = slots.ravel().tolist(), table.ravel().tolist(), self.slots[group]
             assert len(set(slots)) == len(slots)
             held.update(zip(slots, states, strict=False))
@@ -156,8 +156,11 @@ class Toy:
         return results
 
     def _embed(self, chunks):
-        values, positions = inputs.token_ids(chunks).ravel().tolist(), inputs.positions(chunks, 1).ravel().tolist()
-        targets, rows = inputs.media(chunks if self.has_placeholders else [], self.encoder_cache, 1)
+        values, positions = (
+            step_inputs.token_ids(chunks).ravel().tolist(),
+            step_inputs.positions(chunks, 1).ravel().tolist(),
+        )
+        targets, rows = step_inputs.media(chunks if self.has_placeholders else [], self.encoder_cache, 1)
         for [target], [value] in zip(targets.tolist(), rows.tolist(), strict=True):
             values[target] = value
         flavours = [flavour(chunk.sequence.request) for chunk in chunks for _ in range(chunk.num_rows)]

@@ -13,7 +13,7 @@ from tests.checkpoints import TINY, seed_weights
 from tests.models import tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_qwen2_vl
 from tests.models.gemma4_checkpoints import GEMMA4, write_gemma4
 from tests.models.image_families import write_json
-from whimbrel.core.adapters import adapter_uses, read_adapter
+from whimbrel.checkpoints.adapters import adapter_uses, read_adapter
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # Four ranks divide its heads, but outnumber its KV heads and divide neither its vocabulary nor its MLPs.

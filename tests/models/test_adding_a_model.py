@@ -7,7 +7,7 @@ from types import ModuleType
 
 import pytest
 
-from whimbrel.core import families
+from whimbrel.checkpoints import families
 
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-model.md"
 

@@ -5,7 +5,7 @@ import errno
 import huggingface_hub
 import pytest
 
-from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.core.errors import StartupError
 
 NAME, COMMIT = "owner/model", "c" * 40

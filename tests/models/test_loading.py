@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints import write_tiny
 from tests.driving import answer, make_engine, opened
 from tests.models.oracle import EXACT, errors, reference_logprobs
+from whimbrel.checkpoints.weights import SafetensorsWeights
 from whimbrel.core.errors import StartupError
-from whimbrel.models.weights import SafetensorsWeights
 from whimbrel.prompts.tokenizer import CheckpointTokenizer
 
 PROMPT = list(range(100, 140))

@@ -22,7 +22,7 @@ from tests.models.adapters import (
 )
 from tests.models.image_families import QUESTION, make_engine, noise, prepare
 from tests.models.oracle import EXACT, errors, reference_model
-from whimbrel.core.adapters import adapter_uses, read_adapter
+from whimbrel.checkpoints.adapters import adapter_uses, read_adapter
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.settings import EngineSettings
 

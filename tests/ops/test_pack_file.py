@@ -12,10 +12,10 @@ import xxhash
 from tests.driving import answer, make_engine
 from tests.models import tiny_minicpm, tiny_penguinvl
 from whimbrel.cli.main import main
-from whimbrel.core import store
 from whimbrel.core.errors import StartupError
 from whimbrel.ops.cpu import pack_file
 from whimbrel.ops.cpu.packing import Packer
+from whimbrel.system import cache_folder
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def packs():
 def test_a_second_start_neither_packs_nor_hashes_the_checkpoint(folder, monkeypatch):
     first = ask(folder)
     monkeypatch.setattr(pack_file, "_write", None)
-    monkeypatch.setattr(store, "file_digest", None)
+    monkeypatch.setattr(cache_folder, "file_digest", None)
     assert ask(folder) == first
 
 
@@ -118,9 +118,9 @@ def test_a_pack_never_takes_the_last_of_a_disk(folder, monkeypatch, caplog):
 
 def test_half_a_note_is_never_believed(folder):
     with files_limited_to(40):
-        first = store.remembered("question", lambda: b"a long answer")
+        first = cache_folder.remembered("question", lambda: b"a long answer")
     assert first == b"a long answer"
-    assert store.remembered("question", lambda: b"asked again") == b"asked again"
+    assert cache_folder.remembered("question", lambda: b"asked again") == b"asked again"
 
 
 def test_a_second_start_writes_nothing_so_both_folders_may_be_read_only(folder, tmp_path, caplog):

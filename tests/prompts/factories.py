@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from whimbrel.core.checkpoint import open_checkpoint
+from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.prompts.builder import PromptBuilder
 from whimbrel.prompts.settings import PromptSettings
 
@@ -138,7 +138,7 @@ def frame_number(image):
 
 def with_family(monkeypatch, processor_class, modalities):
     """Make every checkpoint belong to a family that has this processor."""
-    from whimbrel.core import checkpoint, families
+    from whimbrel.checkpoints import checkpoint, families
 
     family = replace(families.FAMILIES["llama"], modalities=modalities)
     monkeypatch.setattr(checkpoint, "family_of", lambda config: family)

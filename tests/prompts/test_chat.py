@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from tests.prompts.factories import STRINGS, TURN, Gate, call, chat, encoded, make_builder, part, picture, user
 from whimbrel.core.errors import RequestError, StartupError
-from whimbrel.core.store import notes_folder
 from whimbrel.prompts import allowance
 from whimbrel.prompts.tokens import TextEncoder
+from whimbrel.system.cache_folder import notes_folder
 
 # Besides STRINGS, templates in the styles that checkpoints use for content.
 PARTS = TURN % "{% for p in m.content %}{{ p.text | trim }}{% endfor %}"
@@ -249,7 +249,7 @@ def test_a_folder_without_a_tokenizer_takes_token_ids(smollm2, tmp_path):
 def test_a_second_start_of_a_text_model_imports_nothing_heavy(text_builder, smollm2):
     script = f"""
 import asyncio, sys
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.prompts.builder import PromptBuilder
 from whimbrel.prompts.settings import PromptSettings
 builder = PromptBuilder(Checkpoint({str(smollm2)!r}, {{"model_type": "llama"}}, {{}}), PromptSettings())

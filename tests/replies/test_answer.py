@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from whimbrel.core.request import NewTokens, TokenLogprobs
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.replies.answer import Answer, join
+from whimbrel.replies.choice import Answer, join
 from whimbrel.replies.detokenizer import locate_tokens
 from whimbrel.replies.vocabulary import Vocabulary
 

@@ -15,11 +15,11 @@ from tokenizers import AddedToken, Tokenizer
 
 from whimbrel.core.request import NewTokens
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.replies.answer import Answer, join
-from whimbrel.replies.dialect import Dialect
-from whimbrel.replies.grammar_check import verdict
+from whimbrel.replies.chat_format import Dialect
+from whimbrel.replies.choice import Answer, join
+from whimbrel.replies.grammar.check import verdict
 from whimbrel.replies.message import MessageReader, join_calls
-from whimbrel.replies.tape import Tape
+from whimbrel.replies.text_cursor import Tape
 from whimbrel.replies.tools.request import Tools
 from whimbrel.replies.vocabulary import Vocabulary
 

@@ -5,7 +5,7 @@ import shutil
 import time
 
 from whimbrel.core.errors import StartupError
-from whimbrel.core.store import cache_folder, notes_folder
+from whimbrel.system.cache_folder import cache_folder, notes_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, TextIO
 from urllib.parse import urlsplit
 
-from whimbrel.api.settings import is_loopback
 from whimbrel.cli.local import add_local_flags, local_model
 from whimbrel.cli.model import add_model_argument
 from whimbrel.core.errors import RequestError, StartupError, WhimbrelError
+from whimbrel.serving.settings import is_loopback
 
 Json = dict[str, Any]
 Ask = Callable[[Json, Callable[[Json], None]], None]
@@ -201,7 +201,7 @@ def _media_part(modality: str, name: str) -> Json:
 @contextmanager
 def _from_local_model(args: argparse.Namespace) -> Iterator[Ask]:
     with local_model(args) as (state, runtime):
-        from whimbrel.api.http.calls import start_chat
+        from whimbrel.server.openai.calls import start_chat
 
         async def stream(body: Json, show: Callable[[Json], None]) -> None:
             layout = await start_chat(state, body)

@@ -6,17 +6,17 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from whimbrel.api.limits import OFFLINE_DEFAULTS, Limits
-from whimbrel.api.settings import UNNEEDED_OPTIONS, ServerSettings
 from whimbrel.cli.flags import add_unneeded, read_settings
 from whimbrel.cli.model import add_room_flags, leave_cores_to_workers
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
+from whimbrel.serving.limits import OFFLINE_DEFAULTS, Limits
+from whimbrel.serving.settings import UNNEEDED_OPTIONS, ServerSettings
 
 if TYPE_CHECKING:
-    from whimbrel.api.http.state import ServerState
-    from whimbrel.api.runtime import Runtime
+    from whimbrel.offline.runtime import Runtime
+    from whimbrel.server.state import ServerState
 
 
 def add_local_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +32,12 @@ def local_model(args: argparse.Namespace) -> Iterator[tuple["ServerState", "Runt
     # The queue's bound guards a server from its clients; these commands pace themselves.
     workers = replace(read_settings(args, ClusterSettings), max_queued_requests=2**31 - 1)
     leave_cores_to_workers()
-    from whimbrel.api.runtime import Runtime
     from whimbrel.cluster.cluster import Cluster
+    from whimbrel.offline.runtime import Runtime
 
     cluster = Cluster(engine, workers)  # first, so that the workers start while this process imports
     try:
-        from whimbrel.api.http.state import ServerState
+        from whimbrel.server.state import ServerState
 
         state = ServerState(ServerSettings(model=args.model, revision=args.revision), cluster, limits)
         with closing(Runtime(cluster)) as runtime:

@@ -3,12 +3,12 @@
 import argparse
 import os
 
-from whimbrel.api.limits import Limits
 from whimbrel.cli.flags import add_settings
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
+from whimbrel.serving.limits import Limits
 
 
 def add_model_argument(parser: argparse.ArgumentParser, name: str = "given_model") -> None:

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from whimbrel.api.batch_files import BatchFiles
+    from whimbrel.offline.batch_files import BatchFiles
 
     take_model(args)
     if not args.model:
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         num_kept = files.num_answered
         if num_kept < files.num_requests:
             with local_model(args) as (state, runtime):
-                from whimbrel.api.http.batch import answer_all
+                from whimbrel.server.openai.batch import answer_all
 
                 runtime.run(answer_all(state, files))
             files.put_in_order()

@@ -12,20 +12,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from whimbrel.api.limits import Limits
-from whimbrel.api.settings import UNNEEDED_OPTIONS, ServerSettings, is_loopback
 from whimbrel.cli.flags import add_settings, add_unneeded, read_settings
 from whimbrel.cli.model import add_model_argument, add_room_flags, leave_cores_to_workers, take_model
-from whimbrel.cli.persona import persona_defaults
 from whimbrel.cli.ports import listen, url_of
 from whimbrel.cluster.settings import ClusterSettings
+from whimbrel.compat.persona import persona_defaults
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
+from whimbrel.serving.limits import Limits
+from whimbrel.serving.settings import UNNEEDED_OPTIONS, ServerSettings, is_loopback
 
 if TYPE_CHECKING:
-    from whimbrel.api.http.state import ServerState
-    from whimbrel.api.service import Service
+    from whimbrel.server.state import ServerState
+    from whimbrel.serving.service import Service
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,8 +87,8 @@ def launch(
         try:
             import asyncio
 
-            from whimbrel.api.http.server import Server
-            from whimbrel.api.http.state import ServerState
+            from whimbrel.server.lifecycle import Server
+            from whimbrel.server.state import ServerState
 
             def announce(service: "Service") -> None:
                 lines = _summary(service, state, prompts, http_listener, socket_listener)
@@ -97,7 +97,7 @@ def launch(
             state = ServerState(settings, cluster, limits, launched_at=launched_at)
             server = Server(state, engine, prompts, http_listener, socket_listener, on_ready=announce)
             if cluster.publisher and cluster.publisher.directory:
-                from whimbrel.api.router import run_beside
+                from whimbrel.compat.dynamo_router import run_beside
 
                 run_beside(server.live(), cluster.publisher.directory, router_listener)
             else:

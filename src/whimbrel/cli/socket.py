@@ -2,11 +2,11 @@
 
 import argparse
 
-from whimbrel.api.settings import ServerSettings
 from whimbrel.cli.flags import add_settings, read_settings
 from whimbrel.cli.model import add_model_argument, add_room_flags, take_model
 from whimbrel.cli.serve import launch
 from whimbrel.core.settings import EngineSettings
+from whimbrel.serving.settings import ServerSettings
 
 _PORT = 16666
 _OF_HTTP = ("served_model_name", "socket_port", "api_key", "allowed_origins", "allowed_hosts", "stream_by_default")

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import zmq
 
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster import messages
-from whimbrel.cluster.desk import Desk
 from whimbrel.cluster.dynamo.publisher import Publisher, dump_hashes, wants_hash_dump
 from whimbrel.cluster.generation import Generation
 from whimbrel.cluster.link import make_room_for_sockets
@@ -17,7 +17,7 @@ from whimbrel.cluster.placement import LocalPlacement, Placement
 from whimbrel.cluster.router import Demand, Router, WorkModel
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.cluster.supervisor import Supervisor, WorkerStatus
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.cluster.worker_requests import Desk
 from whimbrel.core.errors import RequestError, StartupError, WorkerError
 from whimbrel.core.hashing import block_names, root_name
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, Request

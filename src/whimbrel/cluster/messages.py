@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.events import CacheEvent, EngineLoad
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Request
 from whimbrel.core.settings import EngineSettings

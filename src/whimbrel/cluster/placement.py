@@ -16,10 +16,10 @@ import psutil
 import zmq
 
 from whimbrel.cluster.messages import SECRET_KEY_VARIABLE, Endpoint, Start
-from whimbrel.core.machine import physical_cores, usable_threads
-from whimbrel.core.processes import child_environment
 from whimbrel.core.settings import EngineSettings
 from whimbrel.ops.backends import deal_gpus
+from whimbrel.system.machine import physical_cores, usable_threads
+from whimbrel.system.processes import child_environment
 
 WORKER_COMMAND = [sys.executable, "-P", "-m", "whimbrel.cluster.worker"]
 _MAX_SOCKET_FOLDER_BYTES = 60  # a Unix socket's whole path must fit in about 100

@@ -13,12 +13,12 @@ from typing import Any
 
 import msgspec
 
+from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.cluster.messages import Endpoint, Start
 from whimbrel.cluster.placement import LocalProcess, ProcessEnded
-from whimbrel.core.checkpoint import open_checkpoint
 from whimbrel.core.errors import StartupError
-from whimbrel.core.machine import usable_threads
 from whimbrel.core.settings import EngineSettings
+from whimbrel.system.machine import usable_threads
 
 try:
     import ray

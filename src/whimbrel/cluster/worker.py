@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 
 import zmq
 
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster import messages
 from whimbrel.cluster.messages import Abort, Add, Media, Ping, Ready, Refusal, Report, Start, StartFailed
-from whimbrel.core.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.core.events import CacheEvent
-from whimbrel.core.processes import wait_until_orphaned
 from whimbrel.core.request import NewTokens
 from whimbrel.core.settings import EngineSettings
+from whimbrel.system.processes import wait_until_orphaned
 
 if TYPE_CHECKING:
     from whimbrel.engine.engine import Engine

@@ -1,1 +1,1 @@
-"""The plain data that crosses rooms, content hashing, the family registry, settings and errors."""
+"""The plain data that crosses packages, content hashing, settings and errors."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from whimbrel.core.errors import RequestError
 
-# What no setting can raise. The doors' own limits are lower: see api/limits.py.
+# What no setting can raise. The doors' own limits are lower: see serving/limits.py.
 MAX_CHOICES = 2**16
 MAX_LOGPROBS = 1000
 _MAX_COUNT = 2**31 - 1

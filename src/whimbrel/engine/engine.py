@@ -1,19 +1,19 @@
 """One model: requests in, token ids out."""
 
-from whimbrel.core.adapters import Adapter, read_adapter, read_again
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.adapters import Adapter, read_adapter, read_again
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.events import CacheEvent, EngineLoad
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine.encoder_cache import EncoderCache
-from whimbrel.engine.grammar import Grammars
-from whimbrel.engine.kv_cache import KVCacheManager
+from whimbrel.engine.cache.encoder import EncoderCache
+from whimbrel.engine.cache.manager import KVCacheManager
+from whimbrel.engine.cache.sizing import PoolSize, longest_sequence, size_pools
+from whimbrel.engine.executor import Rank
 from whimbrel.engine.plan import Plan, Sampled
-from whimbrel.engine.pool_sizes import PoolSize, longest_sequence, size_pools
-from whimbrel.engine.rank import Rank
 from whimbrel.engine.runner import Runner
+from whimbrel.engine.sampling.grammar import Grammars
 from whimbrel.engine.scheduler import Budgets, Scheduler, doubling_position
 from whimbrel.engine.sequence import Sequence
 from whimbrel.engine.towers import Towers
@@ -225,7 +225,7 @@ def _num_confirmed(draft: list[int], token_ids: list[int]) -> int:
 
 def _open_rank(checkpoint: Checkpoint, settings: EngineSettings) -> Rank:
     if settings.tensor_parallel_size > 1:
-        from whimbrel.engine.leader import Leader
+        from whimbrel.engine.parallel.leader import Leader
 
         return Leader(checkpoint, settings)
     ops = open_backend(settings)

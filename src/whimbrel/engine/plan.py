@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from whimbrel.core.request import MediaItem, TokenLogprobs
-from whimbrel.engine.kv_cache import MediaWrite
+from whimbrel.engine.cache.manager import MediaWrite
 from whimbrel.engine.sequence import Sequence
 
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from whimbrel.engine import inputs
-from whimbrel.engine.encoder_cache import EncoderCache
-from whimbrel.engine.kv_cache import MediaWrite
+from whimbrel.engine import step_inputs
+from whimbrel.engine.cache.encoder import EncoderCache
+from whimbrel.engine.cache.manager import MediaWrite
+from whimbrel.engine.cache.sizing import PoolSize
+from whimbrel.engine.executor import LOGIT_ROWS, Rank
 from whimbrel.engine.plan import Plan, Sampled
-from whimbrel.engine.pool_sizes import PoolSize
-from whimbrel.engine.rank import LOGIT_ROWS, Rank
-from whimbrel.engine.sampler import WantedRow, sample, wanted_slots
+from whimbrel.engine.sampling.sampler import WantedRow, sample, wanted_slots
 
 
 class Runner:
@@ -33,20 +33,20 @@ class Runner:
             first_row += chunk.num_rows
         scales = {}
         if self.rank.adapters.digests:
-            scales = inputs.scales([c.sequence.request.adapters for c in chunks], [c.num_rows for c in chunks])
+            scales = step_inputs.scales([c.sequence.request.adapters for c in chunks], [c.num_rows for c in chunks])
         arrays = [
-            inputs.token_ids(chunks),
-            inputs.positions(chunks, self.model.num_position_axes),
-            inputs.column(wanted_rows),
-            *inputs.media(chunks if self.has_placeholders else [], self.encoder_cache, self.model.hidden_size),
+            step_inputs.token_ids(chunks),
+            step_inputs.positions(chunks, self.model.num_position_axes),
+            step_inputs.column(wanted_rows),
+            *step_inputs.media(chunks if self.has_placeholders else [], self.encoder_cache, self.model.hidden_size),
         ]
         for group, kind in enumerate(self.kinds):
-            arrays += inputs.cache_access(chunks, group, kind, self.block_size)
+            arrays += step_inputs.cache_access(chunks, group, kind, self.block_size)
         self.rank.run("forward", arrays, scales)
         for start in range(0, len(wanted), LOGIT_ROWS):
             rows = wanted[start : start + LOGIT_ROWS]
             own_scales = {digest: each[wanted_rows[start : start + LOGIT_ROWS]] for digest, each in scales.items()}
-            logits = self.rank.run("logits", [inputs.column(range(start, start + len(rows)))], own_scales)
+            logits = self.rank.run("logits", [step_inputs.column(range(start, start + len(rows)))], own_scales)
             sample(self.ops, logits, rows, self.model.vocab_size)
         return results
 
@@ -54,5 +54,5 @@ class Runner:
         size, num_rows = self.block_size, write.item.num_rows
         slots = np.array(write.block_ids, np.int32)[:, None] * size + np.arange(size, dtype=np.int32)
         rows = self.encoder_cache.get(write.item.digest)
-        arrays = [inputs.column([write.group]), slots.reshape(-1, 1)[:num_rows], rows]
-        self.rank.run("store_media", arrays, inputs.scales([write.adapters], [num_rows]))
+        arrays = [step_inputs.column([write.group]), slots.reshape(-1, 1)[:num_rows], rows]
+        self.rank.run("store_media", arrays, step_inputs.scales([write.adapters], [num_rows]))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from whimbrel.core.request import FinishReason, MediaItem, NewTokens
-from whimbrel.engine.encoder_cache import EncoderCache
-from whimbrel.engine.kv_cache import KVCacheManager
+from whimbrel.engine.cache.encoder import EncoderCache
+from whimbrel.engine.cache.manager import KVCacheManager
 from whimbrel.engine.plan import Chunk, Plan, Sampled
 from whimbrel.engine.sequence import Sequence
 

@@ -4,9 +4,9 @@ from array import array
 from dataclasses import dataclass, field
 
 from whimbrel.core.request import MediaItem, Request, TokenLogprobs
-from whimbrel.engine.grammar import Guide
-from whimbrel.engine.penalties import Penalties
-from whimbrel.engine.speculation import Drafter
+from whimbrel.engine.sampling.grammar import Guide
+from whimbrel.engine.sampling.penalties import Penalties
+from whimbrel.engine.speculation.lookup import Drafter
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import logging
 
 from whimbrel.core.request import MediaItem, MediaTensors
-from whimbrel.engine.encoder_cache import EncoderCache
+from whimbrel.engine.cache.encoder import EncoderCache
 from whimbrel.engine.plan import Plan
 from whimbrel.models.model import Encoding, Model
 

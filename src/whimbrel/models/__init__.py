@@ -1,1 +1,1 @@
-"""The maths: one file a family, the blocks they share, and the loader."""
+"""The maths: the families, the layers that they share, and the loader."""

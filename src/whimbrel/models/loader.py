@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.weights import DummyWeights, SafetensorsWeights, Weights
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
-from whimbrel.core.store import content_digest
 from whimbrel.models.batch import CacheGroup
 from whimbrel.models.config import Config
-from whimbrel.models.lora import Adapters
+from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.lora import Adapters
+from whimbrel.models.layers.sharding import Peers
 from whimbrel.models.model import Model
-from whimbrel.models.parts import Parts
-from whimbrel.models.sharding import Peers
-from whimbrel.models.weights import DummyWeights, SafetensorsWeights, Weights
 from whimbrel.ops.interface import Ops, Origin, Precision
+from whimbrel.system.cache_folder import content_digest
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def open_backend(settings: EngineSettings, rank: int = 0) -> Ops:
         return ReferenceOps()
     if device == "cuda":
         from whimbrel.ops.cuda.backend import CudaOps
-        from whimbrel.ops.cuda.card import Card
+        from whimbrel.ops.cuda.device import Card
 
         logger.warning("The CUDA path has not yet run on a GPU. If it fails, report that and use --device cpu.")
         return CudaOps(Card(rank, settings.max_gpu_memory), settings)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from whimbrel.core.errors import StartupError
-from whimbrel.core.machine import free_memory_bytes
 from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Origin, Precision, Scores
+from whimbrel.system.machine import free_memory_bytes
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

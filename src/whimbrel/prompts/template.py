@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from whimbrel.core.checkpoint import read_json
+from whimbrel.checkpoints.checkpoint import read_json
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import Modality
 from whimbrel.prompts.allowance import Allowance, OverAllowanceError

@@ -13,9 +13,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from whimbrel.core.checkpoint import Checkpoint, read_json
+from whimbrel.checkpoints.checkpoint import Checkpoint, read_json
 from whimbrel.core.errors import StartupError
-from whimbrel.core.store import content_digest, remembered
+from whimbrel.system.cache_folder import content_digest, remembered
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _OTHER_INPUTS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")

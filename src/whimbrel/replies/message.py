@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from whimbrel.replies.dialect import MessageForm
-from whimbrel.replies.tape import Reading, Tape
+from whimbrel.replies.chat_format import MessageForm
+from whimbrel.replies.text_cursor import Reading, Tape
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from whimbrel.replies.lark import Marker, literal
-from whimbrel.replies.tape import Reading, Tape, Write
+from whimbrel.replies.grammar.lark import Marker, literal
+from whimbrel.replies.text_cursor import Reading, Tape, Write
 from whimbrel.replies.vocabulary import Vocabulary
 
 # (opener, label after it, closer, gap before the answer)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from whimbrel.replies.lark import Marker
+from whimbrel.replies.grammar.lark import Marker
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -48,7 +48,7 @@ def _measure(name: str, bench: BenchSettings, engine: EngineSettings) -> dict[st
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "result.json")
         job = json.dumps({"name": name, "bench": asdict(bench), "engine": asdict(engine), "answer": str(answer)})
-        command = [sys.executable, "-P", "-m", "whimbrel.cli.bench.contestants"]
+        command = [sys.executable, "-P", "-m", "whimbrel.cli.bench.engines"]
         status = subprocess.run(command, input=job.encode(), stdout=2, check=False).returncode
         result = json.loads(answer.read_text()) if answer.exists() else {"error": f"it crashed with status {status}"}
     return {"engine": name} | result

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from whimbrel.core.machine import free_memory_bytes, usable_threads
 from whimbrel.ops.cpu.memory import fresh_memory
 from whimbrel.ops.cpu.native import chosen_instruction_set, load_core
 from whimbrel.ops.cpu.pack_file import Pack, attach_entries
@@ -17,6 +16,7 @@ from whimbrel.ops.cpu.packing import FLOAT_TYPES, Entry, Packer
 from whimbrel.ops.cpu.recording import Op, Recording, Rows
 from whimbrel.ops.cpu.self_check import check_kernels
 from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Origin, Precision, Scores
+from whimbrel.system.machine import free_memory_bytes, usable_threads
 
 # A quantized head has this many of its largest logits computed again from 16-bit rows.
 _RESCORED_LOGITS = 64

@@ -23,11 +23,11 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from whimbrel.core.errors import StartupError
-from whimbrel.core.machine import free_memory_bytes
-from whimbrel.core.store import cache_folder
 from whimbrel.ops.cpu.memory import MappedFile, fresh_memory
 from whimbrel.ops.cpu.packing import LAYOUT_VERSION, Entry, as_bytes
 from whimbrel.ops.interface import Origin
+from whimbrel.system.cache_folder import cache_folder
+from whimbrel.system.machine import free_memory_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Turn a checkpoint's matrices into the layouts of csrc/ops.h, a few thousand rows at a time."""
+"""Turn a checkpoint's matrices into the layouts of csrc/ops/ops.h, a few thousand rows at a time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ import xxhash
 
 from whimbrel.ops.interface import Matrix, Precision
 
-# Raise this with any change to the bytes that this file or csrc/quantize.cpp makes.
+# Raise this with any change to the bytes that this file or csrc/formats/quantize.cpp makes.
 LAYOUT_VERSION = 1
 
 FLOAT_TYPES = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}

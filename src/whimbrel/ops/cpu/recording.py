@@ -39,7 +39,7 @@ class Rows:
 
 @dataclass
 class Op:
-    name: str  # of a function in csrc/ops.h
+    name: str  # of a function in csrc/ops/ops.h
     out: Rows
     args: dict[str, Any]  # in that function's order; None is an absent tensor
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from whimbrel.core.errors import WorkerError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.ops.cuda import sampler
-from whimbrel.ops.cuda.card import Card, explaining_shortage
+from whimbrel.ops.cuda.device import Card, explaining_shortage
 from whimbrel.ops.cuda.graphs import Graphs, bucket_sizes
 from whimbrel.ops.cuda.kernels import attention, experts, norms, products, rotary
 from whimbrel.ops.cuda.kernels.rows import finish, put_rows, take_rows

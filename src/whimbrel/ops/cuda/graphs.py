@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from whimbrel.ops.cuda.card import Card
+from whimbrel.ops.cuda.device import Card
 from whimbrel.ops.cuda.recording import Recording
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from whimbrel.ops.cuda.card import Card
+from whimbrel.ops.cuda.device import Card
 from whimbrel.ops.cuda.kernels.rows import take_rows
 from whimbrel.ops.cuda.kernels.sampling import choose, log_softmax
 from whimbrel.ops.interface import Draw

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from whimbrel.core.errors import StartupError
-from whimbrel.ops.cuda.card import Card
+from whimbrel.ops.cuda.device import Card
 from whimbrel.ops.cuda.kernels.products import GROUP_SIZE, Packed, quantize
 from whimbrel.ops.interface import Matrix
 

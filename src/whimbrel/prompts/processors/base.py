@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 from PIL.Image import Image
 
-from whimbrel.core.checkpoint import Checkpoint, read_json
+from whimbrel.checkpoints.checkpoint import Checkpoint, read_json
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.prompts.prepared import PreparedPrompt

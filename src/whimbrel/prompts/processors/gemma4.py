@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from PIL.Image import Image
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import one_of

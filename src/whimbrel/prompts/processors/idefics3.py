@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL.Image import Image
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import switch, whole_number
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor, max_image_tokens

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 from PIL.Image import Image, Resampling
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import switch, whole_number

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import structs
 from PIL.Image import Image
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import MediaItem, MediaTensors, Modality
 from whimbrel.prompts.prepared import PreparedPrompt

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import structs
 from PIL.Image import Image
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.core.settings import whole_number

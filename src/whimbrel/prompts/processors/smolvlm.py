@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from whimbrel.core.checkpoint import Checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.request import Modality
 from whimbrel.prompts.processors.base import Options, ProcessedItem
 from whimbrel.prompts.processors.idefics3 import BORDER, IMAGE, Idefics3Processor

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Protocol
 
-from whimbrel.replies.lark import Marker
-from whimbrel.replies.tape import Reading, Tape
+from whimbrel.replies.grammar.lark import Marker
+from whimbrel.replies.text_cursor import Reading, Tape
 from whimbrel.replies.tools.request import Tools
 from whimbrel.replies.vocabulary import Vocabulary
 

@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Collection
 
-from whimbrel.replies.lark import literal
-from whimbrel.replies.tape import Reading, Tape, Write
+from whimbrel.replies.grammar.lark import literal
+from whimbrel.replies.text_cursor import Reading, Tape, Write
 from whimbrel.replies.tools.base import ToolFormat, Writer
 from whimbrel.replies.tools.json_call import copy_string
 from whimbrel.replies.tools.request import is_name_character

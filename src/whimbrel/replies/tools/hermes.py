@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from whimbrel.replies.lark import literal
-from whimbrel.replies.tape import Reading, Tape
+from whimbrel.replies.grammar.lark import literal
+from whimbrel.replies.text_cursor import Reading, Tape
 from whimbrel.replies.tools.base import ToolFormat, Writer
 from whimbrel.replies.tools.json_call import read_json_call
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from whimbrel.replies.tape import Reading, Tape, Write
+from whimbrel.replies.text_cursor import Reading, Tape, Write
 from whimbrel.replies.tools.base import Writer
 
 _ARGUMENT_KEYS = ("arguments", "parameters")

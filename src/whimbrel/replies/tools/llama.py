@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from whimbrel.replies.lark import literal
-from whimbrel.replies.tape import Reading, Tape
+from whimbrel.replies.grammar.lark import literal
+from whimbrel.replies.text_cursor import Reading, Tape
 from whimbrel.replies.tools.base import ToolFormat, Writer, calls_of
 from whimbrel.replies.tools.json_call import read_json_call
 from whimbrel.replies.tools.request import Tools

@@ -1,0 +1,328 @@
+// One attention routine for prefill, decode and towers.
+//
+// Keys are cut into segments at fixed positions. A row's softmax over a segment depends on nothing else, and
+// segments are merged in order. So the bits are the same whether one thread takes many rows through all
+// segments (prefill) or many threads share the segments of one row (decode).
+#include <cmath>
+#include <numeric>
+
+#include "ops/ops.h"
+#include "matmul/tile.h"
+
+namespace whimbrel {
+namespace {
+
+constexpr int64_t kSegment = 256, kSegmentPages = kSegment / kLanes;
+constexpr int64_t kBundleRows = 16 * kTileRows;  // rows that use a segment while it is in the cache
+constexpr int kPagesAhead = 4;
+constexpr float kMinusInfinity = -INFINITY;
+
+// Tokens of one sequence, whose query heads read the same keys. A row is one head of one token.
+struct Bundle {
+  int64_t first_token, num_tokens;
+  int64_t first_key, end_key;
+  int64_t first_segment() const { return first_key / kSegment; }
+  int64_t num_segments() const { return ceil_div(end_key, kSegment) - first_segment(); }
+};
+
+// A softmax under way is a row of floats: the weighted sum of values, then the largest score and the total weight.
+struct Softmax {
+  float* sums;
+  int64_t size;
+  float& largest() const { return sums[size]; }
+  float& total() const { return sums[size + 1]; }
+
+  void clear() const { std::fill_n(sums, size, 0.f), largest() = kMinusInfinity, total() = 0; }
+  INLINE void merge(const Softmax& next) const {
+    if (next.total() == 0) return;
+    const float top = std::max(largest(), next.largest());
+    const Vec old_share = exp2(splat(largest() - top)), new_share = exp2(splat(next.largest() - top));
+    for (int64_t i = 0; i < size; i += kLanes)
+      store(sums + i, fma(load(next.sums + i), new_share, load(sums + i) * old_share));
+    largest() = top, total() = total() * first_lane(old_share) + next.total() * first_lane(new_share);
+  }
+};
+
+template <class Format> class Attention {
+ public:
+  Attention(const Matrix& queries, const Pages& pages, const Matrix& table, const Matrix& views, float scale)
+      : queries_(queries),
+        pages_(pages),
+        table_(table),
+        views_(views),
+        scale_(scale * kLog2E),
+        dim_(pages.padded_dim()),
+        group_(queries.width / (pages.num_heads * pages.head_dim)),
+        softmax_floats_(dim_ + kLanes),
+        query_bytes_(dim_ * Format::kInputBytes),
+        out_(Matrix::empty(queries.rows, queries.width)) {}
+
+  Matrix run(Team& team) {
+    const std::vector<Bundle> bundles = make_bundles();
+    const int64_t num_tasks = std::ssize(bundles) * pages_.num_heads, max_rows = std::max(kBundleRows, group_);
+    const Matrix buffers = scratch(team.size(), max_rows * (dim_ + 2 * softmax_floats_));
+    const auto queries_of = [&](int thread) {
+      return reinterpret_cast<uint8_t*>(buffers[thread] + 2 * max_rows * softmax_floats_);
+    };
+    if (num_tasks >= 4 * team.size() || team.size() == 1 || queries_.rows * group_ > kBundleRows) {
+      team.for_each(num_tasks, [&](int64_t task, int thread) {
+        const Bundle& bundle = bundles[task % bundles.size()];
+        const int64_t head = task / bundles.size(), num_rows = bundle.num_tokens * group_;
+        float *wholes = buffers[thread], *parts = wholes + num_rows * softmax_floats_;
+        prepare_queries(bundle, head, queries_of(thread));
+        for (int64_t row = 0; row < num_rows; ++row) softmax(wholes, row).clear();
+        for (int64_t segment = 0; segment < bundle.num_segments(); ++segment) {
+          attend(bundle, head, bundle.first_segment() + segment, queries_of(thread), parts);
+          for (int64_t row = 0; row < num_rows; ++row) softmax(wholes, row).merge(softmax(parts, row));
+        }
+        for (int64_t row = 0; row < num_rows; ++row) finish(bundle, head, row, softmax(wholes, row));
+      });
+      return out_;
+    }
+    for (const Bundle& bundle : bundles) {  // too few to go round, so their segments are dealt out
+      const int64_t num_rows = bundle.num_tokens * group_, num_segments = bundle.num_segments();
+      const Matrix parts = Matrix::empty(pages_.num_heads * num_segments, num_rows * softmax_floats_);
+      team.for_each(parts.rows, [&](int64_t task, int thread) {
+        prepare_queries(bundle, task / num_segments, queries_of(thread));
+        attend(bundle, task / num_segments, bundle.first_segment() + task % num_segments, queries_of(thread),
+               parts[task]);
+      });
+      team.for_each_row(pages_.num_heads * num_rows, num_segments * dim_ / 4, [&](int64_t task, int thread) {
+        const int64_t head = task / num_rows, row = task % num_rows;
+        const Softmax whole = softmax(buffers[thread], 0);
+        whole.clear();
+        for (int64_t segment = 0; segment < num_segments; ++segment)
+          whole.merge(softmax(parts[head * num_segments + segment], row));
+        finish(bundle, head, row, whole);
+      });
+    }
+    return out_;
+  }
+
+ private:
+  // A segment's pages in the order they are read: keys, values, and the first keys of the next segment.
+  struct Route {
+    const uint8_t* pages[2 * kSegmentPages + 2 * kPagesAhead];
+    int64_t first_page, num_pages;
+  };
+  using Scores = float[kTileRows][kSegment];
+  using Shares = uint8_t[kTileRows][kSegment * Format::kInputBytes];
+
+  Softmax softmax(float* rows, int64_t row) const { return {rows + row * softmax_floats_, dim_}; }
+  const int32_t* view(const Bundle& bundle, int64_t row) const {
+    return views_.integers(bundle.first_token + int32_t(row) / int32_t(group_));
+  }
+  int64_t column(int64_t head, int64_t row) const {
+    return (head * group_ + int32_t(row) % int32_t(group_)) * pages_.head_dim;
+  }
+
+  std::vector<Bundle> make_bundles() const {
+    std::vector<Bundle> bundles;
+    for (int64_t token = 0; token < views_.rows; ++token) {
+      const int32_t* view = views_.integers(token);
+      Bundle* last = token ? &bundles.back() : nullptr;
+      // Ranges must touch: between them could lie blocks that the sequence does not hold.
+      if (last && view[0] == views_.integers(token - 1)[0] && (last->num_tokens + 1) * group_ <= kBundleRows &&
+          view[1] <= last->end_key && last->first_key <= view[2]) {
+        *last = {last->first_token, last->num_tokens + 1, std::min<int64_t>(last->first_key, view[1]),
+                 std::max<int64_t>(last->end_key, view[2])};
+      } else {
+        bundles.push_back({token, 1, view[1], view[2]});
+      }
+    }
+    return bundles;
+  }
+
+  void prepare_queries(const Bundle& bundle, int64_t head, uint8_t* prepared) const {
+    for (int64_t token = bundle.first_token; token < bundle.first_token + bundle.num_tokens; ++token) {
+      prefetch(queries_[token] + column(head, 0), group_ * pages_.head_dim);
+      prefetch(out_[token] + column(head, 0), group_ * pages_.head_dim);
+    }
+    for (int64_t row = 0; row < bundle.num_tokens * group_; ++row, prepared += query_bytes_) {
+      const float* query = queries_[bundle.first_token + row / group_] + column(head, row);
+      for (int64_t i = 0; i < dim_; i += kLanes) {
+        Format::store_inputs(prepared + i * Format::kInputBytes, load(query + i, pages_.head_dim - i) * splat(scale_));
+      }
+    }
+  }
+
+  void finish(const Bundle& bundle, int64_t head, int64_t row, const Softmax& whole) const {
+    float* out = out_[bundle.first_token + row / group_] + column(head, row);
+    const Vec inverse = splat(whole.total() == 0 ? 0 : 1 / whole.total());
+    for (int64_t i = 0; i < dim_; i += kLanes) store(out + i, load(whole.sums + i) * inverse, pages_.head_dim - i);
+  }
+
+  Route route_through(const Bundle& bundle, int64_t head, int64_t segment) const {
+    Route route;
+    const int64_t end_page = ceil_div(bundle.end_key, kLanes), page_bytes = pages_.page_bytes();
+    const int32_t pages_per_block = int32_t(pages_.block_size / kLanes), offset = view(bundle, 0)[0];
+    route.first_page = std::max(segment * kSegmentPages, bundle.first_key / kLanes);
+    route.num_pages = std::min((segment + 1) * kSegmentPages, end_page) - route.first_page;
+    for (int64_t i = 0; i < route.num_pages + 2 * kPagesAhead; ++i) {
+      const int32_t page = int32_t(std::min(route.first_page + i, end_page - 1));
+      const uint8_t* keys =
+          pages_.keys(*table_.integers(offset + page / pages_per_block), head, page % pages_per_block);
+      if (i < route.num_pages) route.pages[i] = keys, keys += page_bytes;
+      route.pages[route.num_pages + i] = keys;
+    }
+    return route;
+  }
+
+  // The softmax of each of the bundle's rows over one segment.
+  void attend(const Bundle& bundle, int64_t head, int64_t segment, const uint8_t* queries, float* parts) const {
+    const int64_t num_rows = bundle.num_tokens * group_;
+    for (int64_t row = 0; row < num_rows; ++row) softmax(parts, row).total() = 0;
+    if (bundle.first_key == bundle.end_key) return;
+    const Route route = route_through(bundle, head, segment);
+    const int64_t origin = route.first_page * kLanes, num_passes = ceil_div(num_rows, kTileRows);
+    for (int64_t pass = 0, row = 0; pass < num_passes; ++pass) {
+      const int64_t count = ceil_div(num_rows - row, num_passes - pass);
+      int64_t firsts[kTileRows], ends[kTileRows];  // counted from the origin
+      for (int64_t r = 0; r < count; ++r) {
+        const int32_t* seen = view(bundle, row + r);
+        firsts[r] = std::clamp<int64_t>(seen[1] - origin, 0, route.num_pages * kLanes);
+        ends[r] = std::clamp<int64_t>(seen[2] - origin, 0, route.num_pages * kLanes);
+      }
+      with_constant<kTileRows>(count, [&](auto rows) INLINE_LAMBDA {
+        const uint8_t* prepared = queries + row * query_bytes_;
+        if (pass == 0)
+          attend_tile<rows, true>(route, prepared, firsts, ends, parts + row * softmax_floats_);
+        else
+          attend_tile<rows, false>(route, prepared, firsts, ends, parts + row * softmax_floats_);
+      });
+      row += count;
+    }
+  }
+
+  template <int kRows, bool kReadsAhead>
+  INLINE void attend_tile(const Route& route, const uint8_t* queries, const int64_t* firsts, const int64_t* ends,
+                          float* parts) const {
+    const int64_t first = *std::min_element(firsts, firsts + kRows), end = *std::max_element(ends, ends + kRows);
+    if (first >= end) return;
+    constexpr int kStrips = strips_beside<Format>(kRows);
+    const int64_t first_page = first / kLanes, end_page = ceil_div(end, kLanes);
+    alignas(64) Scores scores;
+    alignas(64) Shares shares;
+    int64_t page = first_page;
+    for (; page + kStrips <= end_page; page += kStrips)
+      score_pages<kRows, kStrips, kReadsAhead>(route.pages + page, queries, scores, page * kLanes);
+    for (; page < end_page; ++page) score_pages<kRows, 1, true>(route.pages + page, queries, scores, page * kLanes);
+    for (int r = 0; r < kRows; ++r) {
+      std::fill(scores[r] + first_page * kLanes, scores[r] + firsts[r], kMinusInfinity);
+      std::fill(scores[r] + ends[r], scores[r] + end_page * kLanes, kMinusInfinity);
+    }
+    exponentiate<kRows>(scores, first_page * kLanes, end_page * kLanes, shares, parts);
+    const uint8_t* const* values = route.pages + route.num_pages;
+    int64_t i = 0;
+    for (; i + kStrips * kLanes <= dim_; i += kStrips * kLanes)
+      weigh_values<kRows, kStrips, kReadsAhead>(values, shares, first, end, i, parts);
+    for (; i < dim_; i += kLanes) weigh_values<kRows, 1, true>(values, shares, first, end, i, parts);
+  }
+
+  template <int kRows, int kStrips, bool kReadsAhead>
+  NOINLINE void score_pages(const uint8_t* const* pages, const uint8_t* queries, Scores& scores, int64_t first) const {
+    Vec sums[kRows][kStrips];
+    const uint8_t *keys[kStrips], *ahead[kStrips];
+    UNROLLED(int s = 0; s < kStrips; ++s) keys[s] = pages[s], ahead[s] = pages[s + kPagesAhead];
+    UNROLLED(int r = 0; r < kRows; ++r)
+      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = splat(0);
+    accumulate<Format>(
+        sums, queries, query_bytes_, [&](int s) INLINE_LAMBDA { return keys[s]; }, kStepBytes, dim_ / Format::kDepth,
+        [&](int64_t offset) INLINE_LAMBDA {
+          if constexpr (kReadsAhead)
+            UNROLLED(int s = 0; s < kStrips; ++s) prefetch(ahead[s] + offset);
+        });
+    UNROLLED(int r = 0; r < kRows; ++r)
+      UNROLLED(int s = 0; s < kStrips; ++s) store(scores[r] + first + s * kLanes, sums[r][s]);
+  }
+
+  template <int kRows> NOINLINE void exponentiate(const Scores& scores, int64_t first, int64_t end, Shares& shares,
+                                                  float* parts) const {
+    Vec tops[kRows], totals[kRows];
+    // A finite start, so that a row that sees no key here gets zeros and not NaN.
+    UNROLLED(int r = 0; r < kRows; ++r) tops[r] = splat(-1e30f), totals[r] = splat(0);
+    for (int64_t i = first; i < end; i += kLanes)
+      UNROLLED(int r = 0; r < kRows; ++r) tops[r] = max(load(scores[r] + i), tops[r]);
+    UNROLLED(int r = 0; r < kRows; ++r) tops[r] = splat(softmax(parts, r).largest() = lane_max(tops[r]));
+    for (int64_t i = first; i < end; i += kLanes) {
+      UNROLLED(int r = 0; r < kRows; ++r) {
+        const Vec share = exp2(load(scores[r] + i) - tops[r]);
+        totals[r] = totals[r] + share;
+        Format::store_inputs(shares[r] + i * Format::kInputBytes, share);
+      }
+    }
+    UNROLLED(int r = 0; r < kRows; ++r) softmax(parts, r).total() = lane_sum(totals[r]);
+  }
+
+  // Reads no step past the keys in sight: what lies there is not this sequence's.
+  template <int kRows, int kStrips, bool kReadsAhead>
+  NOINLINE void weigh_values(const uint8_t* const* pages, const Shares& shares, int64_t first, int64_t end,
+                             int64_t column, float* parts) const {
+    constexpr int64_t kPageSteps = kLanes / Format::kDepth;
+    const int64_t step_stride = 4 * dim_, end_step = ceil_div(end, Format::kDepth);
+    Vec sums[kRows][kStrips];
+    UNROLLED(int r = 0; r < kRows; ++r)
+      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = splat(0);
+    for (int64_t step = first / Format::kDepth; step < end_step;) {
+      const int64_t page = uint64_t(step) / kPageSteps, num_steps = std::min(end_step, (page + 1) * kPageSteps) - step;
+      const int64_t start = (step - page * kPageSteps) * step_stride + 4 * column;
+      const uint8_t *values = pages[page] + start, *ahead = pages[page + kPagesAhead] + start;
+      accumulate<Format>(
+          sums, shares[0] + step * Format::kPhases * 4, sizeof shares[0],
+          [&](int s) INLINE_LAMBDA { return values + s * kStepBytes; }, step_stride, num_steps,
+          [&](int64_t offset) INLINE_LAMBDA {
+            if constexpr (kReadsAhead)
+              UNROLLED(int s = 0; s < kStrips; ++s) prefetch(ahead + offset + s * kStepBytes);
+          });
+      step += num_steps;
+    }
+    UNROLLED(int r = 0; r < kRows; ++r)
+      UNROLLED(int s = 0; s < kStrips; ++s) store(softmax(parts, r).sums + column + s * kLanes, sums[r][s]);
+  }
+
+  const Matrix& queries_;
+  const Pages& pages_;
+  const Matrix &table_, &views_;
+  const float scale_;  // with log2(e) in it, since scores go through exp2
+  const int64_t dim_, group_, softmax_floats_, query_bytes_;
+  const Matrix out_;
+};
+
+}  // namespace
+
+Matrix paged_attention(Team& team, const Matrix& queries, const Pages* pages, const Matrix& table, const Matrix& views,
+                       float scale) {
+  require(pages->data && queries.holds_floats() && queries.width % (pages->num_heads * pages->head_dim) == 0,
+          "the queries do not fit the keys");
+  require(table.width == 1 && table.holds_indices(0, pages->num_blocks), "a block id is out of range");
+  require(views.rows == queries.rows && views.width == 3 && views.holds_indices(0, INT32_MAX),
+          "the views do not fit the queries");
+  for (int64_t row = 0; row < views.rows; ++row) {
+    const int32_t* view = views.integers(row);
+    require(view[1] <= view[2] && view[2] <= (table.rows - view[0]) * pages->block_size,
+            "a view reaches past its block table");
+  }
+  if (pages->precision == Precision::float32) return Attention<Float32>(queries, *pages, table, views, scale).run(team);
+  return Attention<BFloat16>(queries, *pages, table, views, scale).run(team);
+}
+
+// The keys and values go into one block of their own.
+Matrix attention(Team& team, const Matrix& queries, const Matrix& keys, const Matrix& values, const Matrix& ranges,
+                 int64_t head_dim, float scale, Precision precision) {
+  require(head_dim > 0 && keys && keys.width % head_dim == 0, "the keys are not made of whole heads");
+  require(ranges.rows == queries.rows && ranges.width == 2 && ranges.holds_indices(0, keys.rows + 1),
+          "a range reaches past the keys");
+  Pages pages{precision, 1, round_up(keys.rows + 1, kLanes), keys.width / head_dim, head_dim};
+  const std::shared_ptr<uint8_t> memory = allocate(pages.num_heads * pages.block_size / kLanes, 2 * pages.page_bytes());
+  pages.data = memory.get();
+  const Matrix slots = Matrix::empty(keys.rows, 1, true), table = Matrix::empty(1, 1, true),
+               views = Matrix::empty(ranges.rows, 3, true);
+  std::iota(slots.integers(0), slots.integers(keys.rows), 0);
+  *table.integers(0) = 0;
+  for (int64_t row = 0; row < ranges.rows; ++row)
+    *views.integers(row) = 0, std::copy_n(ranges.integers(row), 2, views.integers(row) + 1);
+  write_kv(team, &pages, keys, values, slots);
+  return paged_attention(team, queries, &pages, table, views, scale);
+}
+
+}  // namespace whimbrel

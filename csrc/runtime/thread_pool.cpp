@@ -1,0 +1,103 @@
+#include "runtime/thread_pool.h"
+
+#include <chrono>
+#include <stdexcept>
+
+#if defined(__x86_64__) || defined(_M_X64)
+#include <immintrin.h>
+#endif
+
+namespace whimbrel {
+namespace {
+
+// Long enough to outlast the Python between two steps, and short enough that an idle server uses no CPU.
+constexpr std::chrono::microseconds kSpinTime{1000};
+constexpr int kSpinsPerYield = 512;
+
+void relax(int num_spins) {
+  if (num_spins % kSpinsPerYield == 0) return std::this_thread::yield();  // the thread we wait for may need this core
+#if defined(__x86_64__) || defined(_M_X64)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Team::Team(int num_threads) : shares_(std::max(num_threads, 1)) {
+  try {
+    for (int thread = 1; thread < size(); ++thread) threads_.emplace_back([this, thread] { serve(thread); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Team::~Team() { stop(); }
+
+void Team::stop() {
+  {
+    std::lock_guard lock(sleep_mutex_);
+    stopping_ = true;
+    ++job_number_;
+  }
+  wake_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Team::run(int64_t num_tasks, const void* task, Call call) {
+  if (num_tasks > INT32_MAX) throw std::length_error("too many tasks for one job");
+  task_ = task, call_ = call;
+  num_unfinished_.store(num_tasks, std::memory_order_relaxed);
+  const auto first_of = [&](int thread) { return uint64_t((num_tasks * thread + size() - 1) / size()); };
+  for (int thread = 0; thread < size(); ++thread) {
+    shares_[thread].range.store(first_of(thread) | first_of(thread + 1) << 32, std::memory_order_release);
+  }
+  ++job_number_;
+  if (num_asleep_ > 0) {
+    {
+      std::lock_guard lock(sleep_mutex_);
+    }
+    wake_.notify_all();
+  }
+  work(0);
+  for (int spins = 1; num_unfinished_.load(std::memory_order_acquire) > 0; ++spins) relax(spins);
+}
+
+void Team::work(int thread) {
+  int64_t num_done = 0;
+  for (int turn = 0; turn < size(); ++turn) {
+    std::atomic<uint64_t>& range = shares_[(thread + turn) % size()].range;
+    uint64_t seen = range.load(std::memory_order_relaxed);
+    while (uint32_t(seen) < seen >> 32) {
+      // The owner reads its weights front to back, so others take from the back.
+      const uint64_t left = turn == 0 ? seen + 1 : seen - (uint64_t(1) << 32);
+      if (!range.compare_exchange_weak(seen, left, std::memory_order_acquire, std::memory_order_relaxed)) continue;
+      // The job is read only now: it cannot end, and so cannot change, before this task is counted.
+      call_(task_, turn == 0 ? uint32_t(seen) : left >> 32, thread);
+      ++num_done;
+      seen = left;
+    }
+  }
+  if (num_done) num_unfinished_.fetch_sub(num_done, std::memory_order_release);
+}
+
+void Team::serve(int thread) {
+  for (uint64_t last_job = 0; !stopping_;) {
+    std::chrono::steady_clock::time_point deadline;
+    for (int spins = 1; job_number_.load(std::memory_order_acquire) == last_job; ++spins) {
+      relax(spins);
+      if (spins == kSpinsPerYield) deadline = std::chrono::steady_clock::now() + kSpinTime;
+      if (spins % kSpinsPerYield || std::chrono::steady_clock::now() < deadline) continue;
+      std::unique_lock lock(sleep_mutex_);
+      ++num_asleep_;
+      wake_.wait(lock, [&] { return job_number_ != last_job; });
+      --num_asleep_;
+    }
+    last_job = job_number_;
+    work(thread);
+  }
+}
+
+}  // namespace whimbrel

@@ -1,1 +1,0 @@
-"""The doors: the offline LLM and the HTTP routes."""

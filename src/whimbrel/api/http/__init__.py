@@ -1,1 +1,0 @@
-"""The HTTP door: OpenAI's routes and the server's own."""

@@ -1,1 +1,0 @@
-"""The TCP door: PenguinVL's socket protocol, and a client for it."""

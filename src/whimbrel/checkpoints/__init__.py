@@ -1,0 +1,1 @@
+"""Find a model's files, and read its config, weights and adapters."""

@@ -1,0 +1,1 @@
+"""PenguinVL's socket protocol, and a client for it."""

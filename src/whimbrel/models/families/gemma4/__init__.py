@@ -1,0 +1,1 @@
+"""Gemma 4: the decoder, and its towers for vision and audio."""

@@ -1,0 +1,266 @@
+"""Gemma 4: dense, with experts, the E-series with its shared KV and per-layer embeddings, and the unified 12B."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from whimbrel.core.errors import StartupError
+from whimbrel.core.request import MediaTensors, Modality
+from whimbrel.models.batch import Batch, CacheKind
+from whimbrel.models.config import Config
+from whimbrel.models.families.gemma4.audio import AudioTower, SampleEmbedder
+from whimbrel.models.families.gemma4.vision import PixelEmbedder, VisionTower
+from whimbrel.models.layers.basic import KVCache, RMSNorm
+from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.decoder import GatedMLP
+from whimbrel.models.layers.rope import Rope, Rotation, plain_frequencies
+from whimbrel.models.model import Encoding, Model
+from whimbrel.ops.interface import Matrix, Ops, Tensor
+
+Tower: TypeAlias = Callable[[MediaTensors], Encoding]
+
+_MAX_IMAGE_TOKENS = 1120
+
+
+class Attention:
+    """Queries, keys and values are all normed, and scores are not scaled."""
+
+    def __init__(self, parts: Parts, config: Config, is_sliding: bool) -> None:
+        width, head_dim = config.hidden_size, config.head_dim
+        q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        widths = {"q_proj": q, "k_proj": kv}
+        if is_sliding or not config.attention_k_eq_v:
+            widths["v_proj"] = kv
+        bias, eps = config.attention_bias, config.rms_norm_eps
+        self.qkv_proj = parts.fused_linear(width, bias, **widths)
+        self.o_proj = parts.linear("o_proj", q, width, bias)
+        self.q_norm, self.k_norm = parts.rms_norm("q_norm", head_dim, eps), parts.rms_norm("k_norm", head_dim, eps)
+        self.v_norm = parts.weightless_norm(head_dim, eps)
+        kind = CacheKind(len(kv) // head_dim, head_dim)
+        if is_sliding:
+            kind = replace(kind, keeps="window", size=config.sliding_window, sees_spans=_sees_whole_images(config))
+        self.cache = parts.kv_cache(kind)
+
+    def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
+        projected = self.qkv_proj(hidden)
+        queries, keys, values = projected[0], projected[1], projected[-1]  # without v_proj, k_proj makes both
+        self.cache.write(rotate(self.k_norm(keys)), self.v_norm(values), batch)
+        return self.o_proj(self.cache.attend(rotate(self.q_norm(queries)), batch, 1.0))
+
+
+class SharedAttention:
+    """Has only queries, and reads the keys and values of an earlier layer."""
+
+    def __init__(self, parts: Parts, config: Config, cache: KVCache) -> None:
+        width = config.hidden_size
+        q, _ = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        self.q_proj = parts.linear("q_proj", width, q, config.attention_bias)
+        self.o_proj = parts.linear("o_proj", q, width, config.attention_bias)
+        self.q_norm = parts.rms_norm("q_norm", config.head_dim, config.rms_norm_eps)
+        self.cache = cache
+        for name in ("k_proj", "v_proj", "k_norm"):  # the published files hold them, though nothing reads them
+            parts.weights.ignore(prefix=f"{parts.prefix}{name}.")
+
+    def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
+        return self.o_proj(self.cache.attend(rotate(self.q_norm(self.q_proj(hidden))), batch, 1.0))
+
+
+class ExpertBlock:
+    """Experts that work beside the dense MLP, not in its place."""
+
+    def __init__(self, parts: Parts, config: Config) -> None:
+        width, inner_width, count = config.hidden_size, config.moe_intermediate_size, config.num_experts
+        self.ops, self.top_k, eps = parts.ops, config.top_k_experts, config.rms_norm_eps
+        self.router_norm = RMSNorm(
+            self.ops, self.ops.upload(parts.array("router.scale", width)[None] * width**-0.5), eps
+        )
+        self.router = parts.unquantized().linear("router.proj", width, count)
+        self.per_expert_scale = self.ops.upload(parts.array("router.per_expert_scale", count)[:, None])
+        gates_and_ups = _unstacked(parts, "experts.gate_up_proj", (count, 2 * inner_width, width), inner_width)
+        downs = _unstacked(parts, "experts.down_proj", (count, width, inner_width), width)
+        activation = config.activation("hidden_activation")
+        self.experts = parts.experts(gates_and_ups[::2], gates_and_ups[1::2], downs, activation)
+        self.post_feedforward_layernorm_1 = parts.rms_norm("post_feedforward_layernorm_1", width, eps)
+        self.pre_feedforward_layernorm_2 = parts.rms_norm("pre_feedforward_layernorm_2", width, eps)
+        self.post_feedforward_layernorm_2 = parts.rms_norm("post_feedforward_layernorm_2", width, eps)
+
+    def __call__(self, hidden: Tensor, dense: Tensor) -> Tensor:
+        ids, shares = self.ops.route(self.router(self.router_norm(hidden)), self.top_k, True)
+        shares = shares * self.ops.take_rows(self.per_expert_scale, ids)
+        sparse = self.experts(self.pre_feedforward_layernorm_2(hidden), ids, shares)
+        return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(sparse)
+
+
+class PerLayerEmbeddings:
+    """A narrow embedding of each token for each layer: [tokens, layers * width]."""
+
+    def __init__(self, parts: Parts, config: Config) -> None:
+        self.width, self.hidden_size = config.hidden_size_per_layer_input, config.hidden_size
+        self.widths = [self.width] * config.num_hidden_layers
+        num_tokens = max(config.vocab_size_per_layer_input, config.vocab_size)
+        self.embed_tokens_per_layer = parts.embedding("embed_tokens_per_layer", num_tokens, sum(self.widths))
+        self.per_layer_model_projection = parts.linear("per_layer_model_projection", self.hidden_size, sum(self.widths))
+        self.per_layer_projection_norm = parts.rms_norm("per_layer_projection_norm", self.width, config.rms_norm_eps)
+
+    def __call__(self, token_ids: Tensor, embeddings: Tensor) -> Tensor:
+        projected = self.per_layer_projection_norm(self.per_layer_model_projection(embeddings) * self.hidden_size**-0.5)
+        return (projected + self.embed_tokens_per_layer(token_ids) * self.width**0.5) * 2**-0.5
+
+
+class PerLayerInput:
+    def __init__(self, parts: Parts, config: Config) -> None:
+        width, narrow = config.hidden_size, config.hidden_size_per_layer_input
+        activation = config.activation("hidden_activation")
+        self.per_layer_input_gate = parts.linear("per_layer_input_gate", width, narrow, activation=activation)
+        self.per_layer_projection = parts.linear("per_layer_projection", narrow, width)
+        self.post_per_layer_input_norm = parts.rms_norm("post_per_layer_input_norm", width, config.rms_norm_eps)
+
+    def __call__(self, hidden: Tensor, embedding: Tensor) -> Tensor:
+        return self.post_per_layer_input_norm(self.per_layer_projection(self.per_layer_input_gate(hidden) * embedding))
+
+
+class Gemma4Layer:
+    def __init__(self, parts: Parts, config: Config, layer_type: str, shared_cache: KVCache | None) -> None:
+        width, eps, self.layer_type = config.hidden_size, config.rms_norm_eps, layer_type
+        self.input_layernorm = parts.rms_norm("input_layernorm", width, eps)
+        self.self_attn = (
+            SharedAttention(parts / "self_attn", config, shared_cache)
+            if shared_cache
+            else Attention(parts / "self_attn", config, layer_type == "sliding_attention")
+        )
+        self.post_attention_layernorm = parts.rms_norm("post_attention_layernorm", width, eps)
+        self.pre_feedforward_layernorm = parts.rms_norm("pre_feedforward_layernorm", width, eps)
+        inner_width = config.intermediate_size * (2 if shared_cache and config.use_double_wide_mlp else 1)
+        self.mlp = GatedMLP(parts / "mlp", width, inner_width, config.activation("hidden_activation"))
+        self.expert_block = ExpertBlock(parts, config) if config.get("enable_moe_block") else None
+        self.post_feedforward_layernorm = parts.rms_norm("post_feedforward_layernorm", width, eps)
+        self.per_layer_input = PerLayerInput(parts, config) if config.get("hidden_size_per_layer_input") else None
+        self.layer_scalar = parts.row("layer_scalar", 1)
+
+    def attend(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:  # [tokens, width]
+        return hidden + self.post_attention_layernorm(self.self_attn(self.input_layernorm(hidden), rotate, batch))
+
+    def feed_forward(self, hidden: Tensor, own_embedding: Tensor | None) -> Tensor:
+        update = self.mlp(self.pre_feedforward_layernorm(hidden))
+        if self.expert_block:
+            update = self.expert_block(hidden, update)
+        hidden = hidden + self.post_feedforward_layernorm(update)
+        if self.per_layer_input:
+            hidden = hidden + self.per_layer_input(hidden, own_embedding)
+        return hidden * self.layer_scalar
+
+
+class Gemma4(Model):
+    vision_class: type[VisionTower | PixelEmbedder] = VisionTower
+    audio_class: type[AudioTower | SampleEmbedder] = AudioTower
+
+    def __init__(self, parts: Parts, config: Config) -> None:
+        self.ops, text, body = parts.ops, config.text_config, parts / "model.language_model"
+        self.vocab_size, self.hidden_size = text.vocab_size, text.hidden_size
+        self.max_positions = text.max_position_embeddings
+        self.max_span_tokens = _MAX_IMAGE_TOKENS if _sees_whole_images(text) else 0
+        self.text_ids = self.ops.upload(_text_ids(config))
+        self.embed_tokens = body.embedding("embed_tokens", self.vocab_size, self.hidden_size)
+        self.per_layer = PerLayerEmbeddings(body, text) if text.get("hidden_size_per_layer_input") else None
+        self.num_writing_layers = text.num_hidden_layers - text.num_kv_shared_layers
+        self.layers: list[Gemma4Layer] = []
+        self.ropes: dict[str, Rope] = {}
+        caches: dict[str, KVCache] = {}  # the latest of each type
+        for index, layer_type in enumerate(text.layer_types):
+            own, is_shared = _layer_config(text, index), index >= self.num_writing_layers
+            if is_shared and layer_type not in caches:
+                raise StartupError(f"config.json shares the KV of {layer_type} layers, but none of them has its own.")
+            layer = Gemma4Layer(body / "layers" / index, own, layer_type, caches[layer_type] if is_shared else None)
+            self.layers.append(layer)
+            caches[layer_type] = layer.self_attn.cache
+            self.ropes[layer_type] = _rope(self.ops, getattr(text.rope_parameters, layer_type), own.head_dim)
+        self.norm = body.rms_norm("norm", self.hidden_size, text.rms_norm_eps)
+        is_tied = config.get("tie_word_embeddings") and not parts.has("lm_head.weight")
+        head = "model.language_model.embed_tokens" if is_tied else "lm_head"
+        self.lm_head = parts.head(head, self.hidden_size, self.vocab_size)
+        self.logit_cap = text.get("final_logit_softcapping")
+
+        self.towers: dict[Modality, Tower] = {}
+        tower = (parts / "model").for_tower()
+        if vision := config.get("vision_config"):
+            self.towers["image"] = self.towers["video"] = self.vision_class(tower, vision, self.hidden_size)
+        if audio := config.get("audio_config"):
+            self.towers["audio"] = self.audio_class(tower, audio, self.hidden_size)
+
+    def forward(self, batch: Batch) -> Tensor:
+        ops = self.ops
+        token_ids = ops.take_rows(self.text_ids, batch.token_ids)
+        hidden = self.embed_tokens(token_ids) * self.hidden_size**0.5
+        hidden = ops.put_rows(hidden, batch.media_targets, batch.media_rows)
+        embeddings: list[Tensor | None] = [None] * len(self.layers)
+        if self.per_layer:
+            embeddings = ops.split(self.per_layer(token_ids, hidden), self.per_layer.widths)
+        rotations = {name: rope(batch.positions) for name, rope in self.ropes.items()}
+        for index, layer in enumerate(self.layers):
+            hidden = layer.attend(hidden, rotations[layer.layer_type], batch)
+            # Once the last keys are written, no token matters to another. A prompt skips 20 of E2B's 35 layers.
+            if index + 1 == self.num_writing_layers:
+                wanted = partial(ops.take_rows, indices=batch.wanted_rows)
+                hidden = wanted(hidden)
+                if self.per_layer:
+                    embeddings[index:] = map(wanted, embeddings[index:])
+                if layer is not self.layers[-1]:
+                    rotations = {name: replace(each, table=wanted(each.table)) for name, each in rotations.items()}
+                    batch = replace(batch, groups=[replace(group, views=wanted(group.views)) for group in batch.groups])
+            hidden = layer.feed_forward(hidden, embeddings[index])
+        return self.norm(hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, cap = self.lm_head(hidden), self.logit_cap
+        return self.ops.activate(logits * (1 / cap), "tanh") * cap if cap else logits
+
+    def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
+        return self.towers[modality](tensors) if modality in self.towers else super().encode(modality, tensors)
+
+
+class Gemma4Unified(Gemma4):
+    vision_class = PixelEmbedder
+    audio_class = SampleEmbedder
+
+
+def _sees_whole_images(config: Config) -> bool:
+    """If so, in the sliding layers only, and looking back no further than their window."""
+    if (mode := config.get("use_bidirectional_attention")) == "all":
+        raise StartupError("config.json has use_bidirectional_attention 'all', so this model cannot generate text.")
+    return mode == "vision"
+
+
+def _layer_config(config: Config, index: int) -> Config:
+    """Full-attention layers have larger and fewer heads."""
+    overrides = {int(key): values for key, values in (config.values.get("per_layer_config") or {}).items()}
+    return Config(config.values | overrides.get(index, {}))
+
+
+def _text_ids(config: Config) -> np.ndarray:
+    """The id that each token is looked up by: a media placeholder counts as padding."""
+    ids = np.arange(config.text_config.vocab_size, dtype=np.int32)
+    placeholders = [config.get(f"{modality}_token_id", -1) for modality in ("image", "audio", "video")]
+    ids[np.isin(ids, placeholders)] = config.text_config.pad_token_id
+    return ids[:, None]
+
+
+def _rope(ops: Ops, parameters: Config, head_dim: int) -> Rope:
+    if parameters.get("rope_type") != "proportional":
+        return Rope.from_config(ops, parameters, head_dim)
+    frequencies = plain_frequencies(parameters.rope_theta, head_dim) / parameters.get("factor", 1)
+    frequencies[int(parameters.get("partial_rotary_factor", 1) * head_dim // 2) :] = 0  # the slow pairs stand still
+    return Rope(ops, np.tile(frequencies, 2)[None], head_dim // 2)
+
+
+def _unstacked(parts: Parts, name: str, shape: tuple[int, int, int], num_rows: int) -> list[Matrix]:
+    """The matrices of `num_rows` rows that lie one after another in a tensor of all experts."""
+    name, width = parts.matrix(name, *shape).name, shape[2]
+
+    def read(first: int, start: int, end: int) -> np.ndarray:
+        return parts.weights.read(name, (first + start) * width, (first + end) * width).reshape(-1, width)
+
+    firsts = range(0, shape[0] * shape[1], num_rows)
+    return [Matrix(f"{name}[{first}:]", num_rows, width, partial(read, first)) for first in firsts]

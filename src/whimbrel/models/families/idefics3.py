@@ -1,0 +1,37 @@
+"""Idefics3, SmolVLM and SmolVLM2: SigLIP tiles, shrunk by pixel shuffle, read by a Llama."""
+
+import numpy as np
+
+from whimbrel.core.errors import StartupError
+from whimbrel.core.request import MediaTensors, Modality
+from whimbrel.models.config import Config
+from whimbrel.models.families.llama import Llama
+from whimbrel.models.families.siglip import Siglip
+from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.pixels import pixel_shuffle, scaled
+from whimbrel.models.model import Encoding
+
+
+class Idefics3(Llama):
+    def __init__(self, parts: Parts, config: Config) -> None:
+        if (text_type := config.text_config.model_type) != "llama":
+            raise StartupError(f"This {config.model_type} has a {text_type} language model; only llama is supported.")
+        super().__init__(parts, config.text_config, "model.text_model", tied=config.get("tie_word_embeddings", False))
+        tower = (parts / "model").for_tower()
+        self.scale_factor = config.scale_factor
+        self.vision_model = Siglip(tower / "vision_model", config.vision_config)
+        shuffled_width = config.vision_config.hidden_size * self.scale_factor**2
+        self.connector = tower.linear("connector.modality_projection.proj", shuffled_width, self.hidden_size)
+
+    def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
+        rows = []
+        for index, tile in enumerate(tensors["tiles"]):
+            pixels = scaled(tile, tensors)
+            size = None
+            if "sizes" in tensors:
+                size = tuple(tensors["sizes"][index])
+                pixels[:, size[0] :] = pixels[:, :, size[1] :] = 0
+            patches = yield from self.vision_model.encode(pixels, size)
+            squares = pixel_shuffle(tile.shape[1] // self.vision_model.patch_size, self.scale_factor)
+            rows.append(self.ops.download(self.connector(self.ops.take_rows(patches, self.ops.upload(squares)))))
+        return np.concatenate(rows)

@@ -1,0 +1,185 @@
+"""Llama 4: layers that see their chunk between layers without positions, top-1 experts, and a tiled tower."""
+
+from collections.abc import Callable, Generator
+from functools import lru_cache
+
+import numpy as np
+
+from whimbrel.core.errors import StartupError
+from whimbrel.core.request import MediaTensors, Modality
+from whimbrel.models.batch import Batch
+from whimbrel.models.config import Config
+from whimbrel.models.families.llama import Llama
+from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention, head_dim_of
+from whimbrel.models.layers.encoder import MLP, EncoderLayer, seeing_all
+from whimbrel.models.layers.pixels import leveled, patchify, pixel_shuffle
+from whimbrel.models.layers.rope import Rope, Rotation, plain_frequencies, rope_frequencies
+from whimbrel.models.model import Encoding
+from whimbrel.ops.interface import Matrix, Tensor
+
+
+class Llama4(Llama):
+    def __init__(self, parts: Parts, config: Config) -> None:
+        text = config.text_config
+        self.query_scales = _query_scales(parts, text) if text.attn_temperature_tuning else None
+        self.expert_reader = ExpertReader()
+        super().__init__(parts, text, "language_model.model", "language_model.lm_head")
+        del self.expert_reader  # so that what it holds is freed when loading ends
+        tower, vision = parts.for_tower(), config.vision_config
+        self.vision_model = Llama4Vision(tower / "vision_model", vision)
+        self.projector = tower.linear("multi_modal_projector.linear_1", vision.vision_output_dim, self.hidden_size)
+
+    def make_rope(self, config: Config) -> Rope:
+        frequencies, scale = rope_frequencies(config.rope_parameters, head_dim_of(config))
+        return Rope(self.ops, frequencies.repeat(2)[None], 1, scale)
+
+    def make_layer(self, parts: Parts, config: Config, index: int) -> DecoderLayer:
+        attention = Llama4Attention(parts / "self_attn", config, index, self.query_scales)
+        return DecoderLayer(parts, config, attention, self.make_mlp(parts / "feed_forward", config, index))
+
+    def make_mlp(self, parts: Parts, config: Config, index: int) -> FeedForward:
+        if index in config.moe_layers:
+            return MixtureOfExperts(parts, config, self.expert_reader)
+        return GatedMLP(parts, config.hidden_size, config.intermediate_size_mlp, config.activation())
+
+    def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
+        rows = []
+        for tile in tensors["tiles"]:
+            features = yield from self.vision_model.encode(leveled(tile, tensors["levels"]))
+            rows.append(self.ops.download(self.projector(features)))
+        return np.concatenate(rows)
+
+
+def _query_scales(parts: Parts, config: Config) -> Tensor:
+    """[positions, 1]: queries of the layers without RoPE grow in steps, so that long contexts stay in focus."""
+    count = min(config.max_position_embeddings, parts.settings.max_model_len or 2**31)
+    steps = np.arange(1, count + 1, dtype=np.float32) // config.floor_scale
+    return parts.ops.upload((1 + config.attn_scale * np.log1p(steps))[:, None])
+
+
+class Llama4Attention(SelfAttention):
+    def __init__(self, parts: Parts, config: Config, index: int, query_scales: Tensor | None) -> None:
+        chunk = config.attention_chunk_size if config.layer_types[index] == "chunked_attention" else None
+        bias = config.attention_bias
+        super().__init__(parts, config, qkv_bias=bias, out_bias=bias, qk_norm=False, chunk=chunk)
+        self.ops, self.query_scales = parts.ops, query_scales
+        self.uses_rope = config.no_rope_layers[index]  # despite its name, the list marks the layers that have RoPE
+        self.qk_norm = parts.weightless_norm(head_dim_of(config), config.rms_norm_eps) if config.use_qk_norm else None
+
+    def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
+        queries, keys, values = self.qkv_proj(hidden)
+        if self.uses_rope:
+            queries, keys = rotate(queries), rotate(keys)
+            if self.qk_norm:
+                queries, keys = self.qk_norm(queries), self.qk_norm(keys)
+        elif self.query_scales is not None:
+            queries = queries * self.ops.take_rows(self.query_scales, batch.positions)
+        self.cache.write(keys, values, batch)
+        return self.o_proj(self.cache.attend(queries, batch, self.scale))
+
+
+class ExpertReader:
+    """The checkpoint has a layer's experts in one tensor, [experts, inputs, outputs].
+
+    An output's weights are thus spread over its whole expert, so the expert that is being read stays in memory.
+    """
+
+    def __init__(self) -> None:
+        self.block = lru_cache(maxsize=1)(lambda tensor, expert: tensor.read(expert, expert + 1))
+
+    def matrices(self, tensor: Matrix, num_inputs: int, outputs: range) -> list[Matrix]:
+        def reader(expert: int) -> Callable[[int, int], np.ndarray]:
+            def read(start: int, end: int) -> np.ndarray:
+                block = self.block(tensor, expert).reshape(num_inputs, -1)
+                return np.ascontiguousarray(block[:, outputs.start + start : outputs.start + end].T)
+
+            return read
+
+        return [
+            Matrix(f"{tensor.name}[{expert},{outputs.start}:{outputs.stop}]", len(outputs), num_inputs, reader(expert))
+            for expert in range(tensor.num_outputs)
+        ]
+
+
+class MixtureOfExperts:
+    """A shared expert, plus the best other one, whose input is scaled by the sigmoid of its logit."""
+
+    def __init__(self, parts: Parts, config: Config, reader: ExpertReader) -> None:
+        if (top_k := config.num_experts_per_tok) != 1:
+            raise StartupError(f"config.json has num_experts_per_tok {top_k}; for Llama 4 only 1 is supported.")
+        width, inner_width, count = config.hidden_size, config.intermediate_size, config.num_local_experts
+        gate_up = parts.matrix("experts.gate_up_proj", count, width, 2 * inner_width)
+        down = parts.matrix("experts.down_proj", count, inner_width, width)
+        self.ops = parts.ops
+        self.router = parts.unquantized().linear("router", width, count)
+        self.experts = parts.experts(
+            reader.matrices(gate_up, width, range(inner_width)),
+            reader.matrices(gate_up, width, range(inner_width, 2 * inner_width)),
+            reader.matrices(down, inner_width, range(width)),
+            config.activation(),
+        )
+        self.shared_expert = GatedMLP(parts / "shared_expert", width, inner_width, config.activation())
+        # The chosen logit is the sum of a row whose other logits are zeroed.
+        self.one_hot = self.ops.upload(np.eye(count, dtype=np.float32))
+        ones = Matrix("ones", 1, count, lambda start, end: np.ones((end - start, count), np.float32))
+        self.sigmoid_of_sum = parts.unquantized().linear_of(ones, activation="sigmoid")
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = self.router(hidden)
+        ids, whole_shares = self.ops.route(logits, 1, renormalize=True)
+        score = self.sigmoid_of_sum(logits * self.ops.take_rows(self.one_hot, ids))
+        return self.experts(hidden * score, ids, whole_shares) + self.shared_expert(hidden)
+
+
+def _vision_layer(parts: Parts, config: Config, rope: Rope) -> EncoderLayer:
+    width = config.hidden_size
+    return EncoderLayer(
+        parts.ops,
+        head_dim=width // config.num_attention_heads,
+        norm1=parts.layer_norm("input_layernorm", width, config.norm_eps),
+        qkv_proj=(parts / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width),
+        out_proj=parts.linear("self_attn.o_proj", width, width, bias=True),
+        norm2=parts.layer_norm("post_attention_layernorm", width, config.norm_eps),
+        mlp=MLP(parts / "mlp", width, config.intermediate_size, "gelu"),
+        rope=rope,
+    )
+
+
+class Llama4Vision:
+    """A tile's rows are its patches in reading order, and then the class token."""
+
+    def __init__(self, parts: Parts, config: Config) -> None:
+        self.ops, self.patch_size, width = parts.ops, config.patch_size, config.hidden_size
+        side, factor = config.image_size // self.patch_size, round(1 / config.pixel_shuffle_ratio)
+        self.num_rows = side**2 + 1
+        self.patch_embedding = parts.unquantized().linear(
+            "patch_embedding.linear", config.num_channels * self.patch_size**2, width
+        )
+        embedding = parts.array("positional_embedding_vlm", self.num_rows, width)
+        embedding[-1] += parts.array("class_embedding", width)
+        self.embedding = self.ops.upload(embedding)
+        # Neighbours turn together: half of a head with the column, half with the row. The class token stays.
+        frequencies = plain_frequencies(config.rope_parameters.rope_theta, width // config.num_attention_heads // 2)
+        rope = Rope(self.ops, np.kron(np.eye(2), frequencies.repeat(2)), 1)
+        places = 1 + np.indices((side, side), np.int32)[::-1].reshape(2, -1).T
+        self.positions = self.ops.upload(np.pad(places, ((0, 1), (0, 0))))
+        self.ranges = self.ops.upload(seeing_all(self.num_rows, self.num_rows))
+        self.layernorm_pre = parts.layer_norm("layernorm_pre", width, config.norm_eps)
+        self.layers = [
+            self.ops.record(_vision_layer(parts / "model.layers" / i, config, rope))
+            for i in range(config.num_hidden_layers)
+        ]
+        self.layernorm_post = parts.layer_norm("layernorm_post", width, config.norm_eps)
+        self.squares = self.ops.upload(pixel_shuffle(side, factor))
+        adapter, inner_width = parts / "vision_adapter.mlp", config.projector_input_dim
+        self.fc1 = adapter.linear("fc1", width * factor**2, inner_width, activation="gelu")
+        self.fc2 = adapter.linear("fc2", inner_width, config.projector_output_dim, activation="gelu")
+
+    def encode(self, pixels: np.ndarray) -> Generator[int, None, Tensor]:
+        patches = np.pad(patchify(pixels, self.patch_size).reshape(self.num_rows - 1, -1), ((0, 1), (0, 0)))
+        hidden = self.layernorm_pre(self.patch_embedding(self.ops.upload(patches)) + self.embedding)
+        for layer in self.layers:
+            hidden = layer(hidden, self.ranges, self.positions)
+            yield self.num_rows
+        return self.fc2(self.fc1(self.ops.take_rows(self.layernorm_post(hidden), self.squares)))

@@ -1,0 +1,155 @@
+"""MiniCPM-V 2.6, 4.0 and 4.5, and MiniCPM-o: SigLIP views, each resampled to a fixed number of tokens."""
+
+import math
+from collections.abc import Generator
+from dataclasses import replace
+
+import numpy as np
+
+from whimbrel.core.errors import StartupError
+from whimbrel.core.request import MediaTensors, Modality
+from whimbrel.models.config import Config
+from whimbrel.models.families.llama import Llama
+from whimbrel.models.families.minicpm_audio import AudioTower
+from whimbrel.models.families.siglip import Siglip
+from whimbrel.models.flat_config import decoder_config, with_defaults
+from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.decoder import SelfAttention, head_dim_of
+from whimbrel.models.layers.encoder import seeing_all
+from whimbrel.models.layers.pixels import scaled
+from whimbrel.models.layers.rope import Rope, plain_frequencies
+from whimbrel.models.model import Encoding
+from whimbrel.ops.interface import Matrix, Tensor
+
+_DECODERS = {"2.6": "qwen2", "4.0": "llama", "4.5": "qwen3"}
+_SIGLIP_DEFAULTS = {"num_channels": 3, "layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh"}
+
+
+class ViewEncoder(Siglip):
+    def _buckets(self, count: int) -> np.ndarray:
+        """The authors' torch.arange rounds twice, within whole vectors. At 49 or 58 patches that moves a position."""
+        steps, step = np.arange(count), float(np.float32(1 / count))
+        lanes = np.where(steps < count // 16 * 16, steps % 8, 0)
+        fractions = (((steps - lanes) * step).astype(np.float32) + lanes * step).astype(np.float32)
+        return np.searchsorted((np.arange(1, self.side) / self.side).astype(np.float32), fractions, side="right")
+
+
+class Resampler:
+    """Learned queries that attend, once, to the patches of one view, or of one view of several frames."""
+
+    def __init__(self, parts: Parts, vision_width: int, width: int, num_queries: int) -> None:
+        self.ops, self.width, self.num_queries = parts.ops, width, num_queries
+        self.head_dim = width // max(1, width // 128)
+        self.query = self.ops.upload(parts.array("query", num_queries, width))
+        self.kv_proj = parts.linear("kv_proj", vision_width, width) if vision_width != width else None
+        self.ln_q, self.ln_kv, self.ln_post = (parts.layer_norm(n, width, 1e-6) for n in ("ln_q", "ln_kv", "ln_post"))
+        in_proj = parts.matrix("attn.in_proj_weight", 3 * width, width)
+        biases = parts.array("attn.in_proj_bias", 3 * width).reshape(3, width)
+        self.q_proj, self.k_proj, self.v_proj = (parts.linear_of(_third(in_proj, i), biases[i]) for i in range(3))
+        self.out_proj = parts.linear("attn.out_proj", width, width, bias=True)
+        self.proj = parts.linear_of(_transposed(parts.matrix("proj", width, width)))
+
+    def keys_and_values(self, patches: Tensor, rows: int, columns: int, time: int | None) -> np.ndarray:
+        """[2, patches, width]. Only the keys know where and when a patch is."""
+        row, column = np.divmod(np.arange(rows * columns), columns)
+        places = np.hstack([_waves(columns, self.width // 2)[column], _waves(rows, self.width // 2)[row]])
+        if time is not None:
+            places += _waves(1, self.width, first=time)
+        x = self.ln_kv(self.kv_proj(patches) if self.kv_proj else patches)
+        return np.stack([self.ops.download(y) for y in (self.k_proj(x + self.ops.upload(places)), self.v_proj(x))])
+
+    def __call__(self, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+        upload = self.ops.upload
+        queries = self.q_proj(self.ln_q(self.query))
+        ranges = upload(seeing_all(self.num_queries, len(keys)))
+        mixed = self.ops.attention(queries, upload(keys), upload(values), ranges, self.head_dim, self.head_dim**-0.5)
+        return self.ops.download(self.proj(self.ln_post(self.out_proj(mixed))))
+
+
+class MiniCPM(Llama):
+    def __init__(self, parts: Parts, config: Config) -> None:
+        version = str(config.get("version"))
+        if version not in _DECODERS:
+            raise StartupError(f"This is MiniCPM version {version}; supported are {', '.join(_DECODERS)}.")
+        if config.get("scale_emb", 1) != 1:
+            raise StartupError("config.json has scale_emb, which only the unsupported MiniCPM-V 2.0 and older use.")
+        self.decoder = _DECODERS[version]
+        text_config = decoder_config(config, head_dim=128 if self.decoder == "qwen3" else None)
+        super().__init__(parts, text_config, "llm.model", "llm.lm_head")
+        rope = text_config.rope_parameters
+        if rope.rope_type == "longrope" and rope.long_factor != rope.short_factor:
+            # Past this length every earlier key would turn at other rates, and no cache could hold.
+            self.max_positions = min(self.max_positions, rope.original_max_position_embeddings)
+
+        tower = parts.for_tower()
+        parts.weights.ignore(prefix="tts.")  # MiniCPM-o's voice
+        if config.get("init_vision", True):
+            vision = with_defaults(config.vision_config, **_SIGLIP_DEFAULTS)
+            num_layers = vision.num_hidden_layers - config.get("drop_vision_last_layer", True)
+            self.vpm = ViewEncoder(tower / "vpm", Config(vision.values | {"num_hidden_layers": num_layers}))
+            num_queries = config.get("query_num", 64)
+            self.resampler = Resampler(tower / "resampler", vision.hidden_size, self.hidden_size, num_queries)
+        else:
+            parts.weights.ignore(prefix="vpm.")
+            parts.weights.ignore(prefix="resampler.")
+        if config.model_type == "minicpmo" and config.get("init_audio", True):
+            self.audio_tower = AudioTower(tower, config)
+        else:
+            parts.weights.ignore(prefix="apm.")
+            parts.weights.ignore(prefix="audio_projection_layer.")
+
+    def make_rope(self, config: Config) -> Rope:
+        rope, head_dim = config.rope_parameters, head_dim_of(config)
+        if rope.rope_type != "longrope":
+            return super().make_rope(config)
+        original = rope.original_max_position_embeddings
+        stretch = max(1, rope.get("factor", config.max_position_embeddings / original))
+        scale = rope.get("attention_factor", math.sqrt(1 + math.log(stretch, original)))
+        frequencies = plain_frequencies(rope.rope_theta, head_dim) / np.array(rope.short_factor, np.float32)
+        return Rope(self.ops, np.tile(frequencies, 2)[None], head_dim // 2, scale)
+
+    def make_attention(self, parts: Parts, config: Config, index: int) -> SelfAttention:
+        if self.decoder == "qwen2":
+            return SelfAttention(parts, config, qkv_bias=True, out_bias=False, qk_norm=False)
+        bias = config.get("attention_bias", False)
+        return SelfAttention(parts, config, qkv_bias=bias, out_bias=bias, qk_norm=self.decoder == "qwen3")
+
+    def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
+        if modality == "audio":
+            return (yield from self.audio_tower.encode(tensors["features"], tensors["lengths"]))
+        views = [tensors["overviews"], *tensors.get("slices", ())]  # each [frames, channels, height, width]
+        packing, rows = int(tensors["packing"][0]), []
+        for first in range(0, len(views[0]), packing):
+            for view in views:
+                pack = []
+                for at in range(first, min(first + packing, len(view))):
+                    pixels = scaled(view[at], tensors)
+                    pack.append((yield from self._look(pixels, tensors["times"][at] if "times" in tensors else None)))
+                rows.append(self.resampler(*np.concatenate(pack, axis=1)))
+        return np.concatenate(rows)
+
+    def _look(self, pixels: np.ndarray, time: int | None) -> Generator[int, None, np.ndarray]:
+        patches = yield from self.vpm.encode(pixels)
+        rows, columns = (length // self.vpm.patch_size for length in pixels.shape[1:])
+        keys_and_values = self.resampler.keys_and_values(patches, rows, columns, time)
+        yield rows * columns
+        return keys_and_values
+
+
+def _waves(count: int, width: int, first: int = 0) -> np.ndarray:
+    """[count, width]: the sines, then the cosines, of the positions from `first` on."""
+    angles = np.arange(first, first + count, dtype=np.float32)[:, None] * plain_frequencies(1e4, width)
+    return np.hstack([np.sin(angles), np.cos(angles)])
+
+
+def _third(matrix: Matrix, index: int) -> Matrix:
+    size = matrix.num_outputs // 3
+    first = index * size
+    return Matrix(f"{matrix.name}[{index}]", size, matrix.num_inputs, lambda a, b: matrix.read(first + a, first + b))
+
+
+def _transposed(square: Matrix) -> Matrix:
+    def read(start: int, end: int) -> np.ndarray:
+        return np.ascontiguousarray(square.read(0, square.num_outputs)[:, start:end].T)
+
+    return replace(square, name=f"{square.name}.T", read=read)

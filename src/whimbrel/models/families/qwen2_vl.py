@@ -1,0 +1,152 @@
+"""Qwen2-VL and Qwen2.5-VL: a vision transformer for pictures of any size, read by a Qwen2 with M-RoPE."""
+
+from functools import partial
+
+import numpy as np
+
+from whimbrel.core.errors import StartupError
+from whimbrel.core.request import MediaTensors, Modality
+from whimbrel.models.config import Config
+from whimbrel.models.families.qwen import Qwen2
+from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.decoder import head_dim_of
+from whimbrel.models.layers.encoder import MLP, EncoderLayer, Step, convolution
+from whimbrel.models.layers.pixels import leveled
+from whimbrel.models.layers.rope import Rope, plain_frequencies, rope_frequencies
+from whimbrel.models.model import Encoding
+
+_EPS = 1e-6
+
+
+class Qwen2Vision:
+    """Patches see their whole frame. A frame here is `temporal_patch_size` frames of a clip, or one image repeated."""
+
+    def __init__(self, parts: Parts, config: Config, out_width: int) -> None:
+        self.ops, self.config = parts.ops, config
+        self.patch_size, self.merge_size = config.patch_size, config.spatial_merge_size
+        self.frames_per_step = config.temporal_patch_size
+        self.head_dim = self.width // config.num_heads
+        kernel = (config.in_channels, self.frames_per_step, self.patch_size, self.patch_size)
+        self.patch_embed = convolution(parts / "patch_embed.proj", self.width, *kernel, bias=False)
+        # Of each half of a head, the first half turns with the row and the second with the column.
+        frequencies = plain_frequencies(config.rope_parameters.rope_theta, self.head_dim // 2)
+        self.rope = Rope(self.ops, np.tile(np.kron(np.eye(2), frequencies), 2), self.head_dim // 2)
+        self.blocks = [self.ops.record(self.make_block(parts / "blocks" / i)) for i in range(config.depth)]
+        self.merged_width = self.width * self.merge_size**2
+        self.ln_q = self.make_norm(parts, "merger.ln_q")
+        self.fc1 = parts.linear("merger.mlp.0", self.merged_width, self.merged_width, bias=True, activation="gelu")
+        self.fc2 = parts.linear("merger.mlp.2", self.merged_width, out_width, bias=True)
+
+    @property
+    def width(self) -> int:
+        return self.config.embed_dim
+
+    def make_block(self, parts: Parts) -> EncoderLayer:
+        qkv = parts.linear("attn.qkv", self.width, 3 * self.width, bias=True)
+        return EncoderLayer(
+            self.ops,
+            self.head_dim,
+            norm1=self.make_norm(parts, "norm1"),
+            qkv_proj=lambda hidden: self.ops.split(qkv(hidden), [self.width] * 3),
+            out_proj=parts.linear("attn.proj", self.width, self.width, bias=True),
+            norm2=self.make_norm(parts, "norm2"),
+            mlp=self.make_mlp(parts / "mlp"),
+            rope=self.rope,
+        )
+
+    def make_norm(self, parts: Parts, name: str) -> Step:
+        return parts.layer_norm(name, self.width, _EPS)
+
+    def make_mlp(self, parts: Parts) -> Step:
+        return MLP(parts, self.width, int(self.width * self.config.mlp_ratio), self.config.activation())
+
+    def windows(self, rows: int, columns: int) -> np.ndarray:
+        """For each token of a grid, in reading order, the number of its window."""
+        return np.zeros(rows * columns, np.int32)
+
+    def sees_everything(self, block: int) -> bool:
+        return True
+
+    def encode(self, pixels: np.ndarray) -> Encoding:
+        """From [frames_per_step, channels, height, width] to one row a token, in reading order."""
+        ops, merge, size = self.ops, self.merge_size, self.patch_size
+        rows, columns = (length // (merge * size) for length in pixels.shape[2:])
+        # Patches go window by window, and token by token inside a window, so that both are ranges of rows.
+        windows = self.windows(rows, columns)
+        order = np.argsort(windows, kind="stable")
+        grid = pixels.reshape(*pixels.shape[:2], rows, merge, size, columns, merge, size)
+        patches = grid.transpose(2, 5, 3, 6, 1, 0, 4, 7)[order // columns, order % columns]
+        places = np.indices((rows * merge, columns * merge), np.int32).reshape(2, rows, merge, columns, merge)
+        positions = ops.upload(places.transpose(1, 3, 2, 4, 0)[order // columns, order % columns].reshape(-1, 2))
+        window_of_patch = windows[order].repeat(merge**2)
+        own_window, everything = (ops.upload(_runs(ids)) for ids in (window_of_patch, 0 * window_of_patch))
+        hidden = self.patch_embed(ops.upload(patches.reshape(len(window_of_patch), -1)))
+        for index, block in enumerate(self.blocks):
+            hidden = block(hidden, everything if self.sees_everything(index) else own_window, positions)
+            yield len(window_of_patch)
+        tokens = self.fc2(self.fc1(ops.reshape(self.ln_q(hidden), self.merged_width)))
+        return ops.download(tokens)[np.argsort(order)]
+
+
+class Qwen25Vision(Qwen2Vision):
+    """In most blocks, patches see only their window."""
+
+    @property
+    def width(self) -> int:
+        return self.config.hidden_size
+
+    def make_norm(self, parts: Parts, name: str) -> Step:
+        return parts.rms_norm(name, self.width, _EPS)
+
+    def make_mlp(self, parts: Parts) -> Step:
+        inner_width = self.config.intermediate_size
+        gate_proj = parts.linear("gate_proj", self.width, inner_width, bias=True, activation=self.config.activation())
+        up_proj = parts.linear("up_proj", self.width, inner_width, bias=True)
+        down_proj = parts.linear("down_proj", inner_width, self.width, bias=True)
+        return lambda hidden: down_proj(gate_proj(hidden) * up_proj(hidden))
+
+    def windows(self, rows: int, columns: int) -> np.ndarray:
+        side = self.config.window_size // (self.merge_size * self.patch_size)
+        return (np.arange(rows)[:, None] // side * columns + np.arange(columns) // side).ravel()
+
+    def sees_everything(self, block: int) -> bool:
+        return block in self.config.fullatt_block_indexes
+
+
+class Qwen2VL(Qwen2):
+    num_position_axes = 3  # time, row, column
+    tower_class = Qwen2Vision
+
+    def __init__(self, parts: Parts, config: Config) -> None:
+        # The published checkpoints have the flat names; some fine-tunes have those of transformers' modules.
+        is_nested = parts.has("model.language_model.norm.weight")
+        body = "model.language_model" if is_nested else "model"
+        super().__init__(parts, config.text_config, body, tied=config.get("tie_word_embeddings", False))
+        tower = parts / ("model.visual" if is_nested else "visual")
+        self.visual = self.tower_class(tower.for_tower(), config.vision_config, self.hidden_size)
+
+    def make_rope(self, config: Config) -> Rope:
+        """Each section of the frequencies turns with one axis."""
+        head_dim, sections = head_dim_of(config), config.rope_parameters.get("mrope_section", [16, 24, 24])
+        if sum(sections) != head_dim // 2:
+            raise StartupError(f"config.json has mrope_section {sections}, which must add up to {head_dim // 2}.")
+        frequencies, scale = rope_frequencies(config.rope_parameters, head_dim)
+        axis_of_frequency = np.repeat(np.arange(len(sections)) % 3, sections)
+        return Rope(self.ops, np.tile(np.eye(3)[:, axis_of_frequency] * frequencies, 2), head_dim // 2, scale)
+
+    def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
+        frames, count, rows = tensors["frames"], self.visual.frames_per_step, []
+        for start in range(0, len(frames), count):
+            step = frames.take(range(start, start + count), axis=0, mode="clip")  # the last frame fills a short step
+            rows.append((yield from self.visual.encode(leveled(step, tensors["levels"]))))
+        return np.concatenate(rows)
+
+
+class Qwen25VL(Qwen2VL):
+    tower_class = Qwen25Vision
+
+
+def _runs(ids: np.ndarray) -> np.ndarray:
+    """For each of these ascending ids, the [first, end) of its equals."""
+    find = partial(np.searchsorted, ids, ids)
+    return np.stack([find(side="left"), find(side="right")], axis=1).astype(np.int32)

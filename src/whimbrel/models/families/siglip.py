@@ -1,0 +1,61 @@
+"""The SigLIP vision transformer, in the form that takes pictures of any shape up to its own."""
+
+from collections.abc import Generator
+
+import numpy as np
+
+from whimbrel.models.config import Config
+from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution, seeing_all
+from whimbrel.models.layers.pixels import patchify
+from whimbrel.ops.interface import Tensor
+
+
+def siglip_layer(parts: Parts, config: Config) -> EncoderLayer:
+    width, eps = config.hidden_size, config.layer_norm_eps
+    return EncoderLayer(
+        parts.ops,
+        head_dim=width // config.num_attention_heads,
+        norm1=parts.layer_norm("layer_norm1", width, eps),
+        qkv_proj=(parts / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width),
+        out_proj=parts.linear("self_attn.out_proj", width, width, bias=True),
+        norm2=parts.layer_norm("layer_norm2", width, eps),
+        mlp=MLP(parts / "mlp", width, config.intermediate_size, config.activation()),
+    )
+
+
+class Siglip:
+    def __init__(self, parts: Parts, config: Config) -> None:
+        width, self.patch_size = config.hidden_size, config.patch_size
+        self.ops, self.side = parts.ops, config.image_size // self.patch_size
+        embeddings, kernel = parts / "embeddings", (config.num_channels, self.patch_size, self.patch_size)
+        self.patch_embedding = convolution(embeddings / "patch_embedding", width, *kernel, bias=True)
+        self.position_embedding = embeddings.embedding("position_embedding", self.side**2, width)
+        self.layers = [
+            self.ops.record(siglip_layer(parts / "encoder.layers" / i, config)) for i in range(config.num_hidden_layers)
+        ]
+        self.post_layernorm = parts.layer_norm("post_layernorm", width, config.layer_norm_eps)
+
+    def encode(self, pixels: np.ndarray, size: tuple[int, int] | None = None) -> Generator[int, None, Tensor]:
+        """From [channels, height, width] to one row a patch, in reading order. Outside `size` lies padding."""
+        patches = patchify(pixels, self.patch_size)
+        height, width = (-(-length // self.patch_size) for length in size or pixels.shape[1:])
+        ids = np.zeros(patches.shape[:2], np.int32)
+        ids[:height, :width] = self._buckets(height)[:, None] * self.side + self._buckets(width)
+        is_padding = np.ones(patches.shape[:2], bool)
+        is_padding[:height, :width] = False
+        # Padding is computed too, but nothing sees it; with the real patches first, they are one range.
+        order = np.argsort(is_padding.ravel(), kind="stable").astype(np.int32)
+        upload = self.ops.upload
+        hidden = self.patch_embedding(upload(patches.reshape(ids.size, -1)[order]))
+        hidden = hidden + self.position_embedding(upload(ids.reshape(-1, 1)[order]))
+        ranges = upload(seeing_all(ids.size, height * width))
+        for layer in self.layers:
+            hidden = layer(hidden, ranges)
+            yield ids.size
+        return self.ops.take_rows(self.post_layernorm(hidden), upload(np.argsort(order).astype(np.int32)[:, None]))
+
+    def _buckets(self, count: int) -> np.ndarray:
+        """Spread `count` patches over the learned positions, with the float32 rounding that the model was used with."""
+        bounds = (np.arange(1, self.side) * (1 / self.side)).astype(np.float32)
+        return np.searchsorted(bounds, np.arange(count, dtype=np.float32) * np.float32(1 / count), side="right")

@@ -1,0 +1,122 @@
+"""The smallest pieces of a model: an op with its weights. `Parts` makes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from whimbrel.models.batch import Batch
+from whimbrel.models.layers.lora import Site
+from whimbrel.ops.interface import Activation, Handle, Ops, Tensor
+
+Collective: TypeAlias = Callable[[Any], Any]
+"""Makes a layer's whole result out of each rank's part of it."""
+
+
+def _whole(ops: Ops, collective: Collective | None, part: Tensor) -> Tensor:
+    return ops.call_host(collective, part) if collective else part
+
+
+@dataclass(frozen=True)
+class Linear:
+    ops: Ops
+    weight: Handle
+    bias: Tensor | None = None
+    activation: Activation | None = None
+    site: Site | None = None
+    collective: Collective | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        bias = self.site.add_updates(x, self.bias) if self.site else self.bias
+        return _whole(self.ops, self.collective, self.ops.linear(x, self.weight, bias, self.activation))
+
+
+@dataclass(frozen=True)
+class Head:
+    """It takes no bias, since a quantized head computes its largest logits anew."""
+
+    ops: Ops
+    weight: Handle
+    site: Site
+    collective: Collective | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _whole(self.ops, self.collective, self.site.add_updates(x, self.ops.linear(x, self.weight)))
+
+
+@dataclass(frozen=True)
+class FusedLinear:
+    """Several projections of one input, as one product for each precision."""
+
+    products: tuple[tuple[Linear, tuple[int, ...]], ...]  # each with the widths of its projections
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        return [y for linear, widths in self.products for y in linear.ops.split(linear(x), widths)]
+
+
+@dataclass(frozen=True)
+class Experts:
+    ops: Ops
+    weights: Handle
+    activation: Activation
+    collective: Collective | None = None
+
+    def __call__(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        return _whole(self.ops, self.collective, self.ops.experts(x, ids, shares, self.weights, self.activation))
+
+
+@dataclass(frozen=True)
+class Embedding:
+    ops: Ops
+    table: Handle
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self.ops.embed(ids, self.table)
+
+
+@dataclass(frozen=True)
+class ShardedEmbedding(Embedding):
+    """A rank's table has its own rows and then one of zeros, which all other ids look up."""
+
+    own_rows: Tensor  # [ids, 1]
+    add_up: Collective
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return self.ops.call_host(self.add_up, super().__call__(self.ops.take_rows(self.own_rows, ids)))
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    ops: Ops
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self.weight, self.eps)
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    ops: Ops
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's place in a cache group. Layers that share keys and values share this."""
+
+    ops: Ops
+    group: int
+    layer: int
+
+    def write(self, keys: Tensor, values: Tensor, batch: Batch) -> None:
+        group = batch.groups[self.group]
+        self.ops.write_kv(group.pages[self.layer], keys, values, group.slots)
+
+    def attend(self, queries: Tensor, batch: Batch, scale: float) -> Tensor:
+        group = batch.groups[self.group]
+        return self.ops.paged_attention(queries, group.pages[self.layer], group.table, group.views, scale)

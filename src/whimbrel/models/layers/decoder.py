@@ -1,0 +1,73 @@
+"""The blocks that most decoders are made of."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from whimbrel.models.batch import Batch, CacheKind, Keeps
+from whimbrel.models.config import Config
+from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.rope import Rotation
+from whimbrel.ops.interface import Activation, Tensor
+
+FeedForward: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def head_dim_of(config: Config) -> int:
+    return config.get("head_dim") or config.hidden_size // config.num_attention_heads
+
+
+class SelfAttention:
+    """Causal grouped-query attention with rotary positions. A token sees all before it, its window, or its chunk."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        config: Config,
+        *,
+        qkv_bias: bool,
+        out_bias: bool,
+        qk_norm: bool,
+        window: int | None = None,
+        chunk: int | None = None,
+    ) -> None:
+        width, head_dim = config.hidden_size, head_dim_of(config)
+        q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        self.qkv_proj = parts.fused_linear(width, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
+        self.o_proj = parts.linear("o_proj", q, width, out_bias)
+        self.q_norm = parts.rms_norm("q_norm", head_dim, config.rms_norm_eps) if qk_norm else None
+        self.k_norm = parts.rms_norm("k_norm", head_dim, config.rms_norm_eps) if qk_norm else None
+        keeps: Keeps = "window" if window else "chunk" if chunk else "everything"
+        self.cache = parts.kv_cache(CacheKind(len(kv) // head_dim, head_dim, keeps, window or chunk or 0))
+        self.scale = head_dim**-0.5
+
+    def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
+        queries, keys, values = self.qkv_proj(hidden)
+        if self.q_norm and self.k_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        self.cache.write(rotate(keys), values, batch)
+        return self.o_proj(self.cache.attend(rotate(queries), batch, self.scale))
+
+
+class GatedMLP:
+    def __init__(self, parts: Parts, width: int, inner_width: int, activation: Activation) -> None:
+        inner = parts.share(inner_width)
+        self.gate_up_proj = parts.gated_linear("gate_proj", "up_proj", width, inner, activation)
+        self.down_proj = parts.linear("down_proj", inner, width)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(self.gate_up_proj(hidden))
+
+
+class DecoderLayer:
+    def __init__(self, parts: Parts, config: Config, self_attn: SelfAttention, mlp: FeedForward) -> None:
+        self.self_attn, self.mlp = self_attn, mlp
+        self.input_layernorm = parts.rms_norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = parts.rms_norm(
+            "post_attention_layernorm", config.hidden_size, config.rms_norm_eps
+        )
+
+    def attend(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:  # [tokens, width]
+        return hidden + self.self_attn(self.input_layernorm(hidden), rotate, batch)
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))

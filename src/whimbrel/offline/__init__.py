@@ -1,0 +1,1 @@
+"""The library's `LLM`, and batches of requests in files."""

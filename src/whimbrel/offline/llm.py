@@ -1,0 +1,200 @@
+"""The offline door: a model as a Python object."""
+
+import logging
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from difflib import get_close_matches
+from functools import partial
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from whimbrel.checkpoints.adapters import adapter_uses
+from whimbrel.cluster.cluster import Cluster
+from whimbrel.cluster.settings import ClusterSettings
+from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.core.request import AdapterUse
+from whimbrel.core.sampling import SamplingParams
+from whimbrel.core.settings import EngineSettings, Settings
+from whimbrel.offline.batch import Job, run_jobs
+from whimbrel.offline.outputs import RequestOutput
+from whimbrel.offline.runtime import Runtime
+from whimbrel.prompts.settings import PromptSettings
+from whimbrel.serving.adapters import AdapterFolders, LoRARequest
+from whimbrel.serving.limits import OFFLINE_DEFAULTS, Limits
+from whimbrel.serving.service import Service, find_checkpoint
+from whimbrel.serving.settings import UNNEEDED_OPTIONS
+
+if TYPE_CHECKING:
+    from whimbrel.prompts.builder import PreparedPrompt
+
+S = TypeVar("S", bound=Settings)
+Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
+
+
+class LLM:
+    """Load `model`, a name on the Hugging Face hub or a folder.
+
+    The options are the flags of `whimbrel serve` for the engine, prompts, workers and limits, with underscores:
+    `LLM(model, max_model_len=4096, quantization="int8")`. `close()` or `del` frees everything.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> None:
+        _check_names(options)
+        engine, prompts, limits = _pick(EngineSettings, options), _pick(PromptSettings, options), _pick(Limits, options)
+        # The queue's bound guards a server from its clients; a batch paces itself.
+        workers = _pick(ClusterSettings, options | {"max_queued_requests": 2**31 - 1})
+        self._adapter_folders = AdapterFolders()
+        self._runtime = Runtime(Cluster(engine, workers))
+        self._finalizer = weakref.finalize(self, self._runtime.close)
+        try:
+            checkpoint = find_checkpoint(os.fspath(model), revision, engine)
+            self._runtime.start(Service.start(checkpoint, self._runtime.cluster, prompts, limits, trusted=True))
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, use_tqdm: bool = True, *, lora_request: Adapters = None
+    ) -> list[RequestOutput]:
+        """Complete one prompt or a list of them, and return the results in the same order.
+
+        A prompt is a string, a list of token ids, or a dict with "prompt" or "prompt_token_ids" and, if wanted,
+        "multi_modal_data", "mm_processor_kwargs" and "cache_salt". `lora_request` is one for all, or one each.
+        """
+        listed = _list_prompts(prompts)
+        jobs = [
+            self._job(prompt, sampling)
+            for prompt, sampling in zip(listed, _one_each(sampling_params, len(listed)), strict=True)
+        ]
+        return self._run(jobs, lora_request, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        lora_request: Adapters = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation (a list of messages in OpenAI's form) or a list of them."""
+        is_batch = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
+        conversations = messages if is_batch else [messages]
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        for conversation in conversations:
+            self._runtime.service.limits.check_messages(conversation, tools)
+        prepare = partial(
+            self._runtime.service.prompts.from_messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
+        jobs = [
+            Job(partial(prepare, conversation), sampling)
+            for conversation, sampling in zip(
+                conversations, _one_each(sampling_params, len(conversations)), strict=True
+            )
+        ]
+        return self._run(jobs, lora_request, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, from transformers."""
+        return self._runtime.service.prompts.tokenizer
+
+    def close(self) -> None:
+        """End the workers and free their memory."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _run(self, jobs: list[Job], lora_request: Adapters, use_tqdm: bool) -> list[RequestOutput]:
+        service = self._runtime.service
+        requests = lora_request if isinstance(lora_request, list | tuple) else [lora_request] * len(jobs)
+        if len(requests) != len(jobs):
+            raise RequestError(
+                f"There are {len(jobs)} prompts and {len(requests)} LoRARequests; give one, or one each.", "lora"
+            )
+        jobs = [
+            job if request is None else replace(job, adapters=self._adapters(request))
+            for job, request in zip(jobs, requests, strict=True)
+        ]
+        return self._runtime.run(run_jobs(service, jobs, use_tqdm))
+
+    def _adapters(self, request: Any) -> tuple[AdapterUse, ...]:
+        """The requested adapter, on top of the `lora` option's."""
+        service, info = self._runtime.service, self._adapter_folders.read(request)
+        service.cluster.add_adapter(info)
+        scales = {use.digest: use.scale for use in service.adapters.choose()} | {info.digest: 1.0}
+        return adapter_uses(scales.items())
+
+    def _job(self, prompt: Any, sampling: SamplingParams) -> Job:
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if strays := [key for key in prompt if key not in _PROMPT_KEYS]:
+            raise RequestError(f"A prompt has no key {strays[0]!r}; its keys are {', '.join(_PROMPT_KEYS)}.", "prompt")
+        media = {key: prompt.get(key) for key in ("multi_modal_data", "mm_processor_kwargs")}
+        builder = self._runtime.service.prompts
+        prepare: Callable[[], Awaitable[PreparedPrompt]]
+        if prompt.get("prompt_token_ids") is not None:
+            prepare = partial(builder.from_token_ids, prompt["prompt_token_ids"], **media)
+        elif isinstance(prompt.get("prompt"), str):
+            prepare = partial(builder.from_text, prompt["prompt"], **media)
+        else:
+            raise RequestError('A prompt needs a string under "prompt", or "prompt_token_ids".', "prompt")
+        return Job(prepare, sampling, prompt.get("cache_salt"))
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    known = [entry.name for kind in (EngineSettings, PromptSettings, ClusterSettings, Limits) for entry in fields(kind)]
+    for name in options:
+        if name in UNNEEDED_OPTIONS:
+            logging.getLogger("whimbrel").warning("%s is not needed by Whimbrel, and has no effect.", name)
+        elif name not in known:
+            close = get_close_matches(name, known, n=1)
+            advice = f"did you mean {close[0]}?" if close else "`whimbrel serve --help` lists them."
+            raise StartupError(f"LLM has no option {name}; {advice}")
+
+
+def _pick(kind: type[S], options: Mapping[str, Any]) -> S:
+    """None stands for the default."""
+    values = OFFLINE_DEFAULTS | {name: value for name, value in options.items() if value is not None}
+    return kind(**{entry.name: values[entry.name] for entry in fields(kind) if entry.name in values})
+
+
+def _list_prompts(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    try:
+        listed = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    except TypeError:
+        raise RequestError(f"prompts must be a prompt or a list of prompts, not {prompts!r:.60}.", "prompt") from None
+    return [listed] if listed and isinstance(listed[0], Integral) else listed
+
+
+def _one_each(params: Params, num_prompts: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * num_prompts
+    if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
+        raise RequestError("sampling_params must be a SamplingParams or a list of them.", "sampling_params")
+    if len(params) != num_prompts:
+        raise RequestError(
+            f"There are {num_prompts} prompts and {len(params)} SamplingParams; give one, or one each.",
+            "sampling_params",
+        )
+    return params

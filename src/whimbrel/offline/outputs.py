@@ -1,0 +1,105 @@
+"""What the offline door returns. The names are vLLM's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from whimbrel.core.request import FinishReason, TokenLogprobs
+from whimbrel.replies.choice import Piece
+from whimbrel.replies.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from whimbrel.serving.completion import Reply
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int | None  # from 1; None for a token that is not among the likeliest ones listed
+    decoded_token: str
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    """One answer. `token_ids` ends with the token that ended it, whose text is left out."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    """The answers to one prompt. `output["text"]` and `output["token_ids"]` are those of the first."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    finished: bool = True
+
+    def keys(self) -> tuple[str, ...]:
+        return ("text", "token_ids")
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.keys()
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return getattr(self.outputs[0], key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return dict(self).get(key, default)
+
+
+def request_output(reply: "Reply", answers: Sequence[Piece], vocabulary: Vocabulary) -> RequestOutput:
+    (prepared,) = reply.prompts
+    token_ids = prepared.prompt.token_ids
+    is_scored = reply.sampling.prompt_logprobs is not None
+    return RequestOutput(
+        request_id=reply.id,
+        prompt=prepared.text,
+        prompt_token_ids=token_ids,
+        prompt_logprobs=prompt_logprob_tables(token_ids, answers[0], vocabulary) if is_scored else None,
+        outputs=[_completion_output(answer, vocabulary) for answer in answers],
+        num_cached_tokens=answers[0].num_cached_tokens,
+    )
+
+
+def prompt_logprob_tables(
+    token_ids: Sequence[int], first: Piece, vocabulary: Vocabulary
+) -> list[dict[int, Logprob] | None]:
+    """Nothing predicts a prompt's first token, so its table is None."""
+    return [None, *_tables(token_ids[1:], first.prompt_logprobs or [], vocabulary)]
+
+
+def _completion_output(answer: Piece, vocabulary: Vocabulary) -> CompletionOutput:
+    logprobs = answer.logprobs
+    return CompletionOutput(
+        index=answer.index,
+        text=answer.text,
+        token_ids=answer.token_ids,
+        logprobs=None if logprobs is None else _tables(answer.token_ids, logprobs, vocabulary),
+        cumulative_logprob=None if logprobs is None else sum(entry.logprob for entry in logprobs),
+        finish_reason=answer.finish_reason,
+        stop_reason=answer.stop_reason,
+    )
+
+
+def _tables(
+    token_ids: Sequence[int], logprobs: Sequence[TokenLogprobs], vocabulary: Vocabulary
+) -> list[dict[int, Logprob]]:
+    tables = []
+    for token_id, entry in zip(token_ids, logprobs, strict=True):
+        table = {token_id: Logprob(entry.logprob, None, vocabulary.name(token_id))}
+        for rank, (top_id, logprob) in enumerate(zip(entry.top_token_ids, entry.top_logprobs, strict=True), 1):
+            table[top_id] = Logprob(logprob, rank, vocabulary.name(top_id))
+        tables.append(table)
+    return tables

@@ -1,0 +1,79 @@
+"""Workers for callers that are not asynchronous."""
+
+import asyncio
+import copy
+import os
+import threading
+from collections.abc import Coroutine
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from whimbrel.cluster.cluster import Cluster
+from whimbrel.core.errors import WhimbrelError, WorkerError
+
+if TYPE_CHECKING:
+    from whimbrel.serving.service import Service
+
+T = TypeVar("T")
+
+
+class Runtime:
+    """A cluster, on an event loop and thread of its own.
+
+    So the workers are looked after while the caller waits for its user, and the caller's thread may run a loop, as a
+    notebook's does. Nothing here refers to the caller, which can therefore close this from its finalizer.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self._service: Service | None = None
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._live, name="whimbrel-loop", daemon=True)
+        self._thread.start()
+
+    @property
+    def service(self) -> "Service":
+        if self._pid != os.getpid():
+            raise WorkerError("This LLM belongs to the process that made it; make another after the fork.")
+        if self._service is None:
+            raise WorkerError("This LLM has been closed; make another.")
+        return self._service
+
+    def start(self, starting: Coroutine[Any, Any, "Service"]) -> None:
+        self._service = self.run(starting)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            if isinstance(error := future.exception(), WhimbrelError):
+                # The original is part of reference cycles, which would keep the caller's LLM alive past its `del`.
+                raise copy.copy(error)
+            return future.result()
+        finally:
+            if not future.done() and future.cancel():  # Ctrl-C; once the loop has had a turn, the work does no more
+                asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
+
+    def close(self) -> None:
+        if self._pid != os.getpid():
+            return
+        service, self._service = self._service, None
+        self._loop.call_soon_threadsafe(self._closing.set)
+        if threading.current_thread() is not self._thread:  # the collector may run on any thread
+            self._thread.join()
+        if service:
+            service.prompts.close()
+
+    def _live(self) -> None:
+        async def until_closed() -> None:
+            await self._closing.wait()
+            await self.cluster.close()
+            calls = asyncio.all_tasks() - {asyncio.current_task()}
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
+
+        # Not asyncio.run, whose clean-up starts a thread, which Python forbids while the program exits.
+        with closing(self._loop):
+            self._loop.run_until_complete(until_closed())

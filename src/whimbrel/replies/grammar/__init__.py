@@ -1,0 +1,1 @@
+"""From a request's schema, regex or choices to a checked grammar."""

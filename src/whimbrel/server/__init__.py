@@ -1,0 +1,1 @@
+"""The HTTP server: each protocol is a parser and a renderer over `serving`."""

@@ -1,0 +1,121 @@
+"""A server's life: answer 503 while the model loads, serve, and drain."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import uvicorn
+
+from whimbrel.compat.socket.server import SocketDoor
+from whimbrel.core.settings import EngineSettings
+from whimbrel.prompts.settings import PromptSettings
+from whimbrel.server.app import create_app
+from whimbrel.server.connection import Connection
+from whimbrel.server.state import ServerState
+from whimbrel.server.status import clear_state_file, write_state_file
+from whimbrel.serving.service import Service
+from whimbrel.serving.settings import is_loopback
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so it is never we who close one in use
+_LAST_WORDS_SECONDS = 2  # for requests that are cut off to send their error
+
+
+class Server(uvicorn.Server):
+    """uvicorn, without its ten wake-ups a second and with our own reading of signals."""
+
+    def __init__(
+        self,
+        state: ServerState,
+        engine: EngineSettings,
+        prompts: PromptSettings,
+        http_listener: socket.socket | None,
+        socket_listener: socket.socket | None,
+        on_ready: Callable[[Service], None],
+    ) -> None:
+        self._state = state
+        self._http_listener = http_listener
+        self._socket_listener = socket_listener
+        self._socket_door = SocketDoor(state, prompts)
+        self._engine_settings = engine
+        self._prompt_settings = prompts
+        self._on_ready = on_ready
+        self._stop_soon = asyncio.Event()
+        self._stop_now = asyncio.Event()
+        config = uvicorn.Config(
+            create_app(state, is_local=http_listener is None or is_loopback(http_listener.getsockname()[0])),
+            http=Connection.with_patience(state.settings.client_timeout),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+
+    async def live(self) -> None:
+        """Serve until a signal comes. Raises StartupError."""
+        clear_state_file(self._state)
+        await self.serve([self._http_listener] if self._http_listener else [])
+
+    async def main_loop(self) -> None:
+        loading = asyncio.create_task(self._load())
+        stopping = asyncio.create_task(self._stop_soon.wait())
+        try:
+            await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if loading.done():
+                self._on_ready(loading.result())
+                await stopping
+                await self._drain()
+        finally:
+            self._state.is_draining = True
+            loading.cancel()
+            await self._state.cluster.close()
+            await self._socket_door.close(_LAST_WORDS_SECONDS)
+            write_state_file(self._state, "stopped")
+            if self._state.service:
+                self._state.service.prompts.close()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """SIGTERM drains. Ctrl-C, or a second signal, stops at once."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stop = partial(self._stop, at_once=number == signal.SIGINT)
+            if sys.platform == "win32":
+                signal.signal(number, lambda *_, stop=stop: loop.call_soon_threadsafe(stop))
+            else:
+                loop.add_signal_handler(number, stop)
+        yield
+
+    def _stop(self, at_once: bool) -> None:
+        if at_once or self._stop_soon.is_set():
+            self._stop_now.set()
+        self._stop_soon.set()
+
+    async def _load(self) -> Service:
+        service = await self._state.load(self._engine_settings, self._prompt_settings)
+        write_state_file(self._state)
+        if self._socket_listener:
+            await self._socket_door.open(self._socket_listener)
+        # The imports made millions of objects that live for ever; a collection that walked them would stall streams.
+        gc.freeze()
+        gc.enable()
+        return service
+
+    async def _drain(self) -> None:
+        """New requests get 503 while those under way finish."""
+        self._state.is_draining = True
+        write_state_file(self._state, "draining")
+        if requests := self.server_state.tasks | self._socket_door.answers:
+            ends = [asyncio.wait(requests), self._stop_now.wait()]
+            waits = [asyncio.ensure_future(end) for end in ends]
+            await asyncio.wait(
+                waits, timeout=self._state.settings.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED
+            )

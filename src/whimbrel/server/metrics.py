@@ -1,0 +1,111 @@
+"""Figures for Prometheus, under vLLM's names where it has the same figure."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
+from typing import Any
+
+from whimbrel.cluster.cluster import Cluster
+from whimbrel.serving.completion import Reply
+
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+# name: (field of EngineLoad, meaning). A name that ends in _total is a counter.
+_OF_WORKERS = {
+    "vllm:num_requests_running": ("num_running", "Requests in the running batch."),
+    "vllm:num_requests_waiting": ("num_waiting", "Requests in the queue."),
+    "vllm:kv_cache_usage_perc": ("kv_cache_usage", "Share of the KV blocks that requests hold, from 0 to 1."),
+    "vllm:prompt_tokens_total": ("num_prompt_tokens", "Prompt tokens, cached or not."),
+    "vllm:generation_tokens_total": ("num_output_tokens", "Output tokens."),
+    "vllm:prefix_cache_queries_total": ("num_prompt_tokens", "Prompt tokens that were sought in the cache."),
+    "vllm:prefix_cache_hits_total": ("num_cached_tokens", "Prompt tokens that were found in the cache."),
+    "vllm:num_preemptions_total": ("num_preemptions", "Times that a request gave up its KV for lack of room."),
+    "whimbrel:encoder_cache_hits_total": ("num_encoder_hits", "Media items whose encoding was cached."),
+    "whimbrel:encoder_cache_misses_total": ("num_encoder_misses", "Media items that were encoded."),
+}
+
+
+class _Histogram:
+    """prometheus_client's own takes a lock and walks its buckets for each value, and here each token is one."""
+
+    def __init__(self, name: str, meaning: str, bounds: Sequence[float]) -> None:
+        self.name, self.meaning, self.bounds = name, meaning, bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def add(self, value: float, count: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += count
+        self.total += value * count
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._first_token = _Histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.", _SECONDS)
+        self._between_tokens = _Histogram("vllm:inter_token_latency_seconds", "From one token to the next.", _SECONDS)
+        self._per_token = _Histogram(
+            "vllm:request_time_per_output_token_seconds", "A request's mean time between tokens.", _SECONDS
+        )
+        self._whole = _Histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.", _SECONDS)
+        self._prompt_tokens = _Histogram("vllm:request_prompt_tokens", "Prompt tokens of a request.", _TOKENS)
+        self._output_tokens = _Histogram("vllm:request_generation_tokens", "Output tokens of a request.", _TOKENS)
+        self._endings = Counter({"stop": 0, "length": 0, "abort": 0})
+
+    def observe(self, reply: Reply, received_at: float, is_streamed: bool) -> None:
+        """Count a reply that is over."""
+        num_unfinished = len(reply.arrivals) - len(reply.finish_reasons)
+        self._endings.update(reply.finish_reasons, abort=num_unfinished)
+        if not any(reply.arrivals):
+            return
+        first_seconds = reply.started_at - received_at + reply.prompt_seconds
+        self._first_token.add(first_seconds)
+        if num_unfinished:
+            return
+        usage = reply.usage
+        self._whole.add(first_seconds + reply.output_seconds)
+        self._prompt_tokens.add(usage.num_prompt_tokens)
+        self._output_tokens.add(usage.num_output_tokens)
+        if (num_gaps := usage.num_output_tokens - len(reply.arrivals)) <= 0:
+            return
+        mean_gap = sum(times[-1] - times[0] for times in reply.arrivals) / num_gaps
+        self._per_token.add(mean_gap)
+        if is_streamed:
+            for times in reply.arrivals:
+                for earlier, later in pairwise(times):
+                    self._between_tokens.add(later - earlier)
+        else:  # its tokens came from the worker in bulk
+            self._between_tokens.add(mean_gap, num_gaps)
+
+    def render(self, model_name: str, cluster: Cluster) -> bytes:
+        from prometheus_client import generate_latest
+
+        collector: Any = SimpleNamespace(collect=lambda: self._families(model_name, cluster))
+        return generate_latest(collector)
+
+    def _families(self, model_name: str, cluster: Cluster) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+        def family(name: str, meaning: str, label: str | None, values: dict[Any, float]) -> Any:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            made = kind(name, meaning, labels=["model_name", label] if label else ["model_name"])
+            for key, value in values.items():
+                made.add_metric([model_name, str(key)] if label else [model_name], value)
+            return made
+
+        workers = cluster.workers()
+        for name, (field, meaning) in _OF_WORKERS.items():
+            yield family(name, meaning, "engine", {each.id: getattr(each.load, field) for each in workers if each.load})
+        readiness: dict[int, float] = {each.id: each.state == "ready" for each in workers}
+        yield family("whimbrel:worker_ready", "1 while the worker takes requests.", "engine", readiness)
+        yield family("whimbrel:failovers_total", "Requests that outlived a worker.", None, {0: cluster.num_failovers})
+        yield family("vllm:request_success_total", "Answers that are over.", "finished_reason", dict(self._endings))
+        for histogram in vars(self).values():
+            if isinstance(histogram, _Histogram):
+                made = HistogramMetricFamily(histogram.name, histogram.meaning, labels=["model_name"])
+                edges = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+                made.add_metric(
+                    [model_name], list(zip(edges, accumulate(histogram.counts), strict=True)), histogram.total
+                )
+                yield made

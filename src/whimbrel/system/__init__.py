@@ -1,0 +1,1 @@
+"""The machine: its cores, its memory, child processes and the cache folder."""

@@ -1,0 +1,37 @@
+"""A client that leaves frees its work."""
+
+import pytest
+
+from tests.server.servers import wait_for
+
+ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
+IDLE = {"num_running": 0, "num_waiting": 0, "kv_cache_usage": 0}
+
+either_way = pytest.mark.parametrize("stream", [False, True])
+
+
+@either_way
+def test_in_decode(server, stream):
+    before = server.wait_for_load(**IDLE)
+    with server.send_only(**ENDLESS, n=2, stream=stream):
+        server.wait_for_load(num_running=2, num_pending_tokens=0)
+    assert server.wait_for_load(**IDLE)["num_output_tokens"] - before["num_output_tokens"] < 8000
+
+
+@either_way
+def test_in_prefill(server, stream):
+    before = server.wait_for_load(**IDLE)
+    with server.send_only(prompt=[5 + stream] * 8000, stream=stream):
+        wait_for(lambda: server.load()["num_pending_tokens"])
+    assert server.wait_for_load(**IDLE)["num_output_tokens"] == before["num_output_tokens"]
+
+
+@either_way
+def test_in_the_queue(server, stream):
+    before = server.wait_for_load(**IDLE)
+    with server.send_only(**ENDLESS, n=16):  # every seat
+        server.wait_for_load(num_running=16)
+        with server.send_only(prompt="a", stream=stream):
+            server.wait_for_load(num_waiting=1)
+        server.wait_for_load(num_running=16, num_waiting=0)
+    assert server.wait_for_load(**IDLE)["num_output_tokens"] - before["num_output_tokens"] < 16 * 8000

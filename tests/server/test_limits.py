@@ -1,0 +1,135 @@
+"""Past a limit comes a refusal that names it and its flag; at the limit, an answer."""
+
+import asyncio
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from tests.server.servers import user
+from whimbrel.core.errors import RequestError
+from whimbrel.core.sampling import SamplingParams
+from whimbrel.server.encoding import Large, encode, encode_large
+from whimbrel.server.state import ServerState
+from whimbrel.serving.json_input import parse_json
+from whimbrel.serving.limits import Limits
+from whimbrel.serving.settings import ServerSettings
+
+LONG = "x" * (2**20 + 1)
+LONG_TOOLS = [{"type": "function", "function": {"name": "f", "description": LONG}}]
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "words"),
+    [
+        ({"messages": user("") * 16385}, "messages", "16385 messages, and the limit is 16384 (--max-messages)"),
+        ({"prompt": "a", "n": 129}, "n", "129, and the limit is 128 (--max-n)"),
+        ({"prompt": ["a"] * 9, "n": 128}, "prompt", "1152 answers, and the limit is 1024 (--max-answers)"),
+        ({"prompt": "a", "stop": ["x"] * 65}, "stop", "65 strings, and the limit is 64 (--max-stop-strings)"),
+        ({"messages": user("a"), "stop": "x" * 1025}, "stop", "the limit is 1024 (--max-stop-length)"),
+        ({"prompt": "a", "logprobs": 101}, "logprobs", "101, and the limit is 100 (--max-logprobs)"),
+        ({"messages": user("a"), "top_logprobs": 101}, "top_logprobs", "(--max-logprobs)"),
+        ({"messages": user("a"), "prompt_logprobs": 101}, "prompt_logprobs", "(--max-logprobs)"),
+        ({"prompt": [5] * 400, "n": 128, "prompt_logprobs": 100}, "prompt_logprobs", "4194304 (--max-reply-entries)"),
+        ({"prompt": [[5] * 8000] * 8, "n": 128, "echo": True}, "echo", "(--max-reply-entries)"),
+        ({"prompt": "a", "guided_regex": LONG}, "guided_regex", "the limit is 1048576 (--max-schema-length)"),
+        ({"prompt": "a", "grammar": LONG}, "grammar", "(--max-schema-length)"),
+        ({"prompt": "a", "guided_choice": [""] * (2**20 + 2)}, "guided_choice", "(--max-schema-length)"),
+        ({"messages": user("a"), "json_schema": {"const": LONG}}, "json_schema", "(--max-schema-length)"),
+        ({"messages": user("a"), "tools": LONG_TOOLS}, "tools", "(--max-schema-length)"),
+        ({"prompt": "a", "n": 128, "logit_bias": dict.fromkeys(range(8193), 1)}, "logit_bias", "(--max-listed-tokens)"),
+        ({"prompt": "a", "stop_token_ids": [5] * 49153}, "stop_token_ids", "only 49152 tokens"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_a_request_past_a_limit_is_refused_before_its_stream_begins(server, body, param, words):
+    response = server.post(**body, stream=True)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    assert words in response.json()["error"]["message"]
+
+
+def test_a_request_at_the_limits_is_answered(server):
+    stop = [f"{number:x>1024}" for number in range(64)]
+    choices = server.ask(prompt="a", max_tokens=1, n=128, stop=stop, logprobs=100, seed=0)["choices"]
+    assert len(choices) == 128
+    assert len(choices[-1]["logprobs"]["top_logprobs"][0]) >= 100
+
+
+def test_a_conversation_that_is_only_tokenized_has_the_same_limits(server):
+    bodies = {"--max-messages": {"messages": user("") * 16385}}
+    bodies["--max-schema-length"] = {"messages": user("a"), "tools": LONG_TOOLS}
+    for flag, body in bodies.items():
+        assert flag in server.http.post("/tokenize", json=body).json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    "route", ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize", "/lora-adapters"]
+)
+def test_every_route_limits_its_body(server, route):
+    cases = [
+        (b" " * (2**23 + 1), 413, "--max-body-size"),
+        (iter([b" " * 2**20] * 9), 413, "--max-body-size"),  # with no length
+        (b"[" + b"[]," * 2**19 + b"0]", 413, "--max-json-values"),
+        (b"[" * 257 + b"]" * 257, 400, "--max-json-depth"),
+        (b'{"a":' * 100_000, 400, "--max-json-depth"),
+    ]
+    for content, status, flag in cases:
+        response = server.http.post(route, content=content)
+        assert (response.status_code, flag in response.json()["error"]["message"]) == (status, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_json_at_its_limits_is_read(encoding):
+    def parse(value, **limits):
+        return asyncio.run(parse_json(json.dumps(value).encode(encoding), ServerSettings(**limits), "body"))
+
+    value = {"a": [[1, {}], "[[[[", []]}
+    assert parse(value, max_json_depth=4, max_json_values=79) == value
+    for limits in ({"max_json_depth": 3}, {"max_json_values": 78}):
+        with pytest.raises(RequestError, match=next(iter(limits)).replace("_", "-")):
+            parse(value, **limits)
+
+
+def test_vllm_s_minus_one_asks_for_the_most_logprobs():
+    Limits(max_logprobs="-1").check_sampling(SamplingParams(logprobs=1000))
+
+
+@pytest.mark.parametrize("wrong", [float("nan"), 101.0, -101.0, True])
+def test_one_wrong_bias_among_tidy_ones_is_found(wrong):
+    with pytest.raises(RequestError, match="logit_bias must be a number"):
+        SamplingParams(logit_bias={1: 0.0, 2: wrong, 3: 0.0})
+
+
+def test_a_request_holds_a_place_in_the_queue_while_it_is_prepared():
+    asked = []
+    state = ServerState(ServerSettings(), SimpleNamespace(check_room=lambda *counts: asked.append(counts)), service=1)
+    with pytest.raises(RequestError), state.preparing(), state.preparing():
+        state.check_queue()
+        raise RequestError("Its picture is unreadable.")
+    state.check_queue()
+    assert asked == [(1, 0), (1, 1), (1, 2), (1, 0)]
+
+
+def test_a_large_reply_is_encoded_beside_the_event_loop_to_the_same_bytes():
+    threads = set()
+
+    class Witness(dict):
+        def items(self):
+            threads.add(threading.current_thread())
+            return super().items()
+
+    tables = [None, *({at: {"rank": 1, "token": "\u2028é"}} for at in range(300))]
+    choice = Witness(text="a", logprobs={"content": [], "tokens": list(range(129))}, prompt_logprobs=tables, delta={})
+    contents = [Large(id="1", choices=choices, usage=None) for choices in ([choice, choice], [])]
+    sliced = [asyncio.run(encode_large(content)) for content in contents]
+    assert threads and threading.current_thread() not in threads
+    assert sliced == list(map(encode, contents))
+
+
+def test_a_large_reply_says_what_a_small_one_does(server):
+    asked = {"prompt": list(range(3000, 3050)), "echo": True, "max_tokens": 1, "temperature": 0}
+    small, large = (server.choice(**asked, logprobs=count) for count in (1, 100))
+    assert server.stream(**asked, logprobs=100)[0]["choices"] == [large]
+    assert large["logprobs"]["token_logprobs"] == small["logprobs"]["token_logprobs"]
+    assert server.http.post("/tokenize", json={"prompt": "1" * 5000}).json()["tokens"] == [33] * 5000

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+from whimbrel.system.machine import free_memory_bytes, physical_cores, usable_threads
+
+
+def fake_root(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 8),
+        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        ({"sys/fs/cgroup/cpu.max": "100000 100000"}, 1),
+        ({"sys/fs/cgroup/cpu.max": "20000 100000"}, 1),
+        ({"sys/fs/cgroup/cpu.max": "6400000 100000"}, 8),
+        ({"proc/self/cgroup": "0::/pod/app", "sys/fs/cgroup/pod/cpu.max": "350000 100000"}, 3),
+        ({"proc/self/cgroup": "3:cpu,cpuacct:/docker/x", "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000",
+          "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
+    ],
+)  # fmt: skip
+def test_threads_fit_affinity_quota_and_physical_cores(tmp_path, monkeypatch, files, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert usable_threads(fake_root(tmp_path, files)) == threads
+
+
+def test_cores_come_socket_by_socket_and_hold_only_usable_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(7)), raising=False)
+    folder = "sys/devices/system/cpu/cpu{}/topology/"
+    files = {folder.format(n) + "thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
+    files |= {folder.format(n) + "physical_package_id": str(n % 2) for n in range(8)}
+    assert physical_cores(fake_root(tmp_path, files)) == [[0, 4], [2, 6], [1, 5], [3]]
+
+
+def test_free_memory_is_what_the_cgroup_leaves_with_cached_files_counted_as_free(tmp_path):
+    files = {"sys/fs/cgroup/memory.max": "1000000", "sys/fs/cgroup/memory.stat": "anon 300000\nfile 600000"}
+    assert free_memory_bytes(fake_root(tmp_path, files)) == 700000
