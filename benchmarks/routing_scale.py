@@ -9,7 +9,7 @@ import time
 
 from whimbrel.cluster.router import Demand, Router, WorkModel
 from whimbrel.core.events import BlockStored
-from whimbrel.core.hashing import block_names
+from whimbrel.core.hashing import block_hashes
 from whimbrel.core.request import Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 
@@ -20,7 +20,7 @@ def measure(num_workers, num_blocks):
     """Return the median and p99 milliseconds of a decision, and the microseconds of indexing one block."""
     rng = random.Random(0)
     request = Request("", Prompt([rng.randrange(50000) for _ in range(PROMPT_TOKENS)]), SamplingParams())
-    names = block_names(request, request.prompt.token_ids, BLOCK_SIZE)
+    names = block_hashes(request, request.prompt.token_ids, BLOCK_SIZE)
     router, indexing_seconds, num_events = Router(num_workers, BLOCK_SIZE, "kv", WorkModel(1, 24576)), 0.0, 0
     for worker_id in range(num_workers):
         router.admit_worker(worker_id, 256)
@@ -36,7 +36,7 @@ def measure(num_workers, num_blocks):
     milliseconds = []
     for _ in range(NUM_DECISIONS):
         began = time.perf_counter()
-        router.route("", Demand(PROMPT_TOKENS, block_names(request, request.prompt.token_ids, BLOCK_SIZE)))
+        router.route("", Demand(PROMPT_TOKENS, block_hashes(request, request.prompt.token_ids, BLOCK_SIZE)))
         milliseconds.append(1000 * (time.perf_counter() - began))
         router.finish("")
     p99 = statistics.quantiles(milliseconds, n=100)[-1]

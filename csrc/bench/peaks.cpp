@@ -9,19 +9,19 @@ namespace {
 
 constexpr int kRepeats = 5;
 
-template <class Task> double best_seconds(Team& team, const Task& task) {
+template <class Task> double best_seconds(ThreadPool& pool, const Task& task) {
   double best = 1e30;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     const auto start = std::chrono::steady_clock::now();
-    team.for_each(team.size(), task);
+    pool.for_each(pool.size(), task);
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return best;
 }
 
-template <int kStreams> double read_rate(Team& team, const uint8_t* data, int64_t num_bytes) {
-  const int64_t stream_bytes = num_bytes / team.size() / kStreams / kStepBytes * kStepBytes;
-  return double(stream_bytes * kStreams * team.size()) / best_seconds(team, [&](int64_t share, int) {
+template <int kStreams> double read_rate(ThreadPool& pool, const uint8_t* data, int64_t num_bytes) {
+  const int64_t stream_bytes = num_bytes / pool.size() / kStreams / kStepBytes * kStepBytes;
+  return double(stream_bytes * kStreams * pool.size()) / best_seconds(pool, [&](int64_t share, int) {
            Vec tops[kStreams] = {};
            for (int64_t offset = 0; offset < stream_bytes; offset += kStepBytes) {
              UNROLLED(int s = 0; s < kStreams; ++s) {
@@ -36,15 +36,15 @@ template <int kStreams> double read_rate(Team& team, const uint8_t* data, int64_
 }
 
 // The products' own inner loop, on operands that stay in L1.
-template <class Format> double product_rate(Team& team) {
+template <class Format> double product_rate(ThreadPool& pool) {
   constexpr int kRows = Format::kMaxRows, kStrips = strips_beside<Format>(kRows);
   constexpr int64_t kSteps = 64, kRounds = 20000 / kParts;
-  const Matrix operands = scratch(1, kSteps * kStrips * kLanes);
+  const Tensor operands = scratch(1, kSteps * kStrips * kLanes);
   std::fill_n(operands[0], operands.width, 1.f);
   const uint8_t* bytes = reinterpret_cast<const uint8_t*>(operands[0]);
   const auto strip_at = [&](int s) INLINE_LAMBDA { return bytes + s * kSteps * kStepBytes; };
-  const double ops = 2. * kRounds * kSteps * Format::kDepth * kRows * kStrips * kLanes * team.size();
-  return ops / best_seconds(team, [&](int64_t, int) {
+  const double ops = 2. * kRounds * kSteps * Format::kDepth * kRows * kStrips * kLanes * pool.size();
+  return ops / best_seconds(pool, [&](int64_t, int) {
            typename Format::Sum sums[kRows][kStrips] = {};
            for (int64_t round = 0; round < kRounds; ++round)
              accumulate_strips<Format>(sums, bytes, 64, strip_at, kSteps, [](int64_t) {});
@@ -60,18 +60,18 @@ template <class Format> double product_rate(Team& team) {
 
 }  // namespace
 
-double measure_bytes_per_second(Team& team, const uint8_t* data, int64_t num_bytes) {
+double measure_bytes_per_second(ThreadPool& pool, const uint8_t* data, int64_t num_bytes) {
   return std::max(
-      {read_rate<1>(team, data, num_bytes), read_rate<2>(team, data, num_bytes), read_rate<4>(team, data, num_bytes)});
+      {read_rate<1>(pool, data, num_bytes), read_rate<2>(pool, data, num_bytes), read_rate<4>(pool, data, num_bytes)});
 }
 
-double measure_ops_per_second(Team& team, Precision precision) {
-  if (precision == Precision::int4) return product_rate<Int4Levels>(team);
+double measure_ops_per_second(ThreadPool& pool, Precision precision) {
+  if (precision == Precision::int4) return product_rate<Int4Levels>(pool);
 #ifdef WHIMBREL_AVX2
-  if (precision == Precision::int8) return std::max(product_rate<Int8>(team), product_rate<Int8Paired>(team));
+  if (precision == Precision::int8) return std::max(product_rate<Int8>(pool), product_rate<Int8Paired>(pool));
 #endif
-  if (precision == Precision::int8) return product_rate<Int8>(team);
-  return std::max(product_rate<Float32>(team), precision == Precision::bfloat16 ? product_rate<BFloat16>(team) : 0);
+  if (precision == Precision::int8) return product_rate<Int8>(pool);
+  return std::max(product_rate<Float32>(pool), precision == Precision::bfloat16 ? product_rate<BFloat16>(pool) : 0);
 }
 
 }  // namespace whimbrel

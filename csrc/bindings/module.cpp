@@ -25,7 +25,7 @@ using Ids = std::optional<Flat<const int32_t>>;
 using DrawTuple =
     std::tuple<double, int64_t, float, float, double, float, Ids, Ids, std::optional<Flat<const float>>, Ids>;
 
-Matrix view_of(const Array& array) {
+Tensor view_of(const Array& array) {
   const bool is_integer = array.dtype() == nb::dtype<int32_t>();
   require(is_integer || array.dtype() == nb::dtype<float>(), "a tensor must be float32 or int32");
   require(array.shape(0) <= INT32_MAX && array.shape(1) <= INT32_MAX, "a tensor has too many rows or columns");
@@ -34,23 +34,23 @@ Matrix view_of(const Array& array) {
           is_integer};
 }
 
-nb::ndarray<nb::numpy> array_of(Matrix matrix) {
-  matrix = matrix.owned();  // the caller may drop an input that this is a view of
-  const nb::capsule owner(new Matrix(matrix), [](void* kept) noexcept { delete static_cast<Matrix*>(kept); });
-  return {matrix.data,
-          {size_t(matrix.rows), size_t(matrix.width)},
+nb::ndarray<nb::numpy> array_of(Tensor tensor) {
+  tensor = tensor.owned();  // the caller may drop an input that this is a view of
+  const nb::capsule owner(new Tensor(tensor), [](void* kept) noexcept { delete static_cast<Tensor*>(kept); });
+  return {tensor.data,
+          {size_t(tensor.rows), size_t(tensor.width)},
           owner,
-          {matrix.stride, 1},
-          matrix.is_integer ? nb::dtype<int32_t>() : nb::dtype<float>()};
+          {tensor.stride, 1},
+          tensor.is_integer ? nb::dtype<int32_t>() : nb::dtype<float>()};
 }
 
 template <class T> std::span<T> span_of(const std::optional<Flat<T>>& array) {
   return array ? std::span<T>(array->data(), array->size()) : std::span<T>();
 }
 
-template <class F> auto without_gil(Team& team, F f) {
+template <class F> auto without_gil(ThreadPool& pool, F f) {
   const nb::gil_scoped_release released;
-  const std::lock_guard lock(team.in_use);
+  const std::lock_guard lock(pool.in_use);
   return f();
 }
 
@@ -59,11 +59,11 @@ template <class T, class Byte> void attach(T& target, Flat<Byte> bytes) {
   target.data = bytes.data();
 }
 
-template <class... Args> void def_op(nb::class_<Program>& programs, const char* name, Matrix (*op)(Team&, Args...)) {
+template <class... Args> void def_op(nb::class_<Program>& programs, const char* name, Tensor (*op)(ThreadPool&, Args...)) {
   programs.def(name, [=](Program& program, int out, Program::Kept<Args>... args) { program.append(op, out, args...); });
 }
 
-Matrix call_host(Team&, const Matrix& x, nb::handle function) {
+Tensor call_host(ThreadPool&, const Tensor& x, nb::handle function) {
   const nb::gil_scoped_acquire held;
   const nb::object result = function(array_of(x));
   return view_of(nb::cast<Array>(result)).owned();
@@ -149,10 +149,10 @@ void define_program(nb::module_& module) {
           "bind", [](Program& program, int number, const Array& constant) { program[number] = view_of(constant); },
           nb::keep_alive<1, 3>())
       .def("release", &Program::release)
-      .def("run", [](Program& program, Team& team, const std::vector<Array>& inputs, int out) {
-        std::vector<Matrix> views;
+      .def("run", [](Program& program, ThreadPool& pool, const std::vector<Array>& inputs, int out) {
+        std::vector<Tensor> views;
         for (const Array& input : inputs) views.push_back(view_of(input));
-        return array_of(without_gil(team, [&] { return program.run(team, views, out); }));
+        return array_of(without_gil(pool, [&] { return program.run(pool, views, out); }));
       });
 #define OP(name) def_op(programs, #name, name)
   OP(linear), OP(rescore), OP(top_ids), OP(softmax_shares), OP(experts);
@@ -161,47 +161,47 @@ void define_program(nb::module_& module) {
   OP(write_kv), OP(paged_attention), OP(attention), OP(call_host);
 }
 
-void define_team(nb::module_& module) {
-  nb::class_<Team>(module, "Team")
+void define_thread_pool(nb::module_& module) {
+  nb::class_<ThreadPool>(module, "ThreadPool")
       .def(nb::init<int>())
       .def("sample",
-           [](Team& team, const Array& logits, const std::vector<int32_t>& rows, const std::vector<DrawTuple>& tuples) {
-             std::vector<Draw> draws;
+           [](ThreadPool& pool, const Array& logits, const std::vector<int32_t>& rows, const std::vector<DrawTuple>& tuples) {
+             std::vector<SamplingRow> draws;
              for (const auto& [temperature, top_k, top_p, min_p, uniform, penalty, repeated, bias_ids, biases, mask] :
                   tuples) {
                draws.push_back({temperature, top_k, top_p, min_p, uniform, penalty, span_of(repeated),
                                 span_of(bias_ids), span_of(biases), span_of(mask)});
              }
-             return without_gil(team, [&] { return sample(team, view_of(logits), rows, draws); });
+             return without_gil(pool, [&] { return sample(pool, view_of(logits), rows, draws); });
            })
       .def("score",
-           [](Team& team, const Array& logits, const std::vector<int32_t>& rows, nb::ndarray<int32_t, nb::ndim<2>> ids,
+           [](ThreadPool& pool, const Array& logits, const std::vector<int32_t>& rows, nb::ndarray<int32_t, nb::ndim<2>> ids,
               float floor) {
-             const Matrix chosen = view_of(Array(ids));
-             return array_of(without_gil(team, [&] { return score(team, view_of(logits), rows, chosen, floor); }));
+             const Tensor chosen = view_of(Array(ids));
+             return array_of(without_gil(pool, [&] { return score(pool, view_of(logits), rows, chosen, floor); }));
            })
       .def("survey_columns",
-           [](Team& team, const Table& rows, Flat<float> sums, Flat<float> largest) {
+           [](ThreadPool& pool, const Table& rows, Flat<float> sums, Flat<float> largest) {
              require(rows.data && int64_t(sums.size()) == rows.width && largest.size() == sums.size(),
                      "the totals do not fit the rows");
-             without_gil(team, [&] { survey_columns(rows, sums.data(), largest.data()); });
+             without_gil(pool, [&] { survey_columns(rows, sums.data(), largest.data()); });
            })
       .def("quantize_rows",
-           [](Team& team, const Table& rows, const Weight& into, Flat<const float> factors, Flat<uint8_t> codes,
+           [](ThreadPool& pool, const Table& rows, const Weight& into, Flat<const float> factors, Flat<uint8_t> codes,
               Flat<float> scales) {
              require(rows.data && into.is_quantized() && rows.width == into.num_inputs &&
                          int64_t(factors.size()) == into.padded_inputs() &&
                          int64_t(codes.size()) == rows.rows * into.strip_bytes() / kLanes &&
                          int64_t(scales.size()) == rows.rows,
                      "the buffers do not fit the rows");
-             without_gil(team, [&] { quantize_rows(team, rows, into, factors.data(), codes.data(), scales.data()); });
+             without_gil(pool, [&] { quantize_rows(pool, rows, into, factors.data(), codes.data(), scales.data()); });
            })
       .def("measure_bytes_per_second",
-           [](Team& team, Flat<const uint8_t> data) {
-             return without_gil(team, [&] { return measure_bytes_per_second(team, data.data(), data.size()); });
+           [](ThreadPool& pool, Flat<const uint8_t> data) {
+             return without_gil(pool, [&] { return measure_bytes_per_second(pool, data.data(), data.size()); });
            })
-      .def("measure_ops_per_second", [](Team& team, Precision precision) {
-        return without_gil(team, [&] { return measure_ops_per_second(team, precision); });
+      .def("measure_ops_per_second", [](ThreadPool& pool, Precision precision) {
+        return without_gil(pool, [&] { return measure_ops_per_second(pool, precision); });
       });
 }
 
@@ -214,6 +214,6 @@ DEFINE_MODULE(WHIMBREL_MODULE) {
   module.attr("num_spare_rows") = whimbrel::reg::kSpareRows;
   module.def("supported_instruction_sets", whimbrel::supported_instruction_sets);
   whimbrel::define_layouts(module);
-  whimbrel::define_team(module);
+  whimbrel::define_thread_pool(module);
   whimbrel::define_program(module);
 }

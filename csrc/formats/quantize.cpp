@@ -32,7 +32,7 @@ float choose_levels(const float* x, int8_t* codes, int64_t size) {
 }  // namespace
 
 void survey_columns(const Table& rows, float* sums_of_squares, float* largest_squares) {
-  const Matrix buffer = scratch(1, rows.width);
+  const Tensor buffer = scratch(1, rows.width);
   for (int64_t row = 0; row < rows.rows; ++row) {
     rows.read(row, buffer[0]);
     for (int64_t i = 0, left = rows.width; left > 0; i += kLanes, left -= kLanes) {
@@ -43,11 +43,11 @@ void survey_columns(const Table& rows, float* sums_of_squares, float* largest_sq
   }
 }
 
-void quantize_rows(Team& team, const Table& rows, const Weight& into, const float* factors, uint8_t* codes,
+void quantize_rows(ThreadPool& pool, const Table& rows, const Weight& into, const float* factors, uint8_t* codes,
                    float* scales) {
   const int64_t size = into.padded_inputs();
-  const Matrix buffers = scratch(team.size(), size + size / 4);
-  team.for_each_row(rows.rows, size, [&](int64_t row, int thread) {
+  const Tensor buffers = scratch(pool.size(), size + size / 4);
+  pool.for_each_row(rows.rows, size, [&](int64_t row, int thread) {
     float* values = buffers[thread];
     int8_t* rounded = reinterpret_cast<int8_t*>(values + size);
     rows.read(row, values);

@@ -165,7 +165,7 @@ template <class Format> void multiply_block(const ProductJob& job, const Product
   pass_over<Format>(tile, job, block, inputs, index);
 }
 
-template <class Format> void run(Team& team, const ProductJob& job) {
+template <class Format> void run(ThreadPool& pool, const ProductJob& job) {
   const Weight& shape = *job.products[0].weight;
   const int64_t size = shape.padded_inputs(), num_tiles = shape.num_tiles();
   std::vector<Product> blocks;
@@ -176,8 +176,8 @@ template <class Format> void run(Team& team, const ProductJob& job) {
     }
   }
   const Inputs inputs = Inputs::of<Format>(job.out.rows, size);
-  const Matrix buffers = scratch(team.size(), std::is_same_v<Format, Int4> ? kLanes * size : size + size / 4);
-  team.for_each_row(job.out.rows, size, [&](int64_t row, int thread) {
+  const Tensor buffers = scratch(pool.size(), std::is_same_v<Format, Int4> ? kLanes * size : size + size / 4);
+  pool.for_each_row(job.out.rows, size, [&](int64_t row, int thread) {
     const auto is_before = [&](const Product& product) { return product.first + product.count <= row; };
     const Weight& weight = *std::partition_point(job.products.begin(), job.products.end(), is_before)->weight;
     const float* x = job.x[job.sources ? job.sources[row] : row];
@@ -185,26 +185,26 @@ template <class Format> void run(Team& team, const ProductJob& job) {
     if (job.norm) job.norm.apply(x, buffers[thread], weight.num_inputs), x = buffers[thread];
     inputs.prepare<Format>(row, weight, x, buffers[thread]);
   });
-  team.for_each(int64_t(blocks.size()) * num_tiles, [&](int64_t task, int thread) {
+  pool.for_each(int64_t(blocks.size()) * num_tiles, [&](int64_t task, int thread) {
     multiply_block<Format>(job, blocks[task / num_tiles], inputs, task % num_tiles, buffers[thread]);
   });
 }
 
 }  // namespace
 
-void run_products(Team& team, const ProductJob& job) {
+void run_products(ThreadPool& pool, const ProductJob& job) {
   if (job.out.rows == 0) return;
   switch (job.products[0].weight->precision) {
     case Precision::float32:
-      return run<Float32>(team, job);
+      return run<Float32>(pool, job);
     case Precision::float16:
-      return run<Float16>(team, job);
+      return run<Float16>(pool, job);
     case Precision::bfloat16:
-      return run<BFloat16>(team, job);
+      return run<BFloat16>(pool, job);
     case Precision::int8:
-      return run<Int8>(team, job);
+      return run<Int8>(pool, job);
     case Precision::int4:
-      return run<Int4>(team, job);
+      return run<Int4>(pool, job);
   }
 }
 

@@ -12,15 +12,15 @@ struct Product {
 
 struct ProductJob {
   std::span<const Product> products;  // of one shape and precision, covering the rows of `out` in order
-  const Matrix& x;
+  const Tensor& x;
   const int32_t* sources;  // the row of x that each row of the job reads; null if they are the same
   const Norm& norm;
-  const Matrix& bias;
+  const Tensor& bias;
   Activation activation;
-  const Matrix& residual;
-  const Matrix& out;
+  const Tensor& residual;
+  const Tensor& out;
 };
 
-void run_products(Team& team, const ProductJob& job);
+void run_products(ThreadPool& pool, const ProductJob& job);
 
 }  // namespace whimbrel

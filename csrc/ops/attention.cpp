@@ -45,27 +45,27 @@ struct Softmax {
 
 template <class Format> class Attention {
  public:
-  Attention(const Matrix& queries, const Pages& pages, const Matrix& table, const Matrix& views, float scale)
+  Attention(const Tensor& queries, const Pages& pages, const Tensor& table, const Tensor& key_ranges, float scale)
       : queries_(queries),
         pages_(pages),
         table_(table),
-        views_(views),
+        key_ranges_(key_ranges),
         scale_(scale * kLog2E),
         dim_(pages.padded_dim()),
         group_(queries.width / (pages.num_heads * pages.head_dim)),
         softmax_floats_(dim_ + kLanes),
         query_bytes_(dim_ * Format::kInputBytes),
-        out_(Matrix::empty(queries.rows, queries.width)) {}
+        out_(Tensor::empty(queries.rows, queries.width)) {}
 
-  Matrix run(Team& team) {
+  Tensor run(ThreadPool& pool) {
     const std::vector<Bundle> bundles = make_bundles();
     const int64_t num_tasks = std::ssize(bundles) * pages_.num_heads, max_rows = std::max(kBundleRows, group_);
-    const Matrix buffers = scratch(team.size(), max_rows * (dim_ + 2 * softmax_floats_));
+    const Tensor buffers = scratch(pool.size(), max_rows * (dim_ + 2 * softmax_floats_));
     const auto queries_of = [&](int thread) {
       return reinterpret_cast<uint8_t*>(buffers[thread] + 2 * max_rows * softmax_floats_);
     };
-    if (num_tasks >= 4 * team.size() || team.size() == 1 || queries_.rows * group_ > kBundleRows) {
-      team.for_each(num_tasks, [&](int64_t task, int thread) {
+    if (num_tasks >= 4 * pool.size() || pool.size() == 1 || queries_.rows * group_ > kBundleRows) {
+      pool.for_each(num_tasks, [&](int64_t task, int thread) {
         const Bundle& bundle = bundles[task % bundles.size()];
         const int64_t head = task / bundles.size(), num_rows = bundle.num_tokens * group_;
         float *wholes = buffers[thread], *parts = wholes + num_rows * softmax_floats_;
@@ -81,13 +81,13 @@ template <class Format> class Attention {
     }
     for (const Bundle& bundle : bundles) {  // too few to go round, so their segments are dealt out
       const int64_t num_rows = bundle.num_tokens * group_, num_segments = bundle.num_segments();
-      const Matrix parts = Matrix::empty(pages_.num_heads * num_segments, num_rows * softmax_floats_);
-      team.for_each(parts.rows, [&](int64_t task, int thread) {
+      const Tensor parts = Tensor::empty(pages_.num_heads * num_segments, num_rows * softmax_floats_);
+      pool.for_each(parts.rows, [&](int64_t task, int thread) {
         prepare_queries(bundle, task / num_segments, queries_of(thread));
         attend(bundle, task / num_segments, bundle.first_segment() + task % num_segments, queries_of(thread),
                parts[task]);
       });
-      team.for_each_row(pages_.num_heads * num_rows, num_segments * dim_ / 4, [&](int64_t task, int thread) {
+      pool.for_each_row(pages_.num_heads * num_rows, num_segments * dim_ / 4, [&](int64_t task, int thread) {
         const int64_t head = task / num_rows, row = task % num_rows;
         const Softmax whole = softmax(buffers[thread], 0);
         whole.clear();
@@ -110,7 +110,7 @@ template <class Format> class Attention {
 
   Softmax softmax(float* rows, int64_t row) const { return {rows + row * softmax_floats_, dim_}; }
   const int32_t* view(const Bundle& bundle, int64_t row) const {
-    return views_.integers(bundle.first_token + int32_t(row) / int32_t(group_));
+    return key_ranges_.integers(bundle.first_token + int32_t(row) / int32_t(group_));
   }
   int64_t column(int64_t head, int64_t row) const {
     return (head * group_ + int32_t(row) % int32_t(group_)) * pages_.head_dim;
@@ -118,11 +118,11 @@ template <class Format> class Attention {
 
   std::vector<Bundle> make_bundles() const {
     std::vector<Bundle> bundles;
-    for (int64_t token = 0; token < views_.rows; ++token) {
-      const int32_t* view = views_.integers(token);
+    for (int64_t token = 0; token < key_ranges_.rows; ++token) {
+      const int32_t* view = key_ranges_.integers(token);
       Bundle* last = token ? &bundles.back() : nullptr;
       // Ranges must touch: between them could lie blocks that the sequence does not hold.
-      if (last && view[0] == views_.integers(token - 1)[0] && (last->num_tokens + 1) * group_ <= kBundleRows &&
+      if (last && view[0] == key_ranges_.integers(token - 1)[0] && (last->num_tokens + 1) * group_ <= kBundleRows &&
           view[1] <= last->end_key && last->first_key <= view[2]) {
         *last = {last->first_token, last->num_tokens + 1, std::min<int64_t>(last->first_key, view[1]),
                  std::max<int64_t>(last->end_key, view[2])};
@@ -280,34 +280,34 @@ template <class Format> class Attention {
       UNROLLED(int s = 0; s < kStrips; ++s) store(softmax(parts, r).sums + column + s * kLanes, sums[r][s]);
   }
 
-  const Matrix& queries_;
+  const Tensor& queries_;
   const Pages& pages_;
-  const Matrix &table_, &views_;
+  const Tensor &table_, &key_ranges_;
   const float scale_;  // with log2(e) in it, since scores go through exp2
   const int64_t dim_, group_, softmax_floats_, query_bytes_;
-  const Matrix out_;
+  const Tensor out_;
 };
 
 }  // namespace
 
-Matrix paged_attention(Team& team, const Matrix& queries, const Pages* pages, const Matrix& table, const Matrix& views,
+Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pages, const Tensor& table, const Tensor& key_ranges,
                        float scale) {
   require(pages->data && queries.holds_floats() && queries.width % (pages->num_heads * pages->head_dim) == 0,
           "the queries do not fit the keys");
   require(table.width == 1 && table.holds_indices(0, pages->num_blocks), "a block id is out of range");
-  require(views.rows == queries.rows && views.width == 3 && views.holds_indices(0, INT32_MAX),
+  require(key_ranges.rows == queries.rows && key_ranges.width == 3 && key_ranges.holds_indices(0, INT32_MAX),
           "the views do not fit the queries");
-  for (int64_t row = 0; row < views.rows; ++row) {
-    const int32_t* view = views.integers(row);
+  for (int64_t row = 0; row < key_ranges.rows; ++row) {
+    const int32_t* view = key_ranges.integers(row);
     require(view[1] <= view[2] && view[2] <= (table.rows - view[0]) * pages->block_size,
             "a view reaches past its block table");
   }
-  if (pages->precision == Precision::float32) return Attention<Float32>(queries, *pages, table, views, scale).run(team);
-  return Attention<BFloat16>(queries, *pages, table, views, scale).run(team);
+  if (pages->precision == Precision::float32) return Attention<Float32>(queries, *pages, table, key_ranges, scale).run(pool);
+  return Attention<BFloat16>(queries, *pages, table, key_ranges, scale).run(pool);
 }
 
 // The keys and values go into one block of their own.
-Matrix attention(Team& team, const Matrix& queries, const Matrix& keys, const Matrix& values, const Matrix& ranges,
+Tensor attention(ThreadPool& pool, const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& ranges,
                  int64_t head_dim, float scale, Precision precision) {
   require(head_dim > 0 && keys && keys.width % head_dim == 0, "the keys are not made of whole heads");
   require(ranges.rows == queries.rows && ranges.width == 2 && ranges.holds_indices(0, keys.rows + 1),
@@ -315,14 +315,14 @@ Matrix attention(Team& team, const Matrix& queries, const Matrix& keys, const Ma
   Pages pages{precision, 1, round_up(keys.rows + 1, kLanes), keys.width / head_dim, head_dim};
   const std::shared_ptr<uint8_t> memory = allocate(pages.num_heads * pages.block_size / kLanes, 2 * pages.page_bytes());
   pages.data = memory.get();
-  const Matrix slots = Matrix::empty(keys.rows, 1, true), table = Matrix::empty(1, 1, true),
-               views = Matrix::empty(ranges.rows, 3, true);
+  const Tensor slots = Tensor::empty(keys.rows, 1, true), table = Tensor::empty(1, 1, true),
+               key_ranges = Tensor::empty(ranges.rows, 3, true);
   std::iota(slots.integers(0), slots.integers(keys.rows), 0);
   *table.integers(0) = 0;
   for (int64_t row = 0; row < ranges.rows; ++row)
-    *views.integers(row) = 0, std::copy_n(ranges.integers(row), 2, views.integers(row) + 1);
-  write_kv(team, &pages, keys, values, slots);
-  return paged_attention(team, queries, &pages, table, views, scale);
+    *key_ranges.integers(row) = 0, std::copy_n(ranges.integers(row), 2, key_ranges.integers(row) + 1);
+  write_kv(pool, &pages, keys, values, slots);
+  return paged_attention(pool, queries, &pages, table, key_ranges, scale);
 }
 
 }  // namespace whimbrel

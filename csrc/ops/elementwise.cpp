@@ -4,20 +4,20 @@
 namespace whimbrel {
 namespace {
 
-template <class F> Matrix map(Team& team, const Matrix& x, F f) {
+template <class F> Tensor map(ThreadPool& pool, const Tensor& x, F f) {
   require(x.holds_floats(), "arithmetic takes floats");
-  const Matrix out = Matrix::empty(x.rows, x.width);
-  team.for_each_row(x.rows, x.width, [&](int64_t row, int) {
+  const Tensor out = Tensor::empty(x.rows, x.width);
+  pool.for_each_row(x.rows, x.width, [&](int64_t row, int) {
     for (int64_t i = 0, width = x.width; i < width; i += kLanes)
       store(out[row] + i, f(load(x[row] + i, width - i), row, i), width - i);
   });
   return out;
 }
 
-template <class F> Matrix combine(Team& team, const Matrix& a, const Matrix& b, F f) {
+template <class F> Tensor combine(ThreadPool& pool, const Tensor& a, const Tensor& b, F f) {
   require(b.holds_floats() && (b.rows == a.rows || b.rows == 1) && (b.width == a.width || b.width == 1),
           "the operands' shapes do not fit");
-  return map(team, a, [&](Vec x, int64_t row, int64_t i) INLINE_LAMBDA {
+  return map(pool, a, [&](Vec x, int64_t row, int64_t i) INLINE_LAMBDA {
     const float* other = b[b.rows == 1 ? 0 : row];
     return f(x, b.width == 1 ? splat(*other) : load(other + i, b.width - i));
   });
@@ -41,43 +41,43 @@ void rotate_head(const float* x, const float* cos, const float* sin, float* out,
 
 }  // namespace
 
-Matrix add(Team& team, const Matrix& a, const Matrix& b) {
-  return combine(team, a, b, [](Vec x, Vec y) INLINE_LAMBDA { return x + y; });
+Tensor add(ThreadPool& pool, const Tensor& a, const Tensor& b) {
+  return combine(pool, a, b, [](Vec x, Vec y) INLINE_LAMBDA { return x + y; });
 }
 
-Matrix multiply(Team& team, const Matrix& a, const Matrix& b) {
-  return combine(team, a, b, [](Vec x, Vec y) INLINE_LAMBDA { return x * y; });
+Tensor multiply(ThreadPool& pool, const Tensor& a, const Tensor& b) {
+  return combine(pool, a, b, [](Vec x, Vec y) INLINE_LAMBDA { return x * y; });
 }
 
-Matrix activate(Team& team, const Matrix& x, Activation activation) {
-  Matrix out;
+Tensor activate(ThreadPool& pool, const Tensor& x, Activation activation) {
+  Tensor out;
   with_activation(activation, [&](auto constant) {
-    out = map(team, x,
+    out = map(pool, x,
               [](Vec value, int64_t, int64_t) INLINE_LAMBDA { return activated<decltype(constant)::value>(value); });
   });
   return out;
 }
 
-Matrix clamp(Team& team, const Matrix& x, float lowest, float highest) {
-  return map(team, x,
+Tensor clamp(ThreadPool& pool, const Tensor& x, float lowest, float highest) {
+  return map(pool, x,
              [&](Vec value, int64_t, int64_t) INLINE_LAMBDA { return min(splat(highest), max(splat(lowest), value)); });
 }
 
-Matrix norm(Team& team, const Matrix& x, const Matrix& weight, const Matrix& bias, float eps) {
+Tensor norm(ThreadPool& pool, const Tensor& x, const Tensor& weight, const Tensor& bias, float eps) {
   const Norm norm{weight, bias, eps};
   require(x.holds_floats() && norm, "a norm takes floats and a weight");
   norm.check(x.width);
-  const Matrix out = Matrix::empty(x.rows, x.width);
-  team.for_each_row(x.rows, x.width, [&](int64_t row, int) { norm.apply(x[row], out[row], x.width); });
+  const Tensor out = Tensor::empty(x.rows, x.width);
+  pool.for_each_row(x.rows, x.width, [&](int64_t row, int) { norm.apply(x[row], out[row], x.width); });
   return out;
 }
 
-Matrix rotation(Team& team, const Matrix& positions, const Matrix& frequencies, float scale) {
+Tensor rotation(ThreadPool& pool, const Tensor& positions, const Tensor& frequencies, float scale) {
   require(positions.is_integer && frequencies.holds_floats(positions.width, frequencies.width),
           "positions and frequencies differ in axes");
   const int64_t head_dim = frequencies.width;
-  const Matrix out = Matrix::empty(positions.rows, 2 * head_dim);
-  team.for_each_row(out.rows, 16 * head_dim, [&](int64_t row, int) {
+  const Tensor out = Tensor::empty(positions.rows, 2 * head_dim);
+  pool.for_each_row(out.rows, 16 * head_dim, [&](int64_t row, int) {
     for (int64_t i = 0; i < head_dim; ++i) {
       float angle = 0;
       for (int64_t axis = 0; axis < positions.width; ++axis)
@@ -88,8 +88,8 @@ Matrix rotation(Team& team, const Matrix& positions, const Matrix& frequencies, 
   return out;
 }
 
-Matrix rotate(Team& team, const Matrix& x, const Matrix& rotation, int64_t pair_distance, const Matrix& norm_weight,
-              const Matrix& norm_bias, float eps) {
+Tensor rotate(ThreadPool& pool, const Tensor& x, const Tensor& rotation, int64_t pair_distance, const Tensor& norm_weight,
+              const Tensor& norm_bias, float eps) {
   const Norm norm{norm_weight, norm_bias, eps};
   const int64_t head_dim = rotation.width / 2;
   norm.check(x.width);
@@ -97,8 +97,8 @@ Matrix rotate(Team& team, const Matrix& x, const Matrix& rotation, int64_t pair_
           "the rotation does not fit its input");
   require(0 < pair_distance && pair_distance <= head_dim && head_dim % (2 * pair_distance) == 0,
           "the pairs do not fill a head");
-  const Matrix out = Matrix::empty(x.rows, x.width);
-  team.for_each_row(x.rows, x.width, [&](int64_t row, int) {
+  const Tensor out = Tensor::empty(x.rows, x.width);
+  pool.for_each_row(x.rows, x.width, [&](int64_t row, int) {
     const float* source = x[row];
     if (row + 1 < x.rows) prefetch(x[row + 1], x.width), prefetch(out[row + 1], x.width);
     if (norm) norm.apply(source, out[row], x.width), source = out[row];

@@ -16,10 +16,10 @@ bool are_alike(const std::vector<const Weight*>& weights) {
 
 }  // namespace
 
-Matrix top_ids(Team& team, const Matrix& logits, int64_t count) {
+Tensor top_ids(ThreadPool& pool, const Tensor& logits, int64_t count) {
   require(logits.holds_floats() && 0 < count && count <= logits.width, "more experts are asked for than there are");
-  const Matrix ids = Matrix::empty(logits.rows, count, true);
-  team.for_each_row(logits.rows, 16 * logits.width, [&](int64_t row, int) {
+  const Tensor ids = Tensor::empty(logits.rows, count, true);
+  pool.for_each_row(logits.rows, 16 * logits.width, [&](int64_t row, int) {
     std::vector<Candidate> best;
     find_largest(logits[row], logits.width, count, best);
     for (int64_t rank = 0; rank < count; ++rank) ids.integers(row)[rank] = rank < std::ssize(best) ? best[rank].id : 0;
@@ -27,11 +27,11 @@ Matrix top_ids(Team& team, const Matrix& logits, int64_t count) {
   return ids;
 }
 
-Matrix softmax_shares(Team& team, const Matrix& logits, const Matrix& ids, bool renormalize) {
+Tensor softmax_shares(ThreadPool& pool, const Tensor& logits, const Tensor& ids, bool renormalize) {
   require(logits.holds_floats() && ids && ids.rows == logits.rows && ids.holds_indices(0, logits.width),
           "an expert's id is out of range");
-  const Matrix shares = Matrix::empty(ids.rows, ids.width);
-  team.for_each_row(ids.rows, 4 * logits.width, [&](int64_t row, int) {
+  const Tensor shares = Tensor::empty(ids.rows, ids.width);
+  pool.for_each_row(ids.rows, 4 * logits.width, [&](int64_t row, int) {
     const float* x = logits[row];
     const float largest = *std::max_element(x, x + logits.width);
     float total = 0;
@@ -45,7 +45,7 @@ Matrix softmax_shares(Team& team, const Matrix& logits, const Matrix& ids, bool 
   return shares;
 }
 
-Matrix experts(Team& team, const Matrix& x, const Matrix& ids, const Matrix& shares,
+Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tensor& shares,
                const std::vector<const Weight*>& ups, const std::vector<const Weight*>& downs, Activation activation) {
   require(!ups.empty() && ups.size() == downs.size() && are_alike(ups) && are_alike(downs),
           "the experts differ in shape");
@@ -72,15 +72,15 @@ Matrix experts(Team& team, const Matrix& x, const Matrix& ids, const Matrix& sha
     sources[places[choice]] = int32_t(choice / top_k);
   }
 
-  const Matrix none, inner = Matrix::empty(num_choices, ups[0]->num_outputs),
-                     results = Matrix::empty(num_choices, width);
+  const Tensor none, inner = Tensor::empty(num_choices, ups[0]->num_outputs),
+                     results = Tensor::empty(num_choices, width);
   const Norm no_norm{none, none, 0};
-  run_products(team, {up_products, x, sources.data(), no_norm, none, activation, none, inner});
-  run_products(team, {down_products, inner, nullptr, no_norm, none, Activation::none, none, results});
+  run_products(pool, {up_products, x, sources.data(), no_norm, none, activation, none, inner});
+  run_products(pool, {down_products, inner, nullptr, no_norm, none, Activation::none, none, results});
 
   // Summed by rank, which is the row's own order whoever else chose the same experts.
-  const Matrix out = Matrix::empty(x.rows, width);
-  team.for_each_row(x.rows, top_k * width, [&](int64_t row, int) {
+  const Tensor out = Tensor::empty(x.rows, width);
+  pool.for_each_row(x.rows, top_k * width, [&](int64_t row, int) {
     for (int64_t i = 0; i < width; i += kLanes) {
       Vec sum = splat(0);
       for (int64_t rank = 0; rank < top_k; ++rank) {

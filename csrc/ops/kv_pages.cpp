@@ -46,7 +46,7 @@ void write_value_pairs(const Pages& pages, uint8_t* page, int64_t token, const f
 
 }  // namespace
 
-Matrix write_kv(Team& team, const Pages* pages, const Matrix& keys, const Matrix& values, const Matrix& slots) {
+Tensor write_kv(ThreadPool& pool, const Pages* pages, const Tensor& keys, const Tensor& values, const Tensor& slots) {
   const int64_t num_rows = slots.rows, head_dim = pages->head_dim, width = pages->num_heads * head_dim;
   require(pages->data && keys.holds_floats(num_rows, width) && values.holds_floats(num_rows, width),
           "keys or values do not fit their pages");
@@ -62,7 +62,7 @@ Matrix write_kv(Team& team, const Pages* pages, const Matrix& keys, const Matrix
   }
   const int64_t num_runs = std::ssize(starts);
   starts.push_back(num_rows);
-  team.for_each_row(num_runs, 4 * width * num_rows / std::max<int64_t>(num_runs, 1), [&](int64_t run, int) {
+  pool.for_each_row(num_runs, 4 * width * num_rows / std::max<int64_t>(num_runs, 1), [&](int64_t run, int) {
     const int64_t first_slot = slots_and_rows[starts[run]].first;
     for (int64_t head = 0; head < pages->num_heads; ++head) {
       uint8_t* page = pages->keys(first_slot / pages->block_size, head, first_slot % pages->block_size / kLanes);

@@ -3,8 +3,8 @@
 
 namespace whimbrel {
 
-Matrix linear(Team& team, const Matrix& x, const Weight* weight, const Matrix& bias, Activation activation,
-              const Matrix& norm_weight, const Matrix& norm_bias, float eps, const Matrix& residual) {
+Tensor linear(ThreadPool& pool, const Tensor& x, const Weight* weight, const Tensor& bias, Activation activation,
+              const Tensor& norm_weight, const Tensor& norm_bias, float eps, const Tensor& residual) {
   const Norm norm{norm_weight, norm_bias, eps};
   norm.check(x.width);
   require(weight->data, "a weight is used before loading has finished");
@@ -13,22 +13,22 @@ Matrix linear(Team& team, const Matrix& x, const Weight* weight, const Matrix& b
   require(!bias || bias.holds_floats(1, bias_width) || bias.holds_floats(x.rows, bias_width),
           "a linear layer's bias does not fit");
   if (residual && !residual.holds_floats(x.rows, weight->num_outputs)) {  // the product is to be broadcast
-    return add(team, residual, linear(team, x, weight, bias, activation, norm_weight, norm_bias, eps, {}));
+    return add(pool, residual, linear(pool, x, weight, bias, activation, norm_weight, norm_bias, eps, {}));
   }
-  const Matrix out = Matrix::empty(x.rows, weight->num_outputs);
+  const Tensor out = Tensor::empty(x.rows, weight->num_outputs);
   const Product product{weight, 0, x.rows};
-  run_products(team, {{&product, 1}, x, nullptr, norm, bias, activation, residual, out});
+  run_products(pool, {{&product, 1}, x, nullptr, norm, bias, activation, residual, out});
   return out;
 }
 
 // The largest logits of a quantized head are computed again, from its unrounded rows: in place, unless they are
 // Python's.
-Matrix rescore(Team& team, const Matrix& rounded, const Matrix& x, const Table* exact, int64_t count) {
+Tensor rescore(ThreadPool& pool, const Tensor& rounded, const Tensor& x, const Table* exact, int64_t count) {
   require(exact->data && rounded.holds_floats(x.rows, exact->rows) && x.holds_floats(x.rows, exact->width),
           "the logits do not fit the head");
-  const Matrix logits = rounded.owned();
-  const Matrix buffers = scratch(team.size(), x.width);
-  team.for_each(x.rows, [&](int64_t row, int thread) {
+  const Tensor logits = rounded.owned();
+  const Tensor buffers = scratch(pool.size(), x.width);
+  pool.for_each(x.rows, [&](int64_t row, int thread) {
     std::vector<Candidate> best;
     find_largest(logits[row], logits.width, count, best);
     const int64_t row_bytes = exact->num_bytes() / exact->rows;

@@ -61,7 +61,7 @@ struct Pages {
   }
 };
 
-struct Draw {
+struct SamplingRow {
   double temperature;
   int64_t top_k;
   float top_p, min_p;
@@ -79,55 +79,55 @@ struct Candidate {
 
 // linear.cpp. The norm before a product (a layer norm if it has a bias) and the sum after it are optional,
 // and give the bits that they give as ops of their own.
-Matrix linear(Team&, const Matrix& x, const Weight* weight, const Matrix& bias, Activation, const Matrix& norm_weight,
-              const Matrix& norm_bias, float eps, const Matrix& residual);
-Matrix rescore(Team&, const Matrix& logits, const Matrix& x, const Table* exact, int64_t count);
+Tensor linear(ThreadPool&, const Tensor& x, const Weight* weight, const Tensor& bias, Activation, const Tensor& norm_weight,
+              const Tensor& norm_bias, float eps, const Tensor& residual);
+Tensor rescore(ThreadPool&, const Tensor& logits, const Tensor& x, const Table* exact, int64_t count);
 
 // experts.cpp
-Matrix top_ids(Team&, const Matrix& logits, int64_t count);
-Matrix softmax_shares(Team&, const Matrix& logits, const Matrix& ids, bool renormalize);
-Matrix experts(Team&, const Matrix& x, const Matrix& ids, const Matrix& shares, const std::vector<const Weight*>& ups,
+Tensor top_ids(ThreadPool&, const Tensor& logits, int64_t count);
+Tensor softmax_shares(ThreadPool&, const Tensor& logits, const Tensor& ids, bool renormalize);
+Tensor experts(ThreadPool&, const Tensor& x, const Tensor& ids, const Tensor& shares, const std::vector<const Weight*>& ups,
                const std::vector<const Weight*>& downs, Activation);
 
 // quantize.cpp
 void survey_columns(const Table& rows, float* sums_of_squares, float* largest_squares);
-void quantize_rows(Team&, const Table& rows, const Weight& into, const float* factors, uint8_t* codes, float* scales);
+void quantize_rows(ThreadPool&, const Table& rows, const Weight& into, const float* factors, uint8_t* codes, float* scales);
 
 // rows.cpp
-Matrix embed(Team&, const Matrix& ids, const Table* table);
-Matrix take_rows(Team&, const Matrix& x, const Matrix& indices);
-Matrix put_rows(Team&, const Matrix& x, const Matrix& indices, const Matrix& rows);
-Matrix columns(Team&, const Matrix& x, int64_t start, int64_t width);
-Matrix join(Team&, const Matrix& left, const Matrix& right);
-Matrix reshape(Team&, const Matrix& x, int64_t width);
+Tensor embed(ThreadPool&, const Tensor& ids, const Table* table);
+Tensor take_rows(ThreadPool&, const Tensor& x, const Tensor& indices);
+Tensor put_rows(ThreadPool&, const Tensor& x, const Tensor& indices, const Tensor& rows);
+Tensor columns(ThreadPool&, const Tensor& x, int64_t start, int64_t width);
+Tensor join(ThreadPool&, const Tensor& left, const Tensor& right);
+Tensor reshape(ThreadPool&, const Tensor& x, int64_t width);
 
 // elementwise.cpp
-Matrix add(Team&, const Matrix& a, const Matrix& b);
-Matrix multiply(Team&, const Matrix& a, const Matrix& b);
-Matrix activate(Team&, const Matrix& x, Activation);
-Matrix clamp(Team&, const Matrix& x, float lowest, float highest);
-Matrix norm(Team&, const Matrix& x, const Matrix& weight, const Matrix& bias, float eps);
-Matrix rotation(Team&, const Matrix& positions, const Matrix& frequencies, float scale);
-Matrix rotate(Team&, const Matrix& x, const Matrix& rotation, int64_t pair_distance, const Matrix& norm_weight,
-              const Matrix& norm_bias, float eps);
+Tensor add(ThreadPool&, const Tensor& a, const Tensor& b);
+Tensor multiply(ThreadPool&, const Tensor& a, const Tensor& b);
+Tensor activate(ThreadPool&, const Tensor& x, Activation);
+Tensor clamp(ThreadPool&, const Tensor& x, float lowest, float highest);
+Tensor norm(ThreadPool&, const Tensor& x, const Tensor& weight, const Tensor& bias, float eps);
+Tensor rotation(ThreadPool&, const Tensor& positions, const Tensor& frequencies, float scale);
+Tensor rotate(ThreadPool&, const Tensor& x, const Tensor& rotation, int64_t pair_distance, const Tensor& norm_weight,
+              const Tensor& norm_bias, float eps);
 
 // kv_pages.cpp
-Matrix write_kv(Team&, const Pages* pages, const Matrix& keys, const Matrix& values, const Matrix& slots);
+Tensor write_kv(ThreadPool&, const Pages* pages, const Tensor& keys, const Tensor& values, const Tensor& slots);
 
 // attention.cpp
-Matrix paged_attention(Team&, const Matrix& queries, const Pages* pages, const Matrix& table, const Matrix& views,
+Tensor paged_attention(ThreadPool&, const Tensor& queries, const Pages* pages, const Tensor& table, const Tensor& key_ranges,
                        float scale);
-Matrix attention(Team&, const Matrix& queries, const Matrix& keys, const Matrix& values, const Matrix& ranges,
+Tensor attention(ThreadPool&, const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& ranges,
                  int64_t head_dim, float scale, Precision);
 
 // sampling.cpp
 void find_largest(const float* values, int64_t size, int64_t count, std::vector<Candidate>& best_first);
-std::vector<int32_t> sample(Team&, const Matrix& logits, std::span<const int32_t> rows, std::span<const Draw>);
+std::vector<int32_t> sample(ThreadPool&, const Tensor& logits, std::span<const int32_t> rows, std::span<const SamplingRow>);
 // Each row has the chosen token's logprob and then the largest ones; `ids` is laid out alike.
-Matrix score(Team&, const Matrix& logits, std::span<const int32_t> rows, const Matrix& ids, float floor);
+Tensor score(ThreadPool&, const Tensor& logits, std::span<const int32_t> rows, const Tensor& ids, float floor);
 
-// limits.cpp
-double measure_bytes_per_second(Team&, const uint8_t* data, int64_t num_bytes);
-double measure_ops_per_second(Team&, Precision);
+// bench/peaks.cpp
+double measure_bytes_per_second(ThreadPool&, const uint8_t* data, int64_t num_bytes);
+double measure_ops_per_second(ThreadPool&, Precision);
 
 }  // namespace whimbrel

@@ -38,7 +38,7 @@ template <class F> INLINE void with_activation(Activation activation, F&& f) {
 
 // A layer norm if it has a bias, else an RMS norm. Each run of the weight's width is normalized alone.
 struct Norm {
-  const Matrix &weight, &bias;
+  const Tensor &weight, &bias;
   float eps;
 
   explicit operator bool() const { return bool(weight); }

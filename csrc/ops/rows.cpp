@@ -21,18 +21,18 @@ void Table::read(int64_t row, float* out) const {
   store(out + i, load_f16(tail), size - i);
 }
 
-Matrix embed(Team& team, const Matrix& ids, const Table* table) {
+Tensor embed(ThreadPool& pool, const Tensor& ids, const Table* table) {
   require(table->data, "an embedding is used before loading has finished");
   require(ids.width == 1 && ids.holds_indices(0, table->rows), "a token id is outside the embedding");
-  const Matrix out = Matrix::empty(ids.rows, table->width);
-  team.for_each_row(ids.rows, out.width, [&](int64_t row, int) { table->read(*ids.integers(row), out[row]); });
+  const Tensor out = Tensor::empty(ids.rows, table->width);
+  pool.for_each_row(ids.rows, out.width, [&](int64_t row, int) { table->read(*ids.integers(row), out[row]); });
   return out;
 }
 
-Matrix take_rows(Team& team, const Matrix& x, const Matrix& indices) {
+Tensor take_rows(ThreadPool& pool, const Tensor& x, const Tensor& indices) {
   require(indices.holds_indices(-1, x.rows), "a row to take is out of range");
-  const Matrix out = Matrix::empty(indices.rows, indices.width * x.width, x.is_integer);
-  team.for_each_row(out.rows, out.width, [&](int64_t row, int) {
+  const Tensor out = Tensor::empty(indices.rows, indices.width * x.width, x.is_integer);
+  pool.for_each_row(out.rows, out.width, [&](int64_t row, int) {
     for (int64_t i = 0; i < indices.width; ++i) {
       if (const int32_t index = indices.integers(row)[i]; index < 0)
         std::memset(out[row] + i * x.width, 0, 4 * x.width);
@@ -43,38 +43,38 @@ Matrix take_rows(Team& team, const Matrix& x, const Matrix& indices) {
   return out;
 }
 
-Matrix put_rows(Team& team, const Matrix& x, const Matrix& indices, const Matrix& rows) {
+Tensor put_rows(ThreadPool& pool, const Tensor& x, const Tensor& indices, const Tensor& rows) {
   require(indices.width == 1 && indices.holds_indices(0, x.rows), "a row to replace is out of range");
   require(rows.rows == indices.rows && rows.width == x.width && rows.is_integer == x.is_integer,
           "the new rows do not fit");
   if (rows.rows == 0 && x.owner) return x;
-  const Matrix out = Matrix::empty(x.rows, x.width, x.is_integer);
-  team.for_each_row(x.rows, x.width, [&](int64_t row, int) { std::memcpy(out[row], x[row], 4 * x.width); });
+  const Tensor out = Tensor::empty(x.rows, x.width, x.is_integer);
+  pool.for_each_row(x.rows, x.width, [&](int64_t row, int) { std::memcpy(out[row], x[row], 4 * x.width); });
   for (int64_t row = 0; row < rows.rows; ++row) std::memcpy(out[*indices.integers(row)], rows[row], 4 * x.width);
   return out;
 }
 
-Matrix columns(Team&, const Matrix& x, int64_t start, int64_t width) {
+Tensor columns(ThreadPool&, const Tensor& x, int64_t start, int64_t width) {
   require(0 <= start && 0 < width && width <= x.width - start, "the columns to take are out of range");
   return {x.owner, x[0] + start, x.rows, width, x.stride, x.is_integer};
 }
 
-Matrix join(Team& team, const Matrix& left, const Matrix& right) {
+Tensor join(ThreadPool& pool, const Tensor& left, const Tensor& right) {
   require(left.rows == right.rows && left.is_integer == right.is_integer, "the parts to join differ in rows or type");
-  const Matrix out = Matrix::empty(left.rows, left.width + right.width, left.is_integer);
-  team.for_each_row(out.rows, out.width, [&](int64_t row, int) {
+  const Tensor out = Tensor::empty(left.rows, left.width + right.width, left.is_integer);
+  pool.for_each_row(out.rows, out.width, [&](int64_t row, int) {
     std::memcpy(out[row], left[row], 4 * left.width);
     std::memcpy(out[row] + left.width, right[row], 4 * right.width);
   });
   return out;
 }
 
-Matrix reshape(Team& team, const Matrix& x, int64_t width) {
+Tensor reshape(ThreadPool& pool, const Tensor& x, int64_t width) {
   require(0 < width && width <= INT32_MAX && x.rows * x.width % width == 0,
           "the new width does not divide the elements");
   require(x.rows * x.width / width <= INT32_MAX, "a tensor has too many rows or columns");
   const std::shared_ptr<uint8_t> dense = allocate(x.rows, 4 * x.width);
-  team.for_each_row(x.rows, x.width,
+  pool.for_each_row(x.rows, x.width,
                     [&](int64_t row, int) { std::memcpy(dense.get() + 4 * row * x.width, x[row], 4 * x.width); });
   return {dense, dense.get(), x.rows * x.width / width, width, width, x.is_integer};
 }

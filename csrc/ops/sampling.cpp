@@ -76,7 +76,7 @@ int64_t pick(const float* weights, int64_t size, float floor, double uniform) {
   return chosen;
 }
 
-const float* edited(const float* logits, int64_t size, const Draw& draw, float* copy) {
+const float* edited(const float* logits, int64_t size, const SamplingRow& draw, float* copy) {
   if (draw.repeated_ids.empty() && draw.bias_ids.empty() && draw.mask.empty()) return logits;
   std::copy_n(logits, size, copy);
   for (int32_t id : draw.repeated_ids)
@@ -92,7 +92,7 @@ const float* edited(const float* logits, int64_t size, const Draw& draw, float* 
   return copy;
 }
 
-int32_t choose(const float* logits, int64_t size, const Draw& draw, float* weights, float* spare) {
+int32_t choose(const float* logits, int64_t size, const SamplingRow& draw, float* weights, float* spare) {
   logits = edited(logits, size, draw, weights);
   const int64_t top_k = draw.temperature == 0 || draw.top_p == 0 ? 1 : draw.top_k < size ? draw.top_k : 0;
   std::vector<Candidate> best;
@@ -142,12 +142,12 @@ void find_largest(const float* values, int64_t size, int64_t count, std::vector<
   best.resize(std::min(count, int64_t(best.size())));
 }
 
-std::vector<int32_t> sample(Team& team, const Matrix& logits, std::span<const int32_t> rows,
-                            std::span<const Draw> draws) {
+std::vector<int32_t> sample(ThreadPool& pool, const Tensor& logits, std::span<const int32_t> rows,
+                            std::span<const SamplingRow> draws) {
   const int64_t size = logits.width;
   require(logits.holds_floats() && rows.size() == draws.size() && all_below(rows, logits.rows),
           "a row to sample is out of range");
-  for (const Draw& draw : draws) {
+  for (const SamplingRow& draw : draws) {
     require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_p >= 0 && draw.min_p <= 1,
             "a sampling value is out of range");
     require(all_below(draw.repeated_ids, size) && all_below(draw.bias_ids, size) &&
@@ -155,21 +155,21 @@ std::vector<int32_t> sample(Team& team, const Matrix& logits, std::span<const in
             "a token to penalize is outside the vocabulary");
     require(draw.mask.empty() || 32 * std::ssize(draw.mask) >= size, "a mask is shorter than the vocabulary");
   }
-  const Matrix buffers = scratch(2 * team.size(), size);
+  const Tensor buffers = scratch(2 * pool.size(), size);
   std::vector<int32_t> tokens(rows.size());
-  team.for_each(std::ssize(rows), [&](int64_t i, int thread) {
+  pool.for_each(std::ssize(rows), [&](int64_t i, int thread) {
     tokens[i] = choose(logits[rows[i]], size, draws[i], buffers[2 * thread], buffers[2 * thread + 1]);
   });
   return tokens;
 }
 
-Matrix score(Team& team, const Matrix& logits, std::span<const int32_t> rows, const Matrix& ids, float floor) {
+Tensor score(ThreadPool& pool, const Tensor& logits, std::span<const int32_t> rows, const Tensor& ids, float floor) {
   const int64_t size = logits.width;
   require(logits.holds_floats() && ids.rows == std::ssize(rows) && all_below(rows, logits.rows),
           "a row to score is out of range");
   require(ids && ids.holds_indices(0, size), "a token to score is outside the vocabulary");
-  const Matrix buffers = scratch(team.size(), size), logprobs = Matrix::empty(ids.rows, ids.width);
-  team.for_each(ids.rows, [&](int64_t i, int thread) {
+  const Tensor buffers = scratch(pool.size(), size), logprobs = Tensor::empty(ids.rows, ids.width);
+  pool.for_each(ids.rows, [&](int64_t i, int thread) {
     const float* x = logits[rows[i]];
     const float top = largest_of(x, size);
     weigh(x, size, top, 1, buffers[thread]);

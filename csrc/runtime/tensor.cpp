@@ -61,7 +61,7 @@ std::shared_ptr<uint8_t> allocate(int64_t num_rows, int64_t row_bytes) {
   return {take(size), [size](uint8_t* block) { give_back(block, size); }};
 }
 
-Matrix Matrix::empty(int64_t rows, int64_t width, bool is_integer) {
+Tensor Tensor::empty(int64_t rows, int64_t width, bool is_integer) {
   require(rows <= INT32_MAX && width <= INT32_MAX, "a tensor has too many rows or columns");
   // Rows a multiple of 4 KiB apart would all fall into the same cache sets.
   const int64_t stride = width % 1024 ? width : width + 16;
@@ -69,14 +69,14 @@ Matrix Matrix::empty(int64_t rows, int64_t width, bool is_integer) {
   return {owner, owner.get(), rows, width, stride, is_integer};
 }
 
-Matrix Matrix::owned() const {
+Tensor Tensor::owned() const {
   if (owner) return *this;
-  const Matrix copy = empty(rows, width, is_integer);
+  const Tensor copy = empty(rows, width, is_integer);
   for (int64_t row = 0; row < rows; ++row) std::copy_n(integers(row), width, copy.integers(row));
   return copy;
 }
 
-bool Matrix::holds_indices(int64_t lowest, int64_t end) const {
+bool Tensor::holds_indices(int64_t lowest, int64_t end) const {
   bool holds = is_integer;
   for (int64_t row = 0; holds && row < rows; ++row) {
     holds = std::all_of(integers(row), integers(row) + width,

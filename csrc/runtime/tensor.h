@@ -17,14 +17,14 @@ inline void require_size(double num_bytes) { require(num_bytes >= 0 && num_bytes
 // Aligned to 64 bytes and not cleared. The block freed last is given out first, while it is still in the cache.
 std::shared_ptr<uint8_t> allocate(int64_t num_rows, int64_t row_bytes);
 
-struct Matrix {
+struct Tensor {
   std::shared_ptr<uint8_t> owner;  // empty if Python owns the data
   void* data = nullptr;
   int64_t rows = 0, width = 0, stride = 0;  // an absent operand has width 0
   bool is_integer = false;
 
-  static Matrix empty(int64_t rows, int64_t width, bool is_integer = false);
-  Matrix owned() const;  // itself, or a copy if Python owns the data
+  static Tensor empty(int64_t rows, int64_t width, bool is_integer = false);
+  Tensor owned() const;  // itself, or a copy if Python owns the data
   explicit operator bool() const { return width > 0; }
   float* operator[](int64_t row) const { return static_cast<float*>(data) + row * stride; }
   int32_t* integers(int64_t row) const { return static_cast<int32_t*>(data) + row * stride; }
@@ -36,6 +36,6 @@ struct Matrix {
 };
 
 // A row of floats for each thread.
-inline Matrix scratch(int num_threads, int64_t width) { return Matrix::empty(num_threads, (width + 63) / 32 * 32); }
+inline Tensor scratch(int num_threads, int64_t width) { return Tensor::empty(num_threads, (width + 63) / 32 * 32); }
 
 }  // namespace whimbrel

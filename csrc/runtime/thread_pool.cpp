@@ -25,7 +25,7 @@ void relax(int num_spins) {
 
 }  // namespace
 
-Team::Team(int num_threads) : shares_(std::max(num_threads, 1)) {
+ThreadPool::ThreadPool(int num_threads) : ranges_(std::max(num_threads, 1)) {
   try {
     for (int thread = 1; thread < size(); ++thread) threads_.emplace_back([this, thread] { serve(thread); });
   } catch (...) {
@@ -34,9 +34,9 @@ Team::Team(int num_threads) : shares_(std::max(num_threads, 1)) {
   }
 }
 
-Team::~Team() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Team::stop() {
+void ThreadPool::stop() {
   {
     std::lock_guard lock(sleep_mutex_);
     stopping_ = true;
@@ -46,13 +46,13 @@ void Team::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Team::run(int64_t num_tasks, const void* task, Call call) {
+void ThreadPool::run(int64_t num_tasks, const void* task, Call call) {
   if (num_tasks > INT32_MAX) throw std::length_error("too many tasks for one job");
   task_ = task, call_ = call;
   num_unfinished_.store(num_tasks, std::memory_order_relaxed);
   const auto first_of = [&](int thread) { return uint64_t((num_tasks * thread + size() - 1) / size()); };
   for (int thread = 0; thread < size(); ++thread) {
-    shares_[thread].range.store(first_of(thread) | first_of(thread + 1) << 32, std::memory_order_release);
+    ranges_[thread].range.store(first_of(thread) | first_of(thread + 1) << 32, std::memory_order_release);
   }
   ++job_number_;
   if (num_asleep_ > 0) {
@@ -65,10 +65,10 @@ void Team::run(int64_t num_tasks, const void* task, Call call) {
   for (int spins = 1; num_unfinished_.load(std::memory_order_acquire) > 0; ++spins) relax(spins);
 }
 
-void Team::work(int thread) {
+void ThreadPool::work(int thread) {
   int64_t num_done = 0;
   for (int turn = 0; turn < size(); ++turn) {
-    std::atomic<uint64_t>& range = shares_[(thread + turn) % size()].range;
+    std::atomic<uint64_t>& range = ranges_[(thread + turn) % size()].range;
     uint64_t seen = range.load(std::memory_order_relaxed);
     while (uint32_t(seen) < seen >> 32) {
       // The owner reads its weights front to back, so others take from the back.
@@ -83,7 +83,7 @@ void Team::work(int thread) {
   if (num_done) num_unfinished_.fetch_sub(num_done, std::memory_order_release);
 }
 
-void Team::serve(int thread) {
+void ThreadPool::serve(int thread) {
   for (uint64_t last_job = 0; !stopping_;) {
     std::chrono::steady_clock::time_point deadline;
     for (int spins = 1; job_number_.load(std::memory_order_acquire) == last_job; ++spins) {

@@ -10,11 +10,11 @@
 
 namespace whimbrel {
 
-class Team {
+class ThreadPool {
  public:
-  explicit Team(int num_threads);
-  ~Team();
-  int size() const { return int(shares_.size()); }
+  explicit ThreadPool(int num_threads);
+  ~ThreadPool();
+  int size() const { return int(ranges_.size()); }
 
   // Calls task(index, thread) for every index. Neighbouring indices mostly go to one thread. Tasks may not throw.
   template <class Task> void for_each(int64_t num_tasks, const Task& task) {
@@ -40,7 +40,7 @@ class Team {
  private:
   using Call = void (*)(const void*, int64_t, int);
   static constexpr int64_t kFloatsPerTask = 4096;
-  struct alignas(128) Share {
+  struct alignas(128) TaskRange {
     std::atomic<uint64_t> range{0};  // next task in the low half, end in the high half
   };
 
@@ -49,7 +49,7 @@ class Team {
   void serve(int thread);
   void stop();
 
-  std::vector<Share> shares_;
+  std::vector<TaskRange> ranges_;
   std::vector<std::thread> threads_;
   alignas(128) std::atomic<uint64_t> job_number_{0};
   const void* task_ = nullptr;

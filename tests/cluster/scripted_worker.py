@@ -13,7 +13,7 @@ from pathlib import Path
 from whimbrel.cluster import worker
 from whimbrel.core.errors import StartupError
 from whimbrel.core.events import BlockStored, EncodingStored, EngineLoad
-from whimbrel.core.hashing import block_names
+from whimbrel.core.hashing import block_hashes
 from whimbrel.core.request import EngineInfo, NewTokens
 
 CRASH, DEADLOCK, SPIN, SLOW_STEP, BAD_MEDIA = range(9001, 9006)
@@ -80,7 +80,7 @@ class ScriptedEngine:
 
     def store(self, request):
         size, tokens = self.info.block_size, request.prompt.token_ids
-        names = block_names(request, tokens, size)
+        names = block_hashes(request, tokens, size)
         num_hits = sum(name in self.names for name in names)
         for at in range(num_hits, len(names)):
             start, parent = at * size, names[at - 1] if at else None

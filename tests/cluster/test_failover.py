@@ -23,7 +23,7 @@ from tests.cluster.factories import (
 from tests.cluster.scripted_worker import CRASH, DEADLOCK, SLOW_STEP, SPIN
 from whimbrel.cluster import supervisor
 from whimbrel.cluster.generation import Generation
-from whimbrel.cluster.worker_requests import Desk
+from whimbrel.cluster.worker_requests import WorkerRequests
 from whimbrel.core.errors import WorkerError
 
 
@@ -124,26 +124,26 @@ def test_the_wait_before_a_restart_doubles_up_to_a_limit():
 
 
 def test_a_long_queue_is_not_resumed_one_by_one_for_ever():
-    desk, generations = Desk(), [Generation(make_request([1]), {}, print) for _ in range(5)]
+    requests, generations = WorkerRequests(), [Generation(make_request([1]), {}, print) for _ in range(5)]
     for generation, count in zip(generations, [1, 1, 1, 2, 1], strict=True):
         generation.num_lost_workers = count
-        desk.to_resume[generation.request.request_id] = generation
-    assert list(desk.due(100)) == generations[:1]
-    assert list(desk.due(101)) == []
-    desk.acquit(generations[0])
-    assert list(desk.due(102)) == generations[1:2]
-    assert desk.culprit() is generations[1]
-    assert list(desk.due(110)) == [generations[2], generations[4]]
-    assert desk.culprit() is None
+        requests.to_resume[generation.request.request_id] = generation
+    assert list(requests.due(100)) == generations[:1]
+    assert list(requests.due(101)) == []
+    requests.mark_healthy(generations[0])
+    assert list(requests.due(102)) == generations[1:2]
+    assert requests.culprit() is generations[1]
+    assert list(requests.due(110)) == [generations[2], generations[4]]
+    assert requests.culprit() is None
 
 
 def test_a_request_that_has_gone_on_is_blamed_for_a_later_loss_only_if_it_ran_alone():
-    desk, (survivor, newcomer) = Desk(), (Generation(make_request([1]), {}, print) for _ in range(2))
+    requests, (survivor, newcomer) = WorkerRequests(), (Generation(make_request([1]), {}, print) for _ in range(2))
     survivor.num_lost_workers = 1
-    desk.running = {each.request.request_id: each for each in (survivor, newcomer)}
-    assert desk.culprit() is None
-    desk.remove(newcomer)
-    assert desk.culprit() is survivor
+    requests.running = {each.request.request_id: each for each in (survivor, newcomer)}
+    assert requests.culprit() is None
+    requests.remove(newcomer)
+    assert requests.culprit() is survivor
 
 
 async def test_a_request_goes_on_with_the_instruction_set_it_began_with(hold):

@@ -7,7 +7,7 @@ from tests.cluster.factories import make_image, make_request, scripted_cluster, 
 from whimbrel.cluster.index import BlockIndex
 from whimbrel.cluster.router import Demand, Router, WorkModel
 from whimbrel.core.events import BlockRemoved, BlockStored, EncodingRemoved, EncodingStored
-from whimbrel.core.hashing import block_names
+from whimbrel.core.hashing import block_hashes
 from whimbrel.core.request import AdapterUse
 
 PREFIX = list(range(1024))
@@ -22,7 +22,7 @@ def make_router(num_workers=4, policy="kv", num_seats=256):
 
 def demand_of(token_ids, **fields):
     request = make_request(token_ids, **fields)
-    return Demand(len(token_ids), block_names(request, token_ids, 32), request.prompt.media)
+    return Demand(len(token_ids), block_hashes(request, token_ids, 32), request.prompt.media)
 
 
 def stored(demand):

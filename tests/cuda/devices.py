@@ -6,7 +6,7 @@ import torch
 from whimbrel.core.settings import EngineSettings
 from whimbrel.ops.cuda import driver
 from whimbrel.ops.cuda.backend import CudaOps
-from whimbrel.ops.cuda.device import Card
+from whimbrel.ops.cuda.device import Device
 from whimbrel.ops.interface import Matrix
 from whimbrel.ops.reference import ReferenceOps
 
@@ -15,7 +15,7 @@ HAS_GPU = driver.obstacle() is None
 NARROW = "bfloat16" if HAS_GPU else "float16"
 
 
-class InterpretedCard(Card):
+class InterpretedDevice(Device):
     """Host memory in place of a card's. Like a real graph, its graphs see only the tensors they were captured with."""
 
     def __init__(self, index=0, limit_bytes=None, device="cpu"):
@@ -38,11 +38,11 @@ class InterpretedCard(Card):
         return lambda: result.copy_(work()), result
 
 
-AvailableCard = Card if HAS_GPU else InterpretedCard
+AvailableDevice = Device if HAS_GPU else InterpretedDevice
 
 
 def make_ops(card=None, **settings):
-    return CudaOps(card or AvailableCard(0, None), EngineSettings(**{"dtype": "float32", **settings}))
+    return CudaOps(card or AvailableDevice(0, None), EngineSettings(**{"dtype": "float32", **settings}))
 
 
 def noise(*shape, seed=0):

@@ -16,7 +16,7 @@ def few_splits(monkeypatch):
     monkeypatch.setattr(attention, "NUM_SPLITS", 2)
 
 
-def paged(views, num_heads=3, num_kv_heads=1, head_dim=24, block_size=48, lengths=LENGTHS):
+def paged(key_ranges, num_heads=3, num_kv_heads=1, head_dim=24, block_size=48, lengths=LENGTHS):
     """A function and its inputs. A view is (sequence, first, end), and the sequences lie in shuffled blocks."""
     offsets = np.cumsum([0, *(-(-length // block_size) for length in lengths)])
     table = np.random.default_rng(0).permutation(offsets[-1])
@@ -26,14 +26,14 @@ def paged(views, num_heads=3, num_kv_heads=1, head_dim=24, block_size=48, length
         for token in range(length)
     ]
 
-    def attend(ops, queries, keys, values, slots, table, views):
+    def attend(ops, queries, keys, values, slots, table, key_ranges):
         pages = ops.allocate_kv(int(offsets[-1]), block_size, num_kv_heads, head_dim)
         ops.write_kv(pages, keys, values, slots)
-        return ops.paged_attention(queries, pages, table, views, head_dim**-0.5)
+        return ops.paged_attention(queries, pages, table, key_ranges, head_dim**-0.5)
 
-    queries = np.concatenate([2 * noise(1, num_heads * head_dim, seed=end) for _, _, end in views])
+    queries = np.concatenate([2 * noise(1, num_heads * head_dim, seed=end) for _, _, end in key_ranges])
     keys, values = (noise(len(slots), num_kv_heads * head_dim, seed=seed) for seed in (1, 2))
-    rows = ints([(offsets[sequence], first, end) for sequence, first, end in views], 3)
+    rows = ints([(offsets[sequence], first, end) for sequence, first, end in key_ranges], 3)
     return attend, queries, keys, values, ints(slots), ints(table), rows
 
 
@@ -59,8 +59,8 @@ def test_each_row_sees_what_its_view_says(name, is_split, monkeypatch):
     ("num_heads", "num_kv_heads", "head_dim"), [(2, 2, 64), (10, 2, 128), (2, 1, 256), (8, 1, 512), (40, 1, 8)]
 )
 def test_head_sizes_and_groups(num_heads, num_kv_heads, head_dim):
-    views = [(0, 0, 69), (0, 0, 70)]
-    assert_as_reference(*paged(views, num_heads, num_kv_heads, head_dim, 16, lengths=[70]), dtype=NARROW)
+    key_ranges = [(0, 0, 69), (0, 0, 70)]
+    assert_as_reference(*paged(key_ranges, num_heads, num_kv_heads, head_dim, 16, lengths=[70]), dtype=NARROW)
 
 
 def test_a_long_context_goes_round_the_real_splits(monkeypatch):
@@ -71,8 +71,8 @@ def test_a_long_context_goes_round_the_real_splits(monkeypatch):
 
 def test_a_deterministic_row_has_the_same_bits_alone_and_in_a_prefill(monkeypatch):
     monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 2)
-    ops, views = make_ops(dtype=NARROW, deterministic=True), VIEWS["window"]
-    assert np.array_equal(computed(ops, *paged(views[2:3]))[0], computed(ops, *paged([(1, 0, 9), *views]))[3])
+    ops, key_ranges = make_ops(dtype=NARROW, deterministic=True), VIEWS["window"]
+    assert np.array_equal(computed(ops, *paged(key_ranges[2:3]))[0], computed(ops, *paged([(1, 0, 9), *key_ranges]))[3])
 
 
 @pytest.mark.parametrize("dtype", ["float32", NARROW])

@@ -1,4 +1,4 @@
-"""`Card` against a stand-in for torch.cuda that has its signatures. This checks order and arithmetic, and no more."""
+"""`Device` against a stand-in for torch.cuda that has its signatures. This checks order and arithmetic, and no more."""
 
 import gc
 from unittest.mock import MagicMock, create_autospec
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from whimbrel.core.errors import StartupError
-from whimbrel.ops.cuda.device import Card
+from whimbrel.ops.cuda.device import Device
 
 NAMES = """set_device mem_get_info get_device_capability set_per_process_memory_fraction synchronize empty_cache
 memory_reserved max_memory_reserved reset_peak_memory_stats graph_pool_handle stream graph""".split()  # noqa: SIM905
@@ -26,19 +26,19 @@ def cuda(monkeypatch):
 
 @pytest.mark.parametrize(("limit_bytes", "fraction", "free_bytes"), [(None, 1, 700), (500, 0.5, 400), (4000, 1, 700)])
 def test_free_memory_is_within_the_limit_and_what_others_have_left(cuda, limit_bytes, fraction, free_bytes):
-    card = Card(0, limit_bytes)
+    card = Device(0, limit_bytes)
     assert (card.architecture, card.free_bytes(), card.peak_bytes(lambda: None)) == ("sm_90", free_bytes, 30)
     cuda.set_per_process_memory_fraction.assert_called_once_with(fraction)
 
 
 def test_cublas_is_told_to_add_in_float32(cuda):
-    Card(0, None)
+    Device(0, None)
     matmul = torch.backends.cuda.matmul
     assert not (matmul.allow_bf16_reduced_precision_reduction or matmul.allow_fp16_reduced_precision_reduction)
 
 
 def test_a_capture_follows_a_trial_run_and_the_card_is_idle_around_each(cuda):
-    card = Card(0, None)
+    card = Device(0, None)
     cuda.mock_calls.clear()
     card.capture(lambda: cuda.work(gc.isenabled()))
     steps = [name for name, _, _ in cuda.mock_calls if name in ("synchronize", "stream", "graph", "work")]
@@ -50,4 +50,4 @@ def test_a_capture_follows_a_trial_run_and_the_card_is_idle_around_each(cuda):
 def test_a_card_that_torch_cannot_open_is_a_startup_error(cuda):
     cuda.set_device.side_effect = RuntimeError("The NVIDIA driver on your system is too old\nand more")
     with pytest.raises(StartupError, match=r"too old\); check `nvidia-smi`, or use --device cpu"):
-        Card(0, None)
+        Device(0, None)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.devices import AvailableCard, ints, make_ops, noise
+from tests.cuda.devices import AvailableDevice, ints, make_ops, noise
 from whimbrel.ops.cuda import graphs
 from whimbrel.ops.cuda.graphs import bucket_sizes
 from whimbrel.ops.cuda.kernels import attention
@@ -15,7 +15,7 @@ from whimbrel.ops.reference import ReferenceOps
 WIDTH = 16
 
 
-class WatchedCard(AvailableCard):
+class WatchedCard(AvailableDevice):
     def __init__(self):
         super().__init__(0, None)
         self.captured, self.replayed = [], []
@@ -35,16 +35,19 @@ def recorded_step(ops, after=lambda x: x):
     """A function of a step's (start, end) in one sequence, and the pages that it fills."""
     pages = ops.allocate_kv(2, 16, 1, WIDTH)
 
-    def forward(x, wanted, slots, table, views):
+    def forward(x, wanted, slots, table, key_ranges):
         ops.write_kv(pages, x, x, slots)
-        return ops.take_rows(after(ops.paged_attention(x, pages, table, views, 0.25)), wanted)
+        return ops.take_rows(after(ops.paged_attention(x, pages, table, key_ranges, 0.25)), wanted)
 
     recorded = ops.record(forward)
 
     def step(start, end, num_wanted=1):
         tokens = range(start, end)
-        views, wanted = ints([(0, 0, token + 1) for token in tokens], 3), ints(range(len(tokens))[::-1][:num_wanted])
-        return recorded(noise(16, WIDTH)[start:end], wanted, ints(tokens) + 16, ints([1]), views)
+        key_ranges, wanted = (
+            ints([(0, 0, token + 1) for token in tokens], 3),
+            ints(range(len(tokens))[::-1][:num_wanted]),
+        )
+        return recorded(noise(16, WIDTH)[start:end], wanted, ints(tokens) + 16, ints([1]), key_ranges)
 
     return step, pages
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.devices import AvailableCard, InterpretedCard, make_ops, matrix, noise
+from tests.cuda.devices import AvailableDevice, InterpretedDevice, make_ops, matrix, noise
 from whimbrel.core.errors import StartupError, WorkerError
 from whimbrel.ops.cuda import weights
 from whimbrel.ops.cuda.backend import GRAPH_OVERHEAD_BYTES
-from whimbrel.ops.cuda.weights import Parked, Weight, choose_parked
+from whimbrel.ops.cuda.weights import Offloaded, Weight, choose_offloaded
 
 
 def weight_of(num_bytes, **options):
@@ -23,7 +23,7 @@ def run_out(*_, **__):
 
 @pytest.mark.parametrize(("is_eager", "kept"), [(True, 1000), (False, 2000 + GRAPH_OVERHEAD_BYTES)])
 def test_the_pool_leaves_room_for_the_rehearsed_step_and_for_graphs(is_eager, kept):
-    card, graphs_in_rehearsal = InterpretedCard(limit_bytes=2**30), []
+    card, graphs_in_rehearsal = InterpretedDevice(limit_bytes=2**30), []
     card.peak_bytes = lambda work: work() or 1000
     ops = make_ops(card, enforce_eager=is_eager)
     assert ops.free_memory_bytes(lambda: graphs_in_rehearsal.append(ops.uses_graphs)) == 2**30 - kept
@@ -31,22 +31,22 @@ def test_the_pool_leaves_room_for_the_rehearsed_step_and_for_graphs(is_eager, ke
 
 
 def test_no_weight_is_parked_while_all_fit():
-    assert choose_parked([weight_of(400), weight_of(600)], 1000, may_park=True) == set()
+    assert choose_offloaded([weight_of(400), weight_of(600)], 1000, may_park=True) == set()
 
 
 def test_experts_are_parked_first_and_have_room_to_land():
     dense, experts = [weight_of(40) for _ in range(5)], [weight_of(100, num_matrices=5) for _ in range(8)]
-    assert choose_parked([*dense, *experts], 800, may_park=True) == set(experts[:4])
+    assert choose_offloaded([*dense, *experts], 800, may_park=True) == set(experts[:4])
 
 
 @pytest.mark.parametrize(("may_park", "advice"), [(False, "host memory with --max-gpu-memory"), (True, "Raise --max")])
 def test_weights_that_cannot_fit_are_refused_with_advice(may_park, advice):
     with pytest.raises(StartupError, match=advice):
-        choose_parked([weight_of(1000, is_table=True), weight_of(40)], 1000, may_park)
+        choose_offloaded([weight_of(1000, is_table=True), weight_of(40)], 1000, may_park)
 
 
 def test_max_gpu_memory_keeps_the_rest_on_the_host_and_changes_no_result():
-    ops = make_ops(InterpretedCard(limit_bytes=8000), max_gpu_memory=8000)
+    ops = make_ops(InterpretedDevice(limit_bytes=8000), max_gpu_memory=8000)
     matrices = [noise(16, 16, seed=seed) for seed in range(10)]
     handles = [ops.load_linear(matrix(values, str(index)), "float32") for index, values in enumerate(matrices)]
     ops.finish_loading(None)
@@ -59,7 +59,7 @@ def test_max_gpu_memory_keeps_the_rest_on_the_host_and_changes_no_result():
 def test_the_chosen_experts_are_fetched_whole_and_the_others_not(monkeypatch):
     monkeypatch.setattr(weights, "_PIECE_BYTES", 64)
     values = torch.from_numpy(noise(5, 3, 10))  # 120 bytes each, so that experts share pieces
-    parked = Parked(AvailableCard(0, None), values)
+    parked = Offloaded(AvailableDevice(0, None), values)
     parked.pieces[4] = None  # holds only a part of expert 2
     assert torch.equal(parked.fetch([4, 1], 5).cpu()[[1, 4]], values[[1, 4]])
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.checkpoints import seed_weights
-from tests.cuda.devices import HAS_GPU, NARROW, AvailableCard, noise
+from tests.cuda.devices import HAS_GPU, NARROW, AvailableDevice, noise
 from tests.driving import answer, make_engine, make_request, run
 from tests.models.oracle import EXACT, errors, reference_logprobs
 from whimbrel.core.request import AdapterUse, MediaItem, Prompt, Request
@@ -50,7 +50,7 @@ def folder_of(tmp_path_factory):
 def tested_card(monkeypatch):
     if not HAS_GPU:
         monkeypatch.setattr("whimbrel.ops.cuda.driver.obstacle", lambda: None)
-        monkeypatch.setattr("whimbrel.ops.cuda.device.Card", AvailableCard)
+        monkeypatch.setattr("whimbrel.ops.cuda.device.Device", AvailableDevice)
         monkeypatch.setattr(attention, "NUM_SPLITS", 2)  # the interpreter runs programs one by one
 
 

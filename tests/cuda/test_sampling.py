@@ -5,12 +5,12 @@ import pytest
 
 from tests.cuda.devices import HAS_GPU, make_ops, noise
 from whimbrel.ops.cuda.kernels import sampling
-from whimbrel.ops.interface import LOGPROB_FLOOR, Draw
+from whimbrel.ops.interface import LOGPROB_FLOOR, SamplingRow
 from whimbrel.ops.reference import ReferenceOps
 
 SIZE = 75
 LOGITS = np.concatenate([2 * noise(1, SIZE), noise(1, SIZE).round()])  # the second row is full of ties
-GREEDY = Draw(0, 0, 1, 0, 0.5)
+GREEDY = SamplingRow(0, 0, 1, 0, 0.5)
 
 
 @pytest.fixture(autouse=True)
@@ -33,14 +33,14 @@ def assert_same_tokens(logits, rows, draws):
 )  # fmt: skip
 def test_a_draw_picks_the_references_token(settings):
     # A draw near 1 picks the last token that is kept, so it shows exactly where the cut was made.
-    assert_same_tokens(LOGITS, [0, 1, 1], [Draw(*settings, uniform) for uniform in (0.43, 0.37, 0.9999)])
+    assert_same_tokens(LOGITS, [0, 1, 1], [SamplingRow(*settings, uniform) for uniform in (0.43, 0.37, 0.9999)])
 
 
 def test_a_vocabulary_of_several_real_tiles(monkeypatch):
     monkeypatch.undo()
     logits = 2 * noise(1, 151936 if HAS_GPU else sampling._TILE + 9)
     logits[0, -1] = logits.max()
-    assert_same_tokens(logits, [0, 0], [Draw(0.9, 20, 1, 0, 0.99), GREEDY])
+    assert_same_tokens(logits, [0, 0], [SamplingRow(0.9, 20, 1, 0, 0.99), GREEDY])
 
 
 def test_penalties_biases_and_masks_reach_their_own_row_only():
@@ -61,13 +61,13 @@ def test_penalties_biases_and_masks_reach_their_own_row_only():
 def test_a_row_without_a_finite_choice_gives_minus_one():
     logits = noise(3, SIZE)
     logits[0, 70], logits[1, 3], logits[2] = np.nan, np.inf, -np.inf
-    assert sampled(make_ops(), logits, [0, 1, 2], [Draw(1, 0, 1, 0, 0.5)] * 3) == [-1, -1, -1]
+    assert sampled(make_ops(), logits, [0, 1, 2], [SamplingRow(1, 0, 1, 0, 0.5)] * 3) == [-1, -1, -1]
 
 
 def test_the_extreme_draws_stay_among_the_finite_logits():
     logits = np.full((1, SIZE), -np.inf, np.float32)
     logits[0, [5, 66]] = 1
-    assert sampled(make_ops(), logits, [0, 0], [Draw(1, 0, 1, 0, u) for u in (0, 1 - 2**-53)]) == [5, 66]
+    assert sampled(make_ops(), logits, [0, 0], [SamplingRow(1, 0, 1, 0, u) for u in (0, 1 - 2**-53)]) == [5, 66]
 
 
 def test_logprobs_are_finite_and_ties_go_by_id():

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from tests.driving import drain, make_engine, make_request, run
-from whimbrel.engine.sampling.grammar import Guide
+from whimbrel.engine.sampling.grammar import GrammarState
 from whimbrel.replies.grammar.lark import json_of
 
 EOS = 2
@@ -90,12 +90,15 @@ def test_guesses_leave_no_trace_in_later_masks(smollm2, lark):
         return walked, masks
 
     for _ in range(60):
-        guide, token_ids = Guide(start, 0, SimpleNamespace(vocab_size=49152, eos_token_ids=(EOS,))), array("i")
+        grammar_state, token_ids = (
+            GrammarState(start, 0, SimpleNamespace(vocab_size=49152, eos_token_ids=(EOS,))),
+            array("i"),
+        )
         while len(token_ids) < 12 and EOS not in token_ids:
-            guide.propose(token_ids, len(token_ids))
+            grammar_state.propose(token_ids, len(token_ids))
             walked, masks = walk(token_ids, chance.randint(1, 4))
             for count, mask in enumerate(masks):
-                assert np.array_equal(guide.allowed(token_ids, walked[:-1], count).mask, mask)
+                assert np.array_equal(grammar_state.allowed(token_ids, walked[:-1], count).mask, mask)
             token_ids.extend(walk(token_ids, chance.randint(1, 2))[0])
 
 

@@ -21,15 +21,15 @@ from whimbrel.engine.sampling.grammar import Grammars
 from whimbrel.engine.sampling.sampler import wanted_slots
 from whimbrel.engine.scheduler import Budgets, Scheduler
 from whimbrel.engine.towers import Towers
-from whimbrel.models.batch import CacheKind
+from whimbrel.models.batch import CacheSpec
 
 BLOCK = 4
 PLACEHOLDER = 99
 ITEM_TOKENS = 5
-FULL = CacheKind(1, 1)
-WINDOW = CacheKind(1, 1, "window", 6, sees_spans=True)
-CHUNK = CacheKind(1, 1, "chunk", 10)
-MEDIA = CacheKind(1, 1, "media", 8)
+FULL = CacheSpec(1, 1)
+WINDOW = CacheSpec(1, 1, "window", 6, sees_spans=True)
+CHUNK = CacheSpec(1, 1, "chunk", 10)
+MEDIA = CacheSpec(1, 1, "media", 8)
 
 
 def with_images(token_ids, *starts_and_digests, spans=False):
@@ -138,13 +138,13 @@ class Toy:
                 self.slots[write.group][slot] = value + flavour(owner.sequence.request)
         states = self._embed(plan.chunks)
         for group, kind in enumerate(self.kinds):
-            slots, table, views = step_inputs.cache_access(plan.chunks, group, kind, BLOCK)
+            slots, table, key_ranges = step_inputs.cache_access(plan.chunks, group, kind, BLOCK)
             slots, table, held = slots.ravel().tolist(), table.ravel().tolist(), self.slots[group]
             assert len(set(slots)) == len(slots)
             held.update(zip(slots, states, strict=False))
             states = [
                 hash((state, *(held[table[offset + t // BLOCK] * BLOCK + t % BLOCK] for t in range(first, end))))
-                for state, (offset, first, end) in zip(states, views.tolist(), strict=True)
+                for state, (offset, first, end) in zip(states, key_ranges.tolist(), strict=True)
             ]
         results = []
         for chunk in plan.chunks:

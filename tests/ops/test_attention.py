@@ -17,7 +17,7 @@ VIEWS = {
 }
 
 
-def paged(ops, queries, keys, values, views, *, head_dim, stale=None):
+def paged(ops, queries, keys, values, key_ranges, *, head_dim, stale=None):
     """One sequence in scattered blocks, written in two steps that split a pair of tokens."""
     pages = ops.allocate_kv(len(BLOCKS), 32, ops.download(keys).shape[1] // head_dim, head_dim)
     slots = integers((BLOCKS[:, None] * 32 + np.arange(32)).ravel())
@@ -26,7 +26,7 @@ def paged(ops, queries, keys, values, views, *, head_dim, stale=None):
         ops.write_kv(pages, leftovers, leftovers, ops.upload(slots))
     for part in (slice(0, 37), slice(37, len(ops.download(keys)))):
         ops.write_kv(pages, *(ops.upload(x[part]) for x in (ops.download(keys), ops.download(values), slots)))
-    return ops.paged_attention(queries, pages, ops.upload(integers([0, 0, *BLOCKS])), views, head_dim**-0.5)
+    return ops.paged_attention(queries, pages, ops.upload(integers([0, 0, *BLOCKS])), key_ranges, head_dim**-0.5)
 
 
 def inputs(kind, heads, kv_heads, head_dim, tokens=601):
@@ -53,13 +53,13 @@ def test_paged_attention_matches_the_reference(isa, exact, tolerance, kind, head
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("kind", ["causal", "window", "chunk"])
 def test_decode_has_the_bits_of_prefill_whatever_the_pages_held_before(isa, exact, kind):
-    queries, keys, values, views = inputs(kind, 3, 1, 64)
+    queries, keys, values, key_ranges = inputs(kind, 3, 1, 64)
     whole = compute(
-        CpuOps(1, exact=exact, instruction_set=isa), partial(paged, head_dim=64), queries, keys, values, views
+        CpuOps(1, exact=exact, instruction_set=isa), partial(paged, head_dim=64), queries, keys, values, key_ranges
     )
     ops, step = CpuOps(4, exact=exact, instruction_set=isa), partial(paged, head_dim=64, stale=np.nan)
     for start, end in [(40, 41), (255, 256), (256, 257), (250, 263), (512, 515), (600, 601), (390, 480)]:
-        part = compute(ops, step, queries[start:end], keys[:end], values[:end], views[start:end])
+        part = compute(ops, step, queries[start:end], keys[:end], values[:end], key_ranges[start:end])
         assert np.array_equal(part, whole[start:end])
 
 

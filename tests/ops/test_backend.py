@@ -8,7 +8,7 @@ from tests.ops.factories import every_instruction_set, integers, matrix, normal
 from whimbrel.core.errors import StartupError
 from whimbrel.ops.cpu.backend import CpuOps
 from whimbrel.ops.cpu.self_check import check_kernels
-from whimbrel.ops.interface import Draw
+from whimbrel.ops.interface import SamplingRow
 
 
 def block(ops, precision):
@@ -51,8 +51,10 @@ MISUSES = {
     "block id": lambda ops, x, i, pages: ops.paged_attention(x, pages, i(2), i((0, 0, 1), (0, 0, 1)), 1.0),
     "past its block table": lambda ops, x, i, pages: ops.paged_attention(x, pages, i(1), i((0, 0, 1), (0, 0, 17)), 1.0),
     "past the keys": lambda ops, x, i, pages: ops.attention(x, x, x, i((0, 1), (0, 3)), 16, 1.0),
-    "row to sample": lambda ops, x, i, pages: ops.sample(x, [2], [Draw(1, 0, 1, 0, 0.5)]),
-    "to penalize": lambda ops, x, i, pages: ops.sample(x, [0], [Draw(1, 0, 1, 0, 0.5, 2, np.array([16], np.int32))]),
+    "row to sample": lambda ops, x, i, pages: ops.sample(x, [2], [SamplingRow(1, 0, 1, 0, 0.5)]),
+    "to penalize": lambda ops, x, i, pages: ops.sample(
+        x, [0], [SamplingRow(1, 0, 1, 0, 0.5, 2, np.array([16], np.int32))]
+    ),
     "to score": lambda ops, x, i, pages: ops.score(x, [0], [16], 1),
 }
 

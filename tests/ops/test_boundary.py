@@ -41,7 +41,7 @@ class Calls:
         down = self.filled(core.Weight(precision, width, outputs, False))
         table = self.filled(core.Table(pick(list(core.Precision)[:3]), outputs, width))
         pages = self.filled(core.Pages(kv_precision, 4, 32, heads, head_dim))
-        views = np.hstack([indices(3, rows, 1), np.sort(indices(32 * 10 + 1, rows, 2))])
+        key_ranges = np.hstack([indices(3, rows, 1), np.sort(indices(32 * 10 + 1, rows, 2))])
         slots = self.rng.permutation(128)[:rows, None].astype(np.int32)
         return {
             "linear": [x, up, floats(1, outputs * (1 + is_gated)), activation, *norm, floats(rows, outputs)],
@@ -63,7 +63,7 @@ class Calls:
             "rotation": [indices(99, rows, 3), floats(3, head_dim), 1.0],
             "rotate": [keys, floats(rows, 2 * head_dim), head_dim // 2, floats(1, head_dim), None, 1e-6],
             "write_kv": [pages, keys, keys, slots],
-            "paged_attention": [floats(rows, 2 * heads * head_dim), pages, indices(4, 12, 1), views, 0.1],
+            "paged_attention": [floats(rows, 2 * heads * head_dim), pages, indices(4, 12, 1), key_ranges, 0.1],
             "attention": [keys, keys, keys, np.sort(indices(rows + 1, rows, 2)), head_dim, 0.1, kv_precision],
         }
 
@@ -98,34 +98,34 @@ class Calls:
         return {int: pick(WILD_NUMBERS), float: pick(WILD_FLOATS)}.get(type(argument), argument)
 
 
-def run(core, team, name, arguments):
+def run(core, pool, name, arguments):
     arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
     program, registers = core.Program(len(arrays) + 1), iter(range(len(arrays)))
     numbered = [next(registers) if isinstance(each, np.ndarray) else -1 if each is None else each for each in arguments]
     getattr(program, name)(len(arrays), *numbered)
-    return program.run(team, arrays, len(arrays))
+    return program.run(pool, arrays, len(arrays))
 
 
 def test_an_op_with_spoiled_arguments_is_refused_or_done_and_leaves_the_core_whole(isa, num_seeds=30):
     core = load_core(isa)
-    team, num_refused = core.Team(2), 0
+    pool, num_refused = core.ThreadPool(2), 0
     for seed in range(num_seeds):
         calls = Calls(core, seed)
         for name, arguments in calls.fitting().items():
-            before = run(core, team, name, arguments).tobytes()
+            before = run(core, pool, name, arguments).tobytes()
             for place in range(len(arguments)):
                 spoiled = [*arguments[:place], calls.spoiled(arguments[place]), *arguments[place + 1 :]]
                 try:
-                    run(core, team, name, spoiled)
+                    run(core, pool, name, spoiled)
                 except (ValueError, TypeError):
                     num_refused += 1
-            assert run(core, team, name, arguments).tobytes() == before, (name, seed)
+            assert run(core, pool, name, arguments).tobytes() == before, (name, seed)
     assert num_refused > 20 * num_seeds
 
 
 def test_a_draw_with_wild_values_gives_a_token_of_the_vocabulary_or_none(isa, num_seeds=300):
     core = load_core(isa)
-    team, num_drawn = core.Team(1), 0
+    pool, num_drawn = core.ThreadPool(1), 0
     for seed in range(num_seeds):
         calls = Calls(core, seed)
         pick, size = calls.random.choice, calls.random.choice((*SIZES, 300))
@@ -137,7 +137,7 @@ def test_a_draw_with_wild_values_gives_a_token_of_the_vocabulary_or_none(isa, nu
         draw[place] = pick([draw[place][1:], draw[place] + 999]) if is_array else calls.spoiled(draw[place])
         logits[0, pick(range(size))] = pick(WILD_FLOATS)
         with suppress(ValueError):
-            assert -1 <= team.sample(logits, [0], [tuple(draw)])[0] < size
+            assert -1 <= pool.sample(logits, [0], [tuple(draw)])[0] < size
             num_drawn += 1
     assert num_drawn > num_seeds / 3
 
@@ -149,7 +149,7 @@ def test_sizes_that_would_wrap_around_are_refused(isa):
         lambda: core.Pages(float32, 2**20, 2**20, 2**11, 2**10),  # 2^64 bytes, which is 0
         lambda: core.Table(float32, 2**31 - 1, 2**31 - 1),
         lambda: core.Weight(float32, 2**31 - 1, 2**31 - 1, True),
-        lambda: run(core, core.Team(1), "activate", [huge, core.Activation.none]),
+        lambda: run(core, core.ThreadPool(1), "activate", [huge, core.Activation.none]),
     ):
         with pytest.raises(ValueError, match=r"out of range|too many rows"):
             make()
@@ -157,11 +157,11 @@ def test_sizes_that_would_wrap_around_are_refused(isa):
 
 def test_a_program_forgets_its_inputs_and_never_writes_to_them(isa):
     core = load_core(isa)
-    team, program, x = core.Team(1), core.Program(3), np.ones((2, 3), np.float32)
+    pool, program, x = core.ThreadPool(1), core.Program(3), np.ones((2, 3), np.float32)
     program.add(2, 0, 1)
-    assert program.run(team, [x, x], 2).tolist() == (2 * x).tolist()
+    assert program.run(pool, [x, x], 2).tolist() == (2 * x).tolist()
     with pytest.raises(ValueError, match="do not fit"):
-        program.run(team, [x], 2)
+        program.run(pool, [x], 2)
     program, table = core.Program(3), Calls(core, 0).filled(core.Table(core.Precision.float32, 3, 3))
     program.rescore(2, 0, 1, table, 1)
-    assert program.run(team, [x, x], 2).tobytes() != x.tobytes() and (x == 1).all()
+    assert program.run(pool, [x, x], 2).tobytes() != x.tobytes() and (x == 1).all()

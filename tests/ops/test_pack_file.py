@@ -118,9 +118,9 @@ def test_a_pack_never_takes_the_last_of_a_disk(folder, monkeypatch, caplog):
 
 def test_half_a_note_is_never_believed(folder):
     with files_limited_to(40):
-        first = cache_folder.remembered("question", lambda: b"a long answer")
+        first = cache_folder.disk_cached("question", lambda: b"a long answer")
     assert first == b"a long answer"
-    assert cache_folder.remembered("question", lambda: b"asked again") == b"asked again"
+    assert cache_folder.disk_cached("question", lambda: b"asked again") == b"asked again"
 
 
 def test_a_second_start_writes_nothing_so_both_folders_may_be_read_only(folder, tmp_path, caplog):

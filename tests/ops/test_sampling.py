@@ -5,7 +5,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from tests.ops.factories import every_instruction_set
 from whimbrel.ops.cpu.backend import CpuOps
-from whimbrel.ops.interface import LOGPROB_FLOOR, Draw
+from whimbrel.ops.interface import LOGPROB_FLOOR, SamplingRow
 from whimbrel.ops.reference import ReferenceOps
 
 pytestmark = every_instruction_set
@@ -31,7 +31,7 @@ def test_tokens_come_as_often_as_transformers_says(isa, temperature, top_k, top_
     ):
         scores = warper(None, scores)
     expected, count = scores.softmax(-1)[0].numpy(), 4000
-    draws = [Draw(temperature, top_k, top_p, min_p, (i + 0.5) / count) for i in range(count)]
+    draws = [SamplingRow(temperature, top_k, top_p, min_p, (i + 0.5) / count) for i in range(count)]
     shares = np.bincount(draw_all(CpuOps(2, instruction_set=isa), LOGITS, draws), minlength=len(expected)) / count
     assert np.abs(shares - expected).max() < 1.1 / count  # evenly spaced draws miss a share by one at most
     assert not shares[expected == 0].any()
@@ -42,14 +42,14 @@ def test_tokens_come_as_often_as_transformers_says(isa, temperature, top_k, top_
     [(0, 0, 1, 0), (1e-4, 0, 1, 0), (1e-40, 0, 1, 0), (1e-320, 7, 0.5, 0), (1, 0, 0, 0), (1, 1, 1, 0), (1, 0, 1, 1)],
 )
 def test_extreme_settings_keep_the_best_token(isa, settings):
-    draws = [Draw(*settings, uniform) for uniform in (0.0, 0.5, 1 - 2**-53)]
+    draws = [SamplingRow(*settings, uniform) for uniform in (0.0, 0.5, 1 - 2**-53)]
     assert draw_all(CpuOps(1, instruction_set=isa), LOGITS, draws) == [BEST] * 3
 
 
 def test_penalties_biases_and_masks_match_the_reference(isa):
     rng = np.random.default_rng(1)
     draws = [
-        Draw(0.8, 10 * (i % 2), 0.9, 0, rng.random(), 1.7, rng.permutation(1003)[:400].astype(np.int32),
+        SamplingRow(0.8, 10 * (i % 2), 0.9, 0, rng.random(), 1.7, rng.permutation(1003)[:400].astype(np.int32),
              rng.integers(0, 1003, 900, np.int32), rng.standard_normal(900, np.float32),
              rng.integers(-(2**31), 2**31, 32, np.int32) * rng.integers(0, 2, 32, np.int32))
         for i in range(60)
@@ -60,7 +60,12 @@ def test_penalties_biases_and_masks_match_the_reference(isa):
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_row_with_no_finite_logit_gives_no_token_and_finite_logprobs(isa, value):
     ops, logits = CpuOps(1, instruction_set=isa), np.full((1, 50), value, np.float32)
-    assert draw_all(ops, logits, [Draw(0, 0, 1, 0, 0.5), Draw(1, 0, 0.9, 0, 0.5), Draw(1, 5, 1, 0, 0.5)]) == [-1] * 3
+    assert (
+        draw_all(
+            ops, logits, [SamplingRow(0, 0, 1, 0, 0.5), SamplingRow(1, 0, 0.9, 0, 0.5), SamplingRow(1, 5, 1, 0, 0.5)]
+        )
+        == [-1] * 3
+    )
     scores = ops.score(ops.upload(logits), [0], [3], 2)
     assert {*scores.chosen, *scores.top[0]} == {LOGPROB_FLOOR}
 

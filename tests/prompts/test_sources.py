@@ -124,7 +124,7 @@ def test_a_file_that_changes_is_read_anew(video_builder, tmp_path):
     assert len(digests) == 2
 
 
-class Site(BaseHTTPRequestHandler):
+class LoraTarget(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.visits.append((self.headers["Host"], self.path))
         route, _, target = self.path[1:].partition("?")
@@ -147,7 +147,7 @@ class Site(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def site():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), LoraTarget) as server:
         server.visits, server.closing, server.url = [], threading.Event(), f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from whimbrel.core.request import NewTokens, TokenLogprobs
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.replies.choice import Answer, join
+from whimbrel.replies.choice import Choice, join
 from whimbrel.replies.detokenizer import locate_tokens
 from whimbrel.replies.vocabulary import Vocabulary
 
@@ -36,7 +36,7 @@ def sentencepiece():
 
 def read(tokenizer, token_ids, group=1, finish="length", **sampling):
     """The pieces of an answer whose tokens arrive `group` at a time."""
-    answer = Answer(0, vocabulary_of(tokenizer), SamplingParams(logprobs=0, **sampling), [EOS])
+    answer = Choice(0, vocabulary_of(tokenizer), SamplingParams(logprobs=0, **sampling), [EOS])
     pieces = []
     for start in range(0, len(token_ids), group):
         ids = token_ids[start : start + group]

@@ -15,11 +15,11 @@ from tokenizers import AddedToken, Tokenizer
 
 from whimbrel.core.request import NewTokens
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.replies.chat_format import Dialect
-from whimbrel.replies.choice import Answer, join
+from whimbrel.replies.chat_format import ChatFormat
+from whimbrel.replies.choice import Choice, join
 from whimbrel.replies.grammar.check import verdict
 from whimbrel.replies.message import MessageReader, join_calls
-from whimbrel.replies.text_cursor import Tape
+from whimbrel.replies.text_cursor import TextCursor
 from whimbrel.replies.tools.request import Tools
 from whimbrel.replies.vocabulary import Vocabulary
 
@@ -82,13 +82,13 @@ class Family:
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.tokenizer.add_tokens([AddedToken(text, special=are_special, normalized=False) for text in markers])
         self.vocabulary = Vocabulary(self.tokenizer)
-        self.dialect = Dialect.of(template, self.vocabulary)
+        self.chat_format = ChatFormat.of(template, self.vocabulary)
 
     def form(self, choice="auto", prompt="", has_shape=False, is_parallel=True, tools=TOOLS):
-        return self.dialect.form(prompt, Tools.read(tools, choice, is_parallel), has_shape)
+        return self.chat_format.form(prompt, Tools.read(tools, choice, is_parallel), has_shape)
 
     def read(self, token_ids, form, group=1):
-        answer, pieces = Answer(0, self.vocabulary, SamplingParams(), [EOS], form), []
+        answer, pieces = Choice(0, self.vocabulary, SamplingParams(), [EOS], form), []
         for start in range(0, len(token_ids), group):
             finish = None if start + group < len(token_ids) else "stop" if token_ids[-1] == EOS else "length"
             pieces.append(answer.read(NewTokens("r", start, token_ids[start : start + group], None, finish)))
@@ -218,8 +218,8 @@ def test_a_damaged_answer_reads_the_same_in_any_parts(families, data, sizes, cho
 
 
 def test_false_starts_of_calls_are_content_and_are_not_read_again_and_again(families, monkeypatch):
-    looks, peek, text = [], Tape.peek, '<tool_call>{"a":[\\"' * 200
-    monkeypatch.setattr(Tape, "peek", lambda tape: looks.append(1) or peek(tape))
+    looks, peek, text = [], TextCursor.peek, '<tool_call>{"a":[\\"' * 200
+    monkeypatch.setattr(TextCursor, "peek", lambda cursor: looks.append(1) or peek(cursor))
     assert read_in_parts(families("qwen").form(), text) == ("", text, ())
     assert len(looks) < 3 * len(text)
 
@@ -280,14 +280,14 @@ def test_a_strict_tool_fits_its_schema_when_calling_it_is_a_choice(families, nam
 
 def test_llama_s_template_gets_one_call_a_message(families):
     message = {"role": "assistant", "content": "Said once", "tool_calls": ["first", "second"]}
-    messages, _ = families("llama").dialect.tool_format.for_template([message], None)
+    messages, _ = families("llama").chat_format.tool_format.for_template([message], None)
     assert messages == [message | {"tool_calls": ["first"]}, {"role": "assistant", "tool_calls": ["second"]}]
 
 
 def test_for_a_template_without_tools_a_run_of_results_is_one_user_message(families):
     image = {"type": "image_url"}
     results = [{"role": "tool", "content": content} for content in ("1", ["2", image], None)]
-    messages, _ = families("plain").dialect.tool_format.for_template([*results, "junk", results[0]], None)
+    messages, _ = families("plain").chat_format.tool_format.for_template([*results, "junk", results[0]], None)
     first = "<tool_response>\n1\n</tool_response>"
     content = [f"{first}\n<tool_response>\n2", image, "</tool_response>\n<tool_response>\n</tool_response>"]
     assert messages == [{"role": "user", "content": content}, "junk", {"role": "user", "content": [first]}]

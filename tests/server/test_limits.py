@@ -103,7 +103,7 @@ def test_one_wrong_bias_among_tidy_ones_is_found(wrong):
 
 def test_a_request_holds_a_place_in_the_queue_while_it_is_prepared():
     asked = []
-    state = ServerState(ServerSettings(), SimpleNamespace(check_room=lambda *counts: asked.append(counts)), service=1)
+    state = ServerState(ServerSettings(), SimpleNamespace(check_queue=lambda *counts: asked.append(counts)), service=1)
     with pytest.raises(RequestError), state.preparing(), state.preparing():
         state.check_queue()
         raise RequestError("Its picture is unreadable.")

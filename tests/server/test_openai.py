@@ -12,7 +12,7 @@ COUNTING = {"prompt": "1, 2, 3, 4, 5,", "temperature": 0, "max_tokens": 12}
 STORY = {"prompt": "Once upon a time", "max_tokens": 10, "ignore_eos": True, "logprobs": 2, "return_token_ids": True}
 
 
-def add_up(chunks, index=0):
+def all_reduce(chunks, index=0):
     """The whole choice of a completion that its chunks amount to."""
     parts = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
     whole = parts[0] | parts[-1] | {"text": "".join(part["text"] for part in parts)}
@@ -68,7 +68,7 @@ def test_a_stream_adds_up_to_the_whole_reply(server, extra):
     asked = STORY | {"seed": 5} | extra
     chunks = server.stream(**asked)
     for choice in server.ask(**asked)["choices"]:
-        assert add_up(chunks, choice["index"]) == choice
+        assert all_reduce(chunks, choice["index"]) == choice
 
 
 def test_a_character_made_of_several_tokens_is_streamed_whole_or_not_at_all(server, tokenizer):
@@ -76,7 +76,7 @@ def test_a_character_made_of_several_tokens_is_streamed_whole_or_not_at_all(serv
     size = len(tokenizer.encode("🦤").ids)
     for max_tokens in range(size, 2 * size + 1):
         chunks = server.stream(**asked, max_tokens=max_tokens)
-        assert add_up(chunks)["text"] == "🦤" * (max_tokens // size)
+        assert all_reduce(chunks)["text"] == "🦤" * (max_tokens // size)
     assert server.choice(**asked, max_tokens=2 * size - 1)["text"] == "🦤"
 
 
@@ -85,21 +85,21 @@ def test_bytes_that_are_no_text_give_valid_json(server, tokenizer):
     asked = {"prompt": "a", "max_tokens": 3, "temperature": 0, "logit_bias": {stray_byte: 100}, "logprobs": 1}
     choice = server.choice(**asked)
     assert choice["text"] == tokenizer.decode([stray_byte] * 3)
-    assert add_up(server.stream(**asked)) == choice
+    assert all_reduce(server.stream(**asked)) == choice
 
 
 def test_a_stop_string_over_several_tokens_is_not_shown_and_ends_the_work(server):
     asked = COUNTING | {"stop": "7, 8", "max_tokens": 5000, "ignore_eos": True}
     before = server.wait_for_load(num_running=0)
     reply = server.ask(**asked)
-    assert add_up(server.stream(**asked)) == reply["choices"][0]
+    assert all_reduce(server.stream(**asked)) == reply["choices"][0]
     assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == (" 6, ", "stop")
     assert reply["usage"]["completion_tokens"] == 8
     assert server.wait_for_load(num_running=0)["num_output_tokens"] - before["num_output_tokens"] < 5000
 
 
 def test_text_that_only_begins_like_a_stop_string_is_all_shown(server):
-    assert add_up(server.stream(**COUNTING, stop=["7, 9", "9, x"]))["text"] == " 6, 7, 8, 9,"
+    assert all_reduce(server.stream(**COUNTING, stop=["7, 9", "9, x"]))["text"] == " 6, 7, 8, 9,"
 
 
 def test_min_tokens_holds_off_the_end(server):

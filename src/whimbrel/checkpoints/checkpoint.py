@@ -13,7 +13,7 @@ from msgspec import Struct
 from whimbrel.checkpoints.families import Family, family_of
 from whimbrel.checkpoints.hub import download, how_to_replace
 from whimbrel.core.errors import StartupError
-from whimbrel.system.cache_folder import remembered
+from whimbrel.system.cache_folder import disk_cached
 
 
 class Checkpoint(Struct, frozen=True):
@@ -106,4 +106,4 @@ def _with_defaults(config: dict[str, Any], folder: Path) -> dict[str, Any]:
             raise StartupError(f"{folder / 'config.json'} is not a valid config: {error}") from None
 
     # Asking imports torch, which takes seconds and 600 MB that a text model has no other use for.
-    return json.loads(remembered(f"config {version('transformers')} {json.dumps(config)}", ask_transformers))
+    return json.loads(disk_cached(f"config {version('transformers')} {json.dumps(config)}", ask_transformers))

@@ -17,9 +17,9 @@ from whimbrel.cluster.placement import LocalPlacement, Placement
 from whimbrel.cluster.router import Demand, Router, WorkModel
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.cluster.supervisor import Supervisor, WorkerStatus
-from whimbrel.cluster.worker_requests import Desk
+from whimbrel.cluster.worker_requests import WorkerRequests
 from whimbrel.core.errors import RequestError, StartupError, WorkerError
-from whimbrel.core.hashing import block_names, root_name
+from whimbrel.core.hashing import block_hashes, root_hash
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, Request
 from whimbrel.core.settings import EngineSettings
 
@@ -49,7 +49,7 @@ class Cluster:
         make_room_for_sockets(zmq.Context.instance(), 5 * settings.num_workers)
         self._placement = _placement(engine, settings)
         self._workers = [Supervisor(index, self._placement, settings) for index in range(settings.num_workers)]
-        self._desks = [Desk() for _ in self._workers]
+        self._requests_of = [WorkerRequests() for _ in self._workers]
         self._router = Router(settings.num_workers, engine.block_size, settings.router_policy, WorkModel())
         self._routes_by_cache = settings.num_workers > 1 and settings.router_policy == "kv"
         self._last_named: tuple[object, list[bytes]] = None, []
@@ -94,7 +94,7 @@ class Cluster:
         """Let requests use it. A worker, new or restarted, loads it with the first one that does."""
         self._added_adapters[adapter.digest] = adapter
 
-    def check_room(self, num_requests: int, num_coming: int = 0) -> None:
+    def check_queue(self, num_requests: int, num_coming: int = 0) -> None:
         """Refuse what the queue cannot take, if `num_coming` others have been promised a place."""
         num_places = len(self._workers) * self.engine_settings.max_num_seqs + self.settings.max_queued_requests
         if num_requests > num_places:
@@ -112,7 +112,7 @@ class Cluster:
             raise WorkerError("The engine has been shut down.")
         assert request.request_id not in self._generations
         assert all(item.digest in tensors for item in request.prompt.media)
-        self.check_room(1)
+        self.check_queue(1)
         try:
             command = self._add_command(request)
         except UnicodeEncodeError:
@@ -169,22 +169,22 @@ class Cluster:
         self._router.note_room(worker.id, worker.info.kv_capacity_tokens * (1 - report.load.kv_cache_usage))
         if self.publisher:
             self.publisher.note_report(worker.id, report.load, report.events)
-        desk = self._desks[worker.id]
+        requests = self._requests_of[worker.id]
         for piece in report.tokens:
-            if generation := desk.running.get(piece.request_id):  # or else it was aborted
+            if generation := requests.running.get(piece.request_id):  # or else it was aborted
                 generation.deliver(piece)
-                desk.acquit(generation)
+                requests.mark_healthy(generation)
                 self._router.note_token(piece.request_id)
                 if piece.finish_reason:
                     self._end(generation)
         for refusal in report.refusals:
-            if generation := desk.running.get(refusal.request_id):
+            if generation := requests.running.get(refusal.request_id):
                 self._end(generation, RequestError(refusal.cause, refusal.param, refusal.status))
         for digest in report.wanted_media:
-            if holder := next((each for each in desk.running.values() if digest in each.tensors), None):
+            if holder := next((each for each in requests.running.values() if digest in each.tensors), None):
                 worker.send(*messages.media_frames(digest, holder.tensors[digest]))
         # Only now that the worker has shown itself alive, so that an earlier death is not laid on the request.
-        for generation in desk.due(time.monotonic()):
+        for generation in requests.due(time.monotonic()):
             worker.send(self._add_command(generation.remainder()))
 
     def on_loss(self, worker: Supervisor, cause: str) -> None:
@@ -193,11 +193,11 @@ class Cluster:
         self._router.drop_worker(worker.id)
         if self.publisher:
             self.publisher.note_loss(worker.id)
-        desk, self._desks[worker.id] = self._desks[worker.id], Desk()
-        culprit = desk.culprit()
-        for generation in desk.running.values():
+        requests, self._requests_of[worker.id] = self._requests_of[worker.id], WorkerRequests()
+        culprit = requests.culprit()
+        for generation in requests.running.values():
             generation.num_lost_workers += 1
-        for generation in [*desk.running.values(), *desk.to_resume.values()]:
+        for generation in [*requests.running.values(), *requests.to_resume.values()]:
             self._router.finish(generation.request.request_id)
             if generation is culprit:
                 self._end(generation, WorkerError(f"This request lost its worker twice, so it is given up. {cause}"))
@@ -225,10 +225,10 @@ class Cluster:
         assert worker.info
         generation.worker_id, generation.instruction_set = worker.id, worker.info.instruction_set
         if generation.num_lost_workers:
-            self._desks[worker.id].to_resume[request.request_id] = generation
+            self._requests_of[worker.id].to_resume[request.request_id] = generation
             worker.ping()
         else:
-            self._desks[worker.id].running[request.request_id] = generation
+            self._requests_of[worker.id].running[request.request_id] = generation
             worker.send(command or self._add_command(request))
 
     def _demand(self, request: Request) -> Demand:
@@ -236,8 +236,8 @@ class Cluster:
         if not self._routes_by_cache:
             return Demand(len(prompt.token_ids))
         # The `n` answers to a prompt come in a row, and naming its blocks for each would hold up the event loop.
-        if settings.enable_prefix_caching and self._last_named[0] != (key := (prompt, root_name(request))):
-            self._last_named = key, block_names(request, prompt.token_ids, settings.block_size)
+        if settings.enable_prefix_caching and self._last_named[0] != (key := (prompt, root_hash(request))):
+            self._last_named = key, block_hashes(request, prompt.token_ids, settings.block_size)
         return Demand(len(prompt.token_ids), self._last_named[1], prompt.media)
 
     def _alike(self, generation: Generation) -> list[int] | None:
@@ -249,7 +249,7 @@ class Cluster:
 
     def _abort(self, generation: Generation) -> None:
         worker_id, request_id = generation.worker_id, generation.request.request_id
-        if not self._is_closed and worker_id is not None and request_id in self._desks[worker_id].running:
+        if not self._is_closed and worker_id is not None and request_id in self._requests_of[worker_id].running:
             self._workers[worker_id].send(messages.encode(Abort(request_id)))
         self._end(generation)
 
@@ -260,4 +260,4 @@ class Cluster:
         self._unplaced.pop(request_id, None)
         self._router.finish(request_id)
         if generation.worker_id is not None:
-            self._desks[generation.worker_id].remove(generation)
+            self._requests_of[generation.worker_id].remove(generation)

@@ -9,7 +9,7 @@ from whimbrel.cluster.generation import Generation
 _TRIALS_SECONDS = 5.0
 
 
-class Desk:
+class WorkerRequests:
     """A lost worker's requests are resumed one at a time, each as soon as the one before has made a token.
 
     If one of them is what kills workers, its second try thus shows which, and the others lose nothing.
@@ -34,7 +34,7 @@ class Desk:
                 self._on_trial.add(generation)
                 yield generation
 
-    def acquit(self, generation: Generation) -> None:
+    def mark_healthy(self, generation: Generation) -> None:
         self._on_trial.discard(generation)
 
     def remove(self, generation: Generation) -> None:

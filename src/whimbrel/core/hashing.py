@@ -9,25 +9,25 @@ import msgspec
 from whimbrel.core.request import Request
 
 
-def content_name(*parts: bytes) -> bytes:
+def hash_bytes(*parts: bytes) -> bytes:
     # A cryptographic hash, so that one user cannot craft a prompt that takes the name of another's.
     return hashlib.blake2b(b"".join(parts), digest_size=16).digest()
 
 
-def root_name(request: Request) -> bytes:
+def root_hash(request: Request) -> bytes:
     """What a request's chain of names starts from."""
-    return content_name(msgspec.msgpack.encode((request.adapters, request.cache_salt)))
+    return hash_bytes(msgspec.msgpack.encode((request.adapters, request.cache_salt)))
 
 
-def block_names(
+def block_hashes(
     request: Request, token_ids: Sequence[int], block_size: int, known: Sequence[bytes] = ()
 ) -> list[bytes]:
     """Name the full blocks of `token_ids` (the request's prompt, then any output) that follow the `known` ones."""
     names: list[bytes] = []
-    parent = known[-1] if known else root_name(request)
+    parent = known[-1] if known else root_hash(request)
     for start in range(len(known) * block_size, len(token_ids) - block_size + 1, block_size):
         end = start + block_size
         media = [(item.digest, item.start, item.end) for item in request.prompt.media_in(start, end)]
-        parent = content_name(parent, array("I", token_ids[start:end]).tobytes(), msgspec.msgpack.encode(media))
+        parent = hash_bytes(parent, array("I", token_ids[start:end]).tobytes(), msgspec.msgpack.encode(media))
         names.append(parent)
     return names

@@ -36,7 +36,7 @@ _OPTIONAL = {"max_tokens", "seed", "logprobs", "prompt_logprobs"}
 
 
 @dataclass(frozen=True)
-class Shape:
+class OutputConstraint:
     """What an answer must look like. Exactly one field is set; a worker is given `grammar`, in Lark."""
 
     json: str | None = None  # a JSON schema, as text
@@ -45,9 +45,9 @@ class Shape:
     grammar: str | None = None  # Lark or GBNF
 
     @classmethod
-    def read(cls, given: Any, param: str = "structured_outputs") -> "Shape | None":
+    def read(cls, given: Any, param: str = "structured_outputs") -> "OutputConstraint | None":
         """From the fields of vLLM's `structured_outputs`."""
-        if given is None or isinstance(given, Shape):
+        if given is None or isinstance(given, OutputConstraint):
             return given
         kinds = [*(entry.name for entry in fields(cls)), "json_object"]
         if not isinstance(given, Mapping):
@@ -99,14 +99,14 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    structured_outputs: Shape | None = None  # given as a dict, such as {"json": schema} or {"regex": "a+"}
+    structured_outputs: OutputConstraint | None = None  # given as a dict, such as {"json": schema} or {"regex": "a+"}
 
     def __post_init__(self) -> None:
         tidy: dict[str, Any] = {
             "stop": _stop_strings(self.stop),
             "stop_token_ids": _token_ids("stop_token_ids", self.stop_token_ids),
             "logit_bias": _logit_bias(self.logit_bias),
-            "structured_outputs": Shape.read(self.structured_outputs),
+            "structured_outputs": OutputConstraint.read(self.structured_outputs),
         }
         for name, limits in RANGES.items():
             if (value := getattr(self, name)) is not None or name not in _OPTIONAL:

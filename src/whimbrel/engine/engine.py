@@ -10,7 +10,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.cache.encoder import EncoderCache
 from whimbrel.engine.cache.manager import KVCacheManager
 from whimbrel.engine.cache.sizing import PoolSize, longest_sequence, size_pools
-from whimbrel.engine.executor import Rank
+from whimbrel.engine.executor import ModelExecutor
 from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.runner import Runner
 from whimbrel.engine.sampling.grammar import Grammars
@@ -215,7 +215,7 @@ class Engine:
 
 
 def _why_no_token(sequence: Sequence) -> str:
-    failure = sequence.guide.failure if sequence.guide else None
+    failure = sequence.grammar_state.failure if sequence.grammar_state else None
     return failure or "The model gave no finite logit to any token that the request allows."
 
 
@@ -223,16 +223,16 @@ def _num_confirmed(draft: list[int], token_ids: list[int]) -> int:
     return next((index for index, guess in enumerate(draft) if guess != token_ids[index]), len(draft))
 
 
-def _open_rank(checkpoint: Checkpoint, settings: EngineSettings) -> Rank:
+def _open_rank(checkpoint: Checkpoint, settings: EngineSettings) -> ModelExecutor:
     if settings.tensor_parallel_size > 1:
         from whimbrel.engine.parallel.leader import Leader
 
         return Leader(checkpoint, settings)
     ops = open_backend(settings)
-    return Rank(ops, load_model(checkpoint, settings, ops))
+    return ModelExecutor(ops, load_model(checkpoint, settings, ops))
 
 
-def _size_pools(rank: Rank, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
+def _size_pools(rank: ModelExecutor, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
     ops, loaded = rank.ops, rank.loaded
     block_bytes = {
         group.kind: group.num_layers

@@ -21,7 +21,7 @@ LOGIT_ROWS = 64
 _MAX_RECORDINGS = 64
 
 
-class Rank:
+class ModelExecutor:
     def __init__(self, ops: Ops, loaded: LoadedModel) -> None:
         self.ops, self.loaded, self.model, self.adapters = ops, loaded, loaded.model, loaded.adapters
         self.num_threads = ops.num_threads
@@ -32,7 +32,9 @@ class Rank:
 
     def free_memory_bytes(self, max_step_tokens: int) -> int:
         """For the KV pages of one rank."""
-        rehearse = partial(Rank(self.ops, self.loaded)._rehearse, max_step_tokens)  # recordings keep their pages
+        rehearse = partial(
+            ModelExecutor(self.ops, self.loaded)._rehearse, max_step_tokens
+        )  # recordings keep their pages
         return self.ops.free_memory_bytes(rehearse)
 
     def allocate(self, num_blocks: Sequence[int], block_size: int) -> None:
@@ -94,9 +96,9 @@ class Rank:
         """Run a few made-up tokens op by op, on pages of their own, to learn which rows each linear layer is given."""
         upload, model = self.ops.upload, self.model
         slots, table = upload(column(range(SURVEY_TOKENS))), upload(column([0]))
-        views = upload(column([0, 0, 1] * SURVEY_TOKENS, 3))
+        key_ranges = upload(column([0, 0, 1] * SURVEY_TOKENS, 3))
         own_pages = self._new_pages([1] * len(self.loaded.cache_groups), 16)
-        groups = [GroupBatch(pages, slots, table, views) for pages in own_pages]
+        groups = [GroupBatch(pages, slots, table, key_ranges) for pages in own_pages]
         rows = np.zeros((SURVEY_TOKENS, model.hidden_size), np.float32)
         token_ids, positions = (np.zeros((SURVEY_TOKENS, width), np.int32) for width in (1, model.num_position_axes))
         wanted, targets, media = map(upload, (column(range(SURVEY_WANTED)), column([]), rows[:0]))

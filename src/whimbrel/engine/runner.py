@@ -6,13 +6,15 @@ from whimbrel.engine import step_inputs
 from whimbrel.engine.cache.encoder import EncoderCache
 from whimbrel.engine.cache.manager import MediaWrite
 from whimbrel.engine.cache.sizing import PoolSize
-from whimbrel.engine.executor import LOGIT_ROWS, Rank
+from whimbrel.engine.executor import LOGIT_ROWS, ModelExecutor
 from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.sampling.sampler import WantedRow, sample, wanted_slots
 
 
 class Runner:
-    def __init__(self, rank: Rank, sizes: list[PoolSize], block_size: int, encoder_cache: EncoderCache) -> None:
+    def __init__(
+        self, rank: ModelExecutor, sizes: list[PoolSize], block_size: int, encoder_cache: EncoderCache
+    ) -> None:
         self.rank, self.ops, self.model = rank, rank.ops, rank.model
         self.block_size, self.encoder_cache = block_size, encoder_cache
         self.kinds = [size.kind for size in sizes]

@@ -151,7 +151,7 @@ class Scheduler:
         if end <= start:
             return 0
         while not self.kv_cache.grow(sequence, end) or (
-            item and not self.kv_cache.turn_to(sequence, item, plan.media_writes)
+            item and not self.kv_cache.hold_media(sequence, item, plan.media_writes)
         ):
             if self._preempt_youngest() is sequence:
                 return 0

@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from whimbrel.core.request import MediaItem, Request, TokenLogprobs
-from whimbrel.engine.sampling.grammar import Guide
+from whimbrel.engine.sampling.grammar import GrammarState
 from whimbrel.engine.sampling.penalties import Penalties
 from whimbrel.engine.speculation.lookup import Drafter
 
@@ -34,12 +34,12 @@ class Sequence:
         self.was_preempted = False
         self.refused_at: int | None = None  # the KV cache's `num_releases` when it last found no room
         self.tables = [BlockTable() for _ in range(num_groups)]
-        self.block_names: list[bytes] = []
+        self.block_hashes: list[bytes] = []
         self.num_published_blocks = 0
         is_penalized = Penalties.are_asked_for(sampling)
         self.penalties = Penalties(sampling, self.num_prompt_tokens, self.stop_token_ids) if is_penalized else None
         self.drafter = Drafter()
-        self.guide: Guide | None = None  # set before it is scheduled, if it has a grammar
+        self.grammar_state: GrammarState | None = None  # set before it is scheduled, if it has a grammar
         is_scored = sampling.prompt_logprobs is not None and not request.output_token_ids
         self.prompt_logprobs: list[TokenLogprobs] | None = [] if is_scored else None
 

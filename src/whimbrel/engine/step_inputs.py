@@ -8,7 +8,7 @@ import numpy as np
 from whimbrel.core.request import AdapterUse
 from whimbrel.engine.cache.encoder import EncoderCache
 from whimbrel.engine.plan import Chunk
-from whimbrel.models.batch import CacheKind
+from whimbrel.models.batch import CacheSpec
 
 
 def column(values: Iterable[int], width: int = 1) -> np.ndarray:
@@ -60,18 +60,18 @@ def media(chunks: list[Chunk], encoder_cache: EncoderCache, width: int) -> tuple
     return column(targets), np.concatenate(rows) if rows else np.empty((0, width), np.float32)
 
 
-def cache_access(chunks: list[Chunk], group: int, kind: CacheKind, block_size: int) -> list[np.ndarray]:
+def cache_access(chunks: list[Chunk], group: int, kind: CacheSpec, block_size: int) -> list[np.ndarray]:
     """One group's slots, table and views, as `GroupBatch` has them."""
-    slots, table, views = array("i"), array("i"), array("i")
+    slots, table, key_ranges = array("i"), array("i"), array("i")
     for chunk in chunks:
         blocks, offset = chunk.sequence.tables[group], len(table)
         table.extend(blocks.ids)
         if kind.keeps == "media":
-            views.extend((offset, 0, blocks.item.num_rows if blocks.item else 0) * chunk.num_rows)
+            key_ranges.extend((offset, 0, blocks.item.num_rows if blocks.item else 0) * chunk.num_rows)
             continue
         spans = chunk.sequence.request.prompt.spans_in(chunk.start, chunk.end) if kind.sees_spans else ()
         span_end = {slot: end for start, end in spans for slot in range(start, end)}
         for slot in range(chunk.start, chunk.start + chunk.num_rows):
             slots.append(blocks.ids[slot // block_size] * block_size + slot % block_size)
-            views.extend((offset, kind.first_seen(slot), span_end.get(slot, slot + 1)))
-    return [column(slots), column(table), column(views, 3)]
+            key_ranges.extend((offset, kind.first_seen(slot), span_end.get(slot, slot + 1)))
+    return [column(slots), column(table), column(key_ranges, 3)]

@@ -9,7 +9,7 @@ Keeps: TypeAlias = Literal["everything", "window", "chunk", "media"]
 
 
 @dataclass(frozen=True)
-class CacheKind:
+class CacheSpec:
     """Layers of one kind form a group, with a block table of its own.
 
     A token sees everything before it, the last `size` tokens ("window"), those in its run of `size` ("chunk"),
@@ -31,7 +31,7 @@ class CacheKind:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    kind: CacheKind
+    kind: CacheSpec
     num_layers: int
 
 
@@ -40,7 +40,7 @@ class GroupBatch:
     pages: list[Handle]  # one a layer
     slots: Tensor  # [tokens, 1]: where each token's key and value go
     table: Tensor  # these two as `Ops.paged_attention` takes them
-    views: Tensor
+    key_ranges: Tensor
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.models.batch import CacheGroup
 from whimbrel.models.config import Config
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.lora import Adapters
-from whimbrel.models.layers.sharding import Peers
+from whimbrel.models.layers.sharding import ProcessGroup
 from whimbrel.models.model import Model
 from whimbrel.ops.interface import Ops, Origin, Precision
 from whimbrel.system.cache_folder import content_digest
@@ -27,7 +27,9 @@ class LoadedModel:
     adapters: Adapters
 
 
-def load_model(checkpoint: Checkpoint, settings: EngineSettings, ops: Ops, peers: Peers | None = None) -> LoadedModel:
+def load_model(
+    checkpoint: Checkpoint, settings: EngineSettings, ops: Ops, process_group: ProcessGroup | None = None
+) -> LoadedModel:
     if checkpoint.config.get("quantization_config"):
         raise StartupError("This checkpoint is already quantized; use the ordinary one, with --quantization.")
     weights: Weights = (
@@ -35,24 +37,24 @@ def load_model(checkpoint: Checkpoint, settings: EngineSettings, ops: Ops, peers
     )
     weights.ignore("rotary_emb.inv_freq")  # old checkpoints store what the config implies
     adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
-    parts = Parts(ops, weights, settings, settings.quantization, adapters, peers)
-    model = _build(checkpoint, parts)
+    builder = LayerBuilder(ops, weights, settings, settings.quantization, adapters, process_group)
+    model = _build(checkpoint, builder)
     weights.check_all_claimed()
     origin = Origin(
         checkpoint.folder,
-        parts.precision,
+        builder.precision,
         partial(content_digest, weights.files),
         folder=settings.offload_dir,
         max_resident_bytes=settings.max_cpu_memory,
     )
     ops.finish_loading(origin if weights.files else None)
-    return LoadedModel(model, parts.cache_groups, parts.precision, adapters)
+    return LoadedModel(model, builder.cache_groups, builder.precision, adapters)
 
 
-def _build(checkpoint: Checkpoint, parts: Parts) -> Model:
+def _build(checkpoint: Checkpoint, builder: LayerBuilder) -> Model:
     model_class = checkpoint.family.model_class()
     try:
-        return model_class(parts, Config(checkpoint.config))
+        return model_class(builder, Config(checkpoint.config))
     except StartupError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

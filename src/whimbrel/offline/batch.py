@@ -64,7 +64,7 @@ class _Batch:
                     prepared = await job.prepare()
                     self._service.info.check(prepared.prompt, job.sampling)
                     if job.sampling.structured_outputs:
-                        job = replace(job, sampling=await self._service.held_to_grammar(job.sampling))
+                        job = replace(job, sampling=await self._service.with_grammar(job.sampling))
                 self._media_bytes += media_bytes(prepared)
                 answers.append(group.create_task(self._answer(place, job, prepared)))
         return [answer.result() for answer in answers]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from whimbrel.core.request import FinishReason, TokenLogprobs
-from whimbrel.replies.choice import Piece
+from whimbrel.replies.choice import Delta
 from whimbrel.replies.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from whimbrel.serving.completion import Reply
+    from whimbrel.serving.completion import Completion
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class RequestOutput:
         return dict(self).get(key, default)
 
 
-def request_output(reply: "Reply", answers: Sequence[Piece], vocabulary: Vocabulary) -> RequestOutput:
+def request_output(reply: "Completion", answers: Sequence[Delta], vocabulary: Vocabulary) -> RequestOutput:
     (prepared,) = reply.prompts
     token_ids = prepared.prompt.token_ids
     is_scored = reply.sampling.prompt_logprobs is not None
@@ -74,13 +74,13 @@ def request_output(reply: "Reply", answers: Sequence[Piece], vocabulary: Vocabul
 
 
 def prompt_logprob_tables(
-    token_ids: Sequence[int], first: Piece, vocabulary: Vocabulary
+    token_ids: Sequence[int], first: Delta, vocabulary: Vocabulary
 ) -> list[dict[int, Logprob] | None]:
     """Nothing predicts a prompt's first token, so its table is None."""
     return [None, *_tables(token_ids[1:], first.prompt_logprobs or [], vocabulary)]
 
 
-def _completion_output(answer: Piece, vocabulary: Vocabulary) -> CompletionOutput:
+def _completion_output(answer: Delta, vocabulary: Vocabulary) -> CompletionOutput:
     logprobs = answer.logprobs
     return CompletionOutput(
         index=answer.index,

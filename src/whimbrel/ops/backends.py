@@ -42,10 +42,10 @@ def open_backend(settings: EngineSettings, rank: int = 0) -> Ops:
         return ReferenceOps()
     if device == "cuda":
         from whimbrel.ops.cuda.backend import CudaOps
-        from whimbrel.ops.cuda.device import Card
+        from whimbrel.ops.cuda.device import Device
 
         logger.warning("The CUDA path has not yet run on a GPU. If it fails, report that and use --device cpu.")
-        return CudaOps(Card(rank, settings.max_gpu_memory), settings)
+        return CudaOps(Device(rank, settings.max_gpu_memory), settings)
     if settings.device == "auto" and driver.generations():
         logger.warning("Running on the CPU although there is a GPU: %s.", driver.obstacle())
     from whimbrel.ops.cpu.backend import CpuOps

@@ -45,7 +45,7 @@ class Origin:
     max_resident_bytes: int | None = None  # the rest are mapped only while an op reads them
 
 
-class Draw(NamedTuple):
+class SamplingRow(NamedTuple):
     """How to choose one token from one row of logits."""
 
     temperature: float
@@ -173,7 +173,9 @@ class Ops(Protocol):
 
     def write_kv(self, pages: Handle, keys: Tensor, values: Tensor, slots: Tensor) -> None: ...
 
-    def paged_attention(self, queries: Tensor, pages: Handle, table: Tensor, views: Tensor, scale: float) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, pages: Handle, table: Tensor, key_ranges: Tensor, scale: float
+    ) -> Tensor:
         """`table` is one column of block ids. Row r has views[r] = (offset, first, end): it sees tokens
         [first, end) of the sequence whose blocks start at table[offset]. A row that sees nothing gives zeros.
         """
@@ -185,7 +187,7 @@ class Ops(Protocol):
 
     # Choosing tokens
 
-    def sample(self, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> list[int]:
         """A token for each of these rows, or -1 where a row has no finite choice."""
 
     def score(self, logits: Tensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from whimbrel.core.errors import StartupError
-from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Origin, Precision, Scores
+from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Handle, Matrix, Origin, Precision, SamplingRow, Scores
 from whimbrel.system.machine import free_memory_bytes
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -143,15 +143,17 @@ class ReferenceOps:
     def write_kv(self, pages: Handle, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         pages.flatten(0, 1)[slots[:, 0]] = torch.stack([keys, values], dim=1).unflatten(2, pages.shape[3:])
 
-    def paged_attention(self, queries: Tensor, pages: Handle, table: Tensor, views: Tensor, scale: float) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, pages: Handle, table: Tensor, key_ranges: Tensor, scale: float
+    ) -> Tensor:
         block_size, head_dim = pages.shape[1], pages.shape[4]
         out = torch.zeros_like(queries)
-        for offset in views[:, 0].unique().tolist():
-            rows = views[:, 0] == offset
-            first = int(views[rows, 1].min())
-            tokens = torch.arange(first, int(views[rows, 2].max()))
+        for offset in key_ranges[:, 0].unique().tolist():
+            rows = key_ranges[:, 0] == offset
+            first = int(key_ranges[rows, 1].min())
+            tokens = torch.arange(first, int(key_ranges[rows, 2].max()))
             keys, values = pages[table[offset + tokens // block_size, 0], tokens % block_size].flatten(2).unbind(1)
-            out[rows] = self.attention(queries[rows], keys, values, views[rows, 1:] - first, head_dim, scale)
+            out[rows] = self.attention(queries[rows], keys, values, key_ranges[rows, 1:] - first, head_dim, scale)
         return out
 
     def attention(
@@ -165,7 +167,7 @@ class ReferenceOps:
         shares = scores.softmax(-1).masked_fill(~seen, 0)
         return (shares @ v.repeat_interleave(group, 0)).transpose(0, 1).flatten(1)
 
-    def sample(self, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Tensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> list[int]:
         return [_choose(_edited(logits[row].clone(), draw), draw) for row, draw in zip(rows, draws, strict=True)]
 
     def score(self, logits: Tensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
@@ -174,7 +176,7 @@ class ReferenceOps:
         return Scores(logprobs[range(len(rows)), list(token_ids)].numpy(), top_ids.numpy(), top.numpy())
 
 
-def _edited(logits: Tensor, draw: Draw) -> Tensor:
+def _edited(logits: Tensor, draw: SamplingRow) -> Tensor:
     if draw.repeated_ids is not None:
         ids, penalty = torch.tensor(draw.repeated_ids), draw.repetition_penalty
         logits[ids] = torch.where(logits[ids] > 0, logits[ids] / penalty, logits[ids] * penalty)
@@ -186,7 +188,7 @@ def _edited(logits: Tensor, draw: Draw) -> Tensor:
     return logits
 
 
-def _choose(logits: Tensor, draw: Draw) -> int:
+def _choose(logits: Tensor, draw: SamplingRow) -> int:
     if not logits.max().isfinite():
         return -1
     if draw.temperature == 0:

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from whimbrel.checkpoints.checkpoint import Checkpoint, read_json
 from whimbrel.core.errors import StartupError
-from whimbrel.system.cache_folder import content_digest, remembered
+from whimbrel.system.cache_folder import content_digest, disk_cached
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _OTHER_INPUTS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
@@ -38,7 +38,7 @@ class CheckpointTokenizer:
             )
         except OSError as error:
             raise self._unreadable(error) from None
-        built = remembered(f"tokenizer {digest} {version('transformers')} {version('tokenizers')}", self._build)
+        built = disk_cached(f"tokenizer {digest} {version('transformers')} {version('tokenizers')}", self._build)
         special_tokens, _, backend = built.partition(b"\n")
         self.special_tokens, self.backend = json.loads(special_tokens), Tokenizer.from_buffer(backend)
 

@@ -5,36 +5,41 @@ from dataclasses import dataclass, replace
 from whimbrel.replies.grammar.lark import json_of
 from whimbrel.replies.reasoning import Thinking
 from whimbrel.replies.tools.base import ToolFormat
-from whimbrel.replies.tools.gemma4 import Gemma4
-from whimbrel.replies.tools.hermes import Hermes
-from whimbrel.replies.tools.llama import Llama
-from whimbrel.replies.tools.prompted import Described
+from whimbrel.replies.tools.gemma4 import Gemma4ToolFormat
+from whimbrel.replies.tools.hermes import HermesToolFormat
+from whimbrel.replies.tools.llama import LlamaToolFormat
+from whimbrel.replies.tools.prompted import PromptedToolFormat
 from whimbrel.replies.tools.request import Tools
 from whimbrel.replies.vocabulary import Vocabulary
 
-_TOOL_FORMATS = (Gemma4, Hermes, Llama, Described)  # the first that the template shows is the model's
+_TOOL_FORMATS = (
+    Gemma4ToolFormat,
+    HermesToolFormat,
+    LlamaToolFormat,
+    PromptedToolFormat,
+)  # the first that the template shows is the model's
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ChatFormat:
     thinking: Thinking | None
     tool_format: ToolFormat
 
     @classmethod
-    def of(cls, template: str, vocabulary: Vocabulary) -> "Dialect":
+    def of(cls, template: str, vocabulary: Vocabulary) -> "ChatFormat":
         tool_format = next(each for each in _TOOL_FORMATS if each.is_in(template))
         return cls(Thinking.of(template, vocabulary), tool_format(vocabulary))
 
-    def form(self, prompt: str, tools: Tools | None, has_shape: bool, may_think: bool = True) -> "MessageForm":
+    def form(self, prompt: str, tools: Tools | None, has_shape: bool, may_think: bool = True) -> "OutputFormat":
         thinking = self.thinking and self.thinking.after(prompt)
-        form = MessageForm(thinking, self.tool_format, tools if tools and tools.schemas else None, has_shape)
+        form = OutputFormat(thinking, self.tool_format, tools if tools and tools.schemas else None, has_shape)
         # A model may think though it was told not to. A grammar can prevent that, unless the prompt has begun it.
         is_prevented = form.is_held and not may_think and not (thinking and thinking.is_open)
         return replace(form, thinking=None) if is_prevented else form
 
 
 @dataclass(frozen=True)
-class MessageForm:
+class OutputFormat:
     """The parts that the answer to one chat can have. Its grammar and its reader both follow from this."""
 
     thinking: Thinking | None

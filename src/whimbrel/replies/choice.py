@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from whimbrel.core.request import FinishReason, NewTokens, TokenLogprobs
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.replies.chat_format import MessageForm
+from whimbrel.replies.chat_format import OutputFormat
 from whimbrel.replies.detokenizer import Detokenizer
 from whimbrel.replies.message import CallPiece, MessageReader, join_calls
 from whimbrel.replies.stop_strings import StopStrings
@@ -13,7 +13,7 @@ from whimbrel.replies.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class Delta:
     """A stretch of one answer. The whole answer is a piece too: see `join`."""
 
     index: int  # of the answer, among those of its reply
@@ -34,7 +34,7 @@ class Piece:
     ends_in_calls: bool = False  # with the last piece: it has made calls, and was not cut off
 
 
-def join(pieces: Sequence[Piece]) -> Piece:
+def join(pieces: Sequence[Delta]) -> Delta:
     first, last = pieces[0], pieces[-1]
     return replace(
         first,
@@ -50,7 +50,7 @@ def join(pieces: Sequence[Piece]) -> Piece:
     )
 
 
-class Answer:
+class Choice:
     """Reads token by token, so the result does not depend on how a worker grouped them."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Answer:
         vocabulary: Vocabulary,
         sampling: SamplingParams,
         eos_token_ids: Collection[int] = (),
-        form: MessageForm | None = None,
+        form: OutputFormat | None = None,
     ) -> None:
         self._index = index
         self._sampling = sampling
@@ -73,7 +73,7 @@ class Answer:
         self.num_tokens = 0
         self.num_cached_tokens = 0
 
-    def read(self, new: NewTokens) -> Piece:
+    def read(self, new: NewTokens) -> Delta:
         """A piece with a finish reason is the last, even if the worker has more."""
         is_first = self.num_tokens == 0
         if is_first:
@@ -100,7 +100,7 @@ class Answer:
         if finish_reason:
             text += self._show(self._stop_strings.flush(), is_last=True)
         reasoning, text, calls = self._reader.take() if self._reader else ("", text, ())
-        return Piece(
+        return Delta(
             index=self._index,
             text=text,
             token_ids=new.token_ids[: len(offsets)],

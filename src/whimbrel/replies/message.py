@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from whimbrel.replies.chat_format import MessageForm
-from whimbrel.replies.text_cursor import Reading, Tape
+from whimbrel.replies.chat_format import OutputFormat
+from whimbrel.replies.text_cursor import Reading, TextCursor
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +31,9 @@ def join_calls(pieces: Iterable[CallPiece]) -> tuple[CallPiece, ...]:
 
 
 class MessageReader:
-    def __init__(self, form: MessageForm) -> None:
+    def __init__(self, form: OutputFormat) -> None:
         self._form = form
-        self._tape = Tape()
+        self._tape = TextCursor()
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._calls: list[CallPiece] = []
@@ -65,18 +65,18 @@ class MessageReader:
         self._calls.append(CallPiece(self.num_calls - 1, None, text))
 
     def _read(self) -> Reading[None]:
-        form, tape = self._form, self._tape
+        form, cursor = self._form, self._tape
         if form.thinking:
-            yield from form.thinking.read(tape, self._reasoning.append, form.is_held)
+            yield from form.thinking.read(cursor, self._reasoning.append, form.is_held)
         if form.tools and not (form.has_shape and (yield from self._is_shaped())):
-            yield from form.tool_format.read(tape, self, form.tools.schemas, form.tools.is_parallel)
+            yield from form.tool_format.read(cursor, self, form.tools.schemas, form.tools.is_parallel)
         else:
-            yield from tape.copy_rest(self.content)
+            yield from cursor.copy_rest(self.content)
 
     def _is_shaped(self) -> Reading[bool]:
         """Content of a given shape is all of its answer, and a marker inside it is only text."""
-        tape, start = self._tape, self._tape.place
+        cursor, start = self._tape, self._tape.place
         openers = self._form.tool_format.marker_texts[:1]
-        is_call = not openers or (yield from tape.take(openers[0]))
-        tape.place = start
+        is_call = not openers or (yield from cursor.take(openers[0]))
+        cursor.place = start
         return not is_call

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from whimbrel.replies.grammar.lark import Marker, literal
-from whimbrel.replies.text_cursor import Reading, Tape, Write
+from whimbrel.replies.text_cursor import Reading, TextCursor, Write
 from whimbrel.replies.vocabulary import Vocabulary
 
 # (opener, label after it, closer, gap before the answer)
@@ -41,16 +41,16 @@ class Thinking:
         whole = rest if self.is_open else f"({self.opener.symbol} {rest})?"
         return f"thinking: {whole}\n{self.closer.rule_up_to('thought')}"
 
-    def read(self, tape: Tape, write: Write, is_exact: bool) -> Reading[None]:
+    def read(self, cursor: TextCursor, write: Write, is_exact: bool) -> Reading[None]:
         """`is_exact` if a grammar wrote the text: then any more white space than the gap is part of the answer."""
         if not self.is_open:
             if not is_exact:
-                yield from tape.skip_space()
-            if not (yield from tape.take(self.opener.text)):
-                tape.place = 0
+                yield from cursor.skip_space()
+            if not (yield from cursor.take(self.opener.text)):
+                cursor.place = 0
                 return
-            yield from tape.take(self.label)
-        yield from tape.skip_space()
-        yield from tape.copy_until(self.closer.text, write)
-        if not is_exact or not (yield from tape.take(self.gap)):
-            yield from tape.skip_space()
+            yield from cursor.take(self.label)
+        yield from cursor.skip_space()
+        yield from cursor.copy_until(self.closer.text, write)
+        if not is_exact or not (yield from cursor.take(self.gap)):
+            yield from cursor.skip_space()

@@ -12,7 +12,7 @@ Reading: TypeAlias = Generator[None, None, T]
 Write: TypeAlias = Callable[[str], None]
 
 
-class Tape:
+class TextCursor:
     def __init__(self) -> None:
         self.text = ""
         self.place = 0  # a parser may set it back

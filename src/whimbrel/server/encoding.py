@@ -21,7 +21,7 @@ class Large(dict[str, Any]):
     """A reply or a chunk with more than MANY_ENTRIES."""
 
 
-async def aside(work: Callable[[], T]) -> T:
+async def run_in_thread(work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_thread, work)
 
 
@@ -34,7 +34,7 @@ def encode(content: object) -> bytes:
 
 async def encode_large(content: Json) -> bytes:
     """The bytes of `encode`, which would hold the GIL from start to end."""
-    return await aside(lambda: b"".join(_in_slices(content)))
+    return await run_in_thread(lambda: b"".join(_in_slices(content)))
 
 
 def _in_slices(content: Any) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ from functools import partial
 
 import uvicorn
 
-from whimbrel.compat.socket.server import SocketDoor
+from whimbrel.compat.socket.server import SocketServer
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.server.app import create_app
@@ -40,7 +40,7 @@ class Server(uvicorn.Server):
         self._state = state
         self._http_listener = http_listener
         self._socket_listener = socket_listener
-        self._socket_door = SocketDoor(state, prompts)
+        self._socket_door = SocketServer(state, prompts)
         self._engine_settings = engine
         self._prompt_settings = prompts
         self._on_ready = on_ready

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from whimbrel.cluster.cluster import Cluster
-from whimbrel.serving.completion import Reply
+from whimbrel.serving.completion import Completion
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -53,7 +53,7 @@ class Metrics:
         self._output_tokens = _Histogram("vllm:request_generation_tokens", "Output tokens of a request.", _TOKENS)
         self._endings = Counter({"stop": 0, "length": 0, "abort": 0})
 
-    def observe(self, reply: Reply, received_at: float, is_streamed: bool) -> None:
+    def observe(self, reply: Completion, received_at: float, is_streamed: bool) -> None:
         """Count a reply that is over."""
         num_unfinished = len(reply.arrivals) - len(reply.finish_reasons)
         self._endings.update(reply.finish_reasons, abort=num_unfinished)

@@ -18,7 +18,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.server.metrics import Metrics
-from whimbrel.serving.completion import Reply
+from whimbrel.serving.completion import Completion
 from whimbrel.serving.limits import Limits
 from whimbrel.serving.service import Service, find_checkpoint, in_background, sampling_defaults
 from whimbrel.serving.settings import ServerSettings
@@ -76,7 +76,7 @@ class ServerState:
     def check_queue(self) -> None:
         """Refuse a request that the server cannot take now."""
         self.ready_service()
-        self.cluster.check_room(1, self.num_preparing)
+        self.cluster.check_queue(1, self.num_preparing)
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
@@ -104,7 +104,7 @@ class ServerState:
         self.limits.check_messages(messages)
         return await self._chat_prompt(self.ready_service(), messages, with_system_prompt, options)
 
-    def check_room(self, prompts: Sequence[PreparedPrompt], sampling: SamplingParams) -> None:
+    def check_context(self, prompts: Sequence[PreparedPrompt], sampling: SamplingParams) -> None:
         if self.settings.strict_max_tokens and sampling.max_tokens:
             num_tokens = max((len(prepared.prompt.token_ids) for prepared in prompts), default=0)
             if num_tokens + sampling.max_tokens > (limit := self.ready_service().info.context_tokens):
@@ -119,7 +119,7 @@ class ServerState:
         route: str,
         status: int,
         received_at: float,
-        reply: Reply | None = None,
+        reply: Completion | None = None,
         is_streamed: bool = False,
         request_id: str | None = None,
     ) -> None:

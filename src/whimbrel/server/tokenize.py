@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, StrictBool, StrictInt
 
 from whimbrel.core.errors import RequestError
 from whimbrel.prompts.prepared import PreparedPrompt
-from whimbrel.server.encoding import MANY_ENTRIES, Json, Large, aside
+from whimbrel.server.encoding import MANY_ENTRIES, Json, Large, run_in_thread
 from whimbrel.server.openai.bodies import Body, ChatBody
 from whimbrel.server.openai.calls import chat_prompt_of
 from whimbrel.server.state import ServerState, state_of
@@ -65,7 +65,7 @@ async def tokenize(request: Request) -> Response:
             content["tokens"] = [{"id": each, "piece": _piece(service.vocabulary.spell(each))} for each in token_ids]
         return content
 
-    return await json_response(Large(await aside(describe)) if len(token_ids) > MANY_ENTRIES else describe())
+    return await json_response(Large(await run_in_thread(describe)) if len(token_ids) > MANY_ENTRIES else describe())
 
 
 @router.post("/detokenize")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from whimbrel.cluster.cluster import Generation
 from whimbrel.core.request import FinishReason
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.replies.choice import Answer, Piece, join
+from whimbrel.replies.choice import Choice, Delta, join
 from whimbrel.serving.limits import Limits
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Usage:
     num_output_tokens: int
 
 
-class Reply:
+class Completion:
     """Read it once, as `pieces` or `whole`, and `abort` it in a `finally`. Answers are in order of prompt."""
 
     def __init__(
@@ -34,13 +34,13 @@ class Reply:
         self.prompts = prompts
         self.sampling = sampling
         self._limits = limits
-        self._children: list[tuple[Generation, Answer]] = []
+        self._children: list[tuple[Generation, Choice]] = []
         # Seconds on the monotonic clock: of the call, and of each piece of each answer.
         self.started_at = time.monotonic()
         self.arrivals: list[list[float]] = []
         self.finish_reasons: list[FinishReason] = []  # of the answers that have ended
 
-    def add(self, generation: Generation, answer: Answer) -> None:
+    def add(self, generation: Generation, answer: Choice) -> None:
         self._children.append((generation, answer))
         self.arrivals.append([])
 
@@ -71,12 +71,12 @@ class Reply:
         known = [times for times in self.arrivals if times]
         return max(times[-1] for times in known) - min(times[0] for times in known) if known else 0.0
 
-    def pieces(self) -> AsyncGenerator[Piece, None]:
+    def pieces(self) -> AsyncGenerator[Delta, None]:
         """Each answer's pieces come in order; those of different answers interleave."""
         return self._read(*self._children[0]) if len(self._children) == 1 else self._interleave()
 
-    async def whole(self) -> list[Piece]:
-        by_answer: list[list[Piece]] = [[] for _ in self._children]
+    async def whole(self) -> list[Delta]:
+        by_answer: list[list[Delta]] = [[] for _ in self._children]
         num_logprobs = 0
         async with aclosing(self.pieces()) as pieces:
             async for piece in pieces:
@@ -90,10 +90,10 @@ class Reply:
         for generation, _ in self._children:
             generation.abort()
 
-    async def _interleave(self) -> AsyncGenerator[Piece, None]:
-        arrivals: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+    async def _interleave(self) -> AsyncGenerator[Delta, None]:
+        arrivals: asyncio.Queue[Delta | Exception] = asyncio.Queue()
 
-        async def forward(generation: Generation, answer: Answer) -> None:
+        async def forward(generation: Generation, answer: Choice) -> None:
             try:
                 async for piece in self._read(generation, answer):
                     arrivals.put_nowait(piece)
@@ -113,7 +113,7 @@ class Reply:
             for reader in readers:
                 reader.cancel()
 
-    async def _read(self, generation: Generation, answer: Answer) -> AsyncGenerator[Piece, None]:
+    async def _read(self, generation: Generation, answer: Choice) -> AsyncGenerator[Delta, None]:
         async for new in generation:
             piece = answer.read(new)
             self.arrivals[piece.index].append(time.monotonic())

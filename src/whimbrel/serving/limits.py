@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from whimbrel.core.errors import RequestError
-from whimbrel.core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, Shape
+from whimbrel.core.sampling import MAX_CHOICES, MAX_LOGPROBS, OutputConstraint, SamplingParams
 from whimbrel.core.settings import Settings, flag_name, option, whole_number
 
 _COUNTS = ("max_messages", "max_listed_tokens", "max_reply_entries", "max_schema_length", "max_prompt_characters")
@@ -49,7 +49,7 @@ class Limits(Settings):
                 return
             self._check("max_schema_length", len(text), "tools has {} characters as JSON", "tools")
 
-    def check_shape(self, shape: Shape, param: str) -> None:
+    def check_shape(self, shape: OutputConstraint, param: str) -> None:
         texts = [text for text in (shape.json, shape.regex, shape.grammar, *(shape.choice or ())) if text is not None]
         self._check("max_schema_length", sum(map(len, texts)) + len(texts) - 1, param + " has {} characters", param)
 

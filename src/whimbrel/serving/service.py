@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.core.errors import RequestError, StartupError
-from whimbrel.core.hashing import content_name
+from whimbrel.core.hashing import hash_bytes
 from whimbrel.core.request import AdapterUse, EngineInfo, Request
 from whimbrel.core.sampling import SamplingParams, is_text
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
-from whimbrel.replies.chat_format import Dialect, MessageForm
-from whimbrel.replies.choice import Answer
+from whimbrel.replies.chat_format import ChatFormat, OutputFormat
+from whimbrel.replies.choice import Choice
 from whimbrel.replies.grammar.compile import checked_grammar
 from whimbrel.replies.vocabulary import Vocabulary
 from whimbrel.serving.adapters import ServedAdapters
-from whimbrel.serving.completion import Reply
+from whimbrel.serving.completion import Completion
 from whimbrel.serving.limits import Limits
 from whimbrel.serving.settings import GENERATION_KEYS
 
@@ -43,7 +43,7 @@ class Service:
     cluster: Cluster
     prompts: "PromptBuilder"
     vocabulary: Vocabulary
-    dialect: Dialect
+    chat_format: ChatFormat
     adapters: ServedAdapters
     limits: Limits
 
@@ -77,8 +77,8 @@ class Service:
             )
         adapters = ServedAdapters(cluster.engine_settings, info.adapters)
         vocabulary = Vocabulary(prompts.backend)
-        dialect = Dialect.of(prompts.chat_template or "", vocabulary)
-        return cls(checkpoint, info, cluster, prompts, vocabulary, dialect, adapters, limits)
+        chat_format = ChatFormat.of(prompts.chat_template or "", vocabulary)
+        return cls(checkpoint, info, cluster, prompts, vocabulary, chat_format, adapters, limits)
 
     def submit(
         self,
@@ -88,12 +88,12 @@ class Service:
         is_streamed: bool = False,
         cache_salt: str | None = None,
         adapters: tuple[AdapterUse, ...] | None = None,
-        form: MessageForm | None = None,
+        form: OutputFormat | None = None,
         worker_id: int | None = None,
-    ) -> Reply:
+    ) -> Completion:
         """Start `sampling.n` answers to each prompt: all of them, or none. Without `adapters`, --lora applies.
 
-        A `sampling` with `structured_outputs` must come from `held_to_grammar`.
+        A `sampling` with `structured_outputs` must come from `with_grammar`.
         """
         if adapters is None:
             adapters = self.adapters.choose()
@@ -106,23 +106,23 @@ class Service:
         _check_salt(cache_salt)
         if sampling.stop and self.prompts.backend is None:
             raise RequestError("The model's folder has no tokenizer, so use stop_token_ids in place of stop.", "stop")
-        self.cluster.check_room(len(prompts) * sampling.n)
-        reply = Reply(uuid.uuid4().hex, prompts, sampling, self.limits)
+        self.cluster.check_queue(len(prompts) * sampling.n)
+        reply = Completion(uuid.uuid4().hex, prompts, sampling, self.limits)
         is_watched = is_streamed or bool(sampling.stop)
         try:
             for index in range(len(prompts) * sampling.n):
                 prepared = reply.prompt_of(index)
                 child = replace(sampling, n=1, stop=(), seed=_child_seed(sampling.seed, index % sampling.n))
                 request = Request(f"{reply.id}-{index}", prepared.prompt, child, adapters, cache_salt, is_watched)
-                answer = Answer(index, self.vocabulary, sampling, self.info.eos_token_ids, form)
+                answer = Choice(index, self.vocabulary, sampling, self.info.eos_token_ids, form)
                 reply.add(self.cluster.submit(request, prepared.tensors, worker_id), answer)
         except BaseException:
             reply.abort()
             raise
         return reply
 
-    async def held_to_grammar(
-        self, sampling: SamplingParams, form: MessageForm | None = None, param: str | None = "structured_outputs"
+    async def with_grammar(
+        self, sampling: SamplingParams, form: OutputFormat | None = None, param: str | None = "structured_outputs"
     ) -> SamplingParams:
         """Put the shape that `param` gave, and the tools' schemas, into one checked grammar. Raises RequestError."""
         if not (form.is_held if form else sampling.structured_outputs):
@@ -177,7 +177,7 @@ def _child_seed(seed: int | None, child: int) -> int:
     if seed is None:
         return secrets.randbits(63)
     seed %= 2**64
-    return seed if child == 0 else int.from_bytes(content_name(f"{seed} {child}".encode())[:8]) >> 1
+    return seed if child == 0 else int.from_bytes(hash_bytes(f"{seed} {child}".encode())[:8]) >> 1
 
 
 def _check_salt(salt: object) -> None:

@@ -19,7 +19,7 @@ def notes_folder() -> Path:
     return cache_folder() / "notes"
 
 
-def remembered(question: str, answer: Callable[[], bytes]) -> bytes:
+def disk_cached(question: str, answer: Callable[[], bytes]) -> bytes:
     """Keep a slow answer on disk. The question must name everything that the answer depends on."""
     note = notes_folder() / xxhash.xxh3_128_hexdigest(os.fsencode(question))
     with suppress(OSError):
@@ -35,7 +35,7 @@ def remembered(question: str, answer: Callable[[], bytes]) -> bytes:
 
 def content_digest(files: Sequence[Path]) -> str:
     """Name files by their bytes, wherever they lie."""
-    return xxhash.xxh3_128_hexdigest(b"".join(_remembered_digest(file.resolve()) for file in files))
+    return xxhash.xxh3_128_hexdigest(b"".join(_cached_digest(file.resolve()) for file in files))
 
 
 def file_digest(file: Path) -> str:
@@ -43,8 +43,8 @@ def file_digest(file: Path) -> str:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
-def _remembered_digest(file: Path) -> bytes:
+def _cached_digest(file: Path) -> bytes:
     """A file is hashed once, and again when its size or times change."""
     facts = file.stat()
     stamp = f"digest {file} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
-    return remembered(stamp, lambda: file_digest(file).encode())
+    return disk_cached(stamp, lambda: file_digest(file).encode())

@@ -8,7 +8,7 @@ import pytest
 
 from tests.server.servers import wait_for
 from tests.server.socket.plain_client import PlainClient
-from whimbrel.compat.socket.server import SocketDoor
+from whimbrel.compat.socket.server import SocketServer
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.server.state import ServerState
 from whimbrel.serving.settings import ServerSettings
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("framing", ["separator", "length"])
 def at_a_door(visit, **settings):
     async def main():
         state = ServerState(ServerSettings(disable_log_requests=True, **settings), cluster=None)
-        door, listener = SocketDoor(state, PromptSettings()), socket.create_server(("127.0.0.1", 0))
+        door, listener = SocketServer(state, PromptSettings()), socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         await door.open(listener)
         try:

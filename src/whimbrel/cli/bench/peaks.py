@@ -28,9 +28,9 @@ def measure_limits(ops: Any, precision: str) -> Limits | None:
     if ops.device != "cpu":
         return None
     return Limits(
-        ops.team.measure_bytes_per_second(np.ones(_PROBE_BYTES, np.uint8)),
-        ops.team.measure_ops_per_second(ops.core.Precision[precision]),
-        ops.team.measure_ops_per_second(ops.kv_precision),
+        ops.pool.measure_bytes_per_second(np.ones(_PROBE_BYTES, np.uint8)),
+        ops.pool.measure_ops_per_second(ops.core.Precision[precision]),
+        ops.pool.measure_ops_per_second(ops.kv_precision),
     )
 
 

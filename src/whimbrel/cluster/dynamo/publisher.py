@@ -19,7 +19,7 @@ from whimbrel.cluster.dynamo.hashes import SEED, media_hash, request_hashes, req
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.errors import StartupError
 from whimbrel.core.events import BlockRemoved, BlockStored, CacheEvent, EngineLoad
-from whimbrel.core.hashing import block_names
+from whimbrel.core.hashing import block_hashes
 from whimbrel.core.request import Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import flag_name
@@ -144,7 +144,7 @@ class Publisher:
         if (seed := request_seed(request)) != SEED:
             size = self._block_size
             first_block = request.prompt.token_ids[:size]
-            for name in block_names(request, first_block, size):
+            for name in block_hashes(request, first_block, size):
                 self._seeds[name] = seed
                 self._seeds.move_to_end(name)
             if len(self._seeds) > _MAX_SEEDS:
@@ -192,7 +192,7 @@ class Publisher:
 
 def _is_plain(first: BlockStored) -> bool:
     plain = Request("", Prompt(first.token_ids, first.media), SamplingParams())
-    return block_names(plain, first.token_ids, len(first.token_ids)) == [first.name]
+    return block_hashes(plain, first.token_ids, len(first.token_ids)) == [first.name]
 
 
 def _block_id(name: bytes) -> int:

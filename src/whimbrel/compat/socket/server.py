@@ -14,7 +14,7 @@ from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.server.state import ServerState
 from whimbrel.server.wire import describe_error
-from whimbrel.serving.completion import Reply
+from whimbrel.serving.completion import Completion
 from whimbrel.serving.json_input import parse_json
 
 _READ_BYTES = 2**14  # a turn; the worst input, all separators, takes some 10 ms
@@ -29,7 +29,7 @@ _UNSUPPORTED_MEDIA_OPTIONS = ("start_time", "end_time", "size")
 _logger = logging.getLogger("whimbrel")
 
 
-class SocketDoor:
+class SocketServer:
     def __init__(self, state: ServerState, prompts: PromptSettings) -> None:
         self.state = state
         self.answers: set[asyncio.Task[None]] = set()  # of all connections
@@ -51,7 +51,7 @@ class SocketDoor:
         if self._connections:
             await asyncio.wait(self._connections, timeout=patience_seconds)
 
-    async def submit(self, data: Any) -> Reply:
+    async def submit(self, data: Any) -> Completion:
         state, service = self.state, self.state.ready_service()
         if not isinstance(data, dict) or not isinstance(data.get("conversation"), list):
             raise RequestError('data must be an object with a list of messages under "conversation".')
@@ -66,7 +66,7 @@ class SocketDoor:
                 mm_processor_kwargs=self._video_defaults if "video" in service.prompts.modalities else None,
             )
         sampling = read_generation_config(data.get("generation_config"), defaults, len(prepared.prompt.token_ids))
-        state.check_room([prepared], sampling)
+        state.check_context([prepared], sampling)
         return service.submit([prepared], sampling, is_streamed=True)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -93,7 +93,7 @@ class _Connection:
     """
 
     def __init__(
-        self, door: SocketDoor, framing: LengthFraming | SeparatorFraming, writer: asyncio.StreamWriter
+        self, door: SocketServer, framing: LengthFraming | SeparatorFraming, writer: asyncio.StreamWriter
     ) -> None:
         self._door = door
         self._settings = door.state.settings

@@ -5,12 +5,12 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from whimbrel.core.events import BlockRemoved, BlockStored, CacheEvent
-from whimbrel.core.hashing import block_names, content_name, root_name
+from whimbrel.core.hashing import block_hashes, hash_bytes, root_hash
 from whimbrel.core.request import AdapterUse, MediaItem
 from whimbrel.engine.cache.block_pool import BlockPool
 from whimbrel.engine.cache.sizing import PoolSize
 from whimbrel.engine.sequence import BlockTable, Sequence
-from whimbrel.models.batch import CacheKind
+from whimbrel.models.batch import CacheSpec
 
 
 class MediaWrite(NamedTuple):
@@ -92,7 +92,7 @@ class KVCacheManager:
             for group in self.media_groups
         )
 
-    def turn_to(self, sequence: Sequence, item: MediaItem, writes: list[MediaWrite]) -> bool:
+    def hold_media(self, sequence: Sequence, item: MediaItem, writes: list[MediaWrite]) -> bool:
         """Hold the item's rows for cross-attention, in place of the item before. False if there is no room."""
         for group in self.media_groups:
             table, pool = sequence.tables[group], self.pools[group]
@@ -171,24 +171,24 @@ class KVCacheManager:
         table.first_held = max(table.first_held, end)
 
     def _names(self, sequence: Sequence) -> list[bytes]:
-        if len(sequence.block_names) < len(sequence.token_ids) // self.block_size:
-            sequence.block_names += block_names(
-                sequence.request, sequence.token_ids, self.block_size, sequence.block_names
+        if len(sequence.block_hashes) < len(sequence.token_ids) // self.block_size:
+            sequence.block_hashes += block_hashes(
+                sequence.request, sequence.token_ids, self.block_size, sequence.block_hashes
             )
-        return sequence.block_names
+        return sequence.block_hashes
 
     def _media_names(self, sequence: Sequence, item: MediaItem) -> Iterator[bytes]:
-        stem = root_name(sequence.request) + item.digest.encode()
-        return (content_name(stem, index.to_bytes(4)) for index in range(self._num_blocks(item.num_rows)))
+        stem = root_hash(sequence.request) + item.digest.encode()
+        return (hash_bytes(stem, index.to_bytes(4)) for index in range(self._num_blocks(item.num_rows)))
 
     def _num_blocks(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def _first_block(self, kind: CacheKind, slot: int) -> int:
+    def _first_block(self, kind: CacheSpec, slot: int) -> int:
         return kind.first_seen(slot) // self.block_size
 
     def _announce(self, sequence: Sequence, index: int) -> None:
         start, end = index * self.block_size, (index + 1) * self.block_size
-        name, parent = sequence.block_names[index], sequence.block_names[index - 1] if index else None
+        name, parent = sequence.block_hashes[index], sequence.block_hashes[index - 1] if index else None
         media = sequence.request.prompt.media_in(start, end)
         self.events.append(BlockStored(name, parent, start, sequence.token_ids[start:end].tolist(), media))

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from whimbrel.core.errors import StartupError
-from whimbrel.models.batch import CacheKind
+from whimbrel.models.batch import CacheSpec
 
 
 @dataclass(frozen=True)
 class PoolSize:
-    kind: CacheKind
+    kind: CacheSpec
     num_blocks: int
     peak_blocks: int  # the most that one sequence holds at a time
 
 
 def size_pools(
-    block_bytes: dict[CacheKind, int],
+    block_bytes: dict[CacheSpec, int],
     memory_bytes: int,
     *,
     block_size: int,
@@ -25,7 +25,7 @@ def size_pools(
     """Every group gets the same number of blocks, unless that leaves the longest context without room."""
     context_blocks = -(-max_model_len // block_size)
 
-    def peak(kind: CacheKind) -> int:
+    def peak(kind: CacheSpec) -> int:
         if kind.keeps == "everything":
             return context_blocks
         if kind.keeps == "media":

@@ -45,7 +45,7 @@ class Collectives:
             self._group = distributed.ProcessGroupGloo(store, self.rank, self.size, options)
         self._all_gather(torch.zeros(1, device=f"cuda:{self.rank}" if self.on_gpu else "cpu"))
 
-    def add_up(self, x: Any) -> Any:
+    def all_reduce(self, x: Any) -> Any:
         # An all-reduce chooses its order by the tensor's size, which would tie a row's bits to the batch.
         return reduce(add, self._of_every_rank(x, x.shape[1]))
 

@@ -8,7 +8,7 @@ from typing import IO
 
 from whimbrel.checkpoints.adapters import read_again
 from whimbrel.core.errors import WhimbrelError
-from whimbrel.engine.executor import Rank
+from whimbrel.engine.executor import ModelExecutor
 from whimbrel.engine.parallel import messages
 from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend
@@ -24,19 +24,19 @@ def follow(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         return
     try:
         ops = open_backend(load.settings, load.rank)
-        peers = Collectives(load.rank, load.settings.tensor_parallel_size, ops.device)
-        rank = Rank(ops, load_model(load.checkpoint, load.settings, ops, peers))
+        process_group = Collectives(load.rank, load.settings.tensor_parallel_size, ops.device)
+        rank = ModelExecutor(ops, load_model(load.checkpoint, load.settings, ops, process_group))
     except WhimbrelError as error:
         messages.send(messages.Reply(str(error)), outgoing)
         return
     messages.send(messages.Reply(), outgoing)
-    peers.is_in_step = True
+    process_group.is_in_step = True
     while order := messages.receive(incoming):
         match order:
             case messages.Run(task, arrays, scales):
                 rank.run(task, [each.unpack() for each in arrays], {key: each.unpack() for key, each in scales.items()})
             case messages.Connect(rendezvous_file):
-                peers.connect(rendezvous_file)
+                process_group.connect(rendezvous_file)
             case messages.Measure(max_step_tokens):
                 messages.send(messages.Reply(free_memory_bytes=rank.free_memory_bytes(max_step_tokens)), outgoing)
             case messages.Allocate(num_blocks, block_size):

@@ -18,7 +18,7 @@ from whimbrel.checkpoints.adapters import Adapter
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
-from whimbrel.engine.executor import Rank, Task
+from whimbrel.engine.executor import ModelExecutor, Task
 from whimbrel.engine.parallel import messages
 from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend
@@ -81,7 +81,7 @@ class Followers:
             os._exit(1)
 
 
-class Leader(Rank):
+class Leader(ModelExecutor):
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         size = settings.tensor_parallel_size
         settings = replace(
@@ -97,14 +97,14 @@ class Leader(Rank):
                 self.followers.start(messages.Load(checkpoint, settings, rank))
             from whimbrel.engine.parallel.collectives import Collectives  # every rank imports torch at the same time
 
-            self.peers = Collectives(0, size, ops.device)
-            super().__init__(ops, load_model(checkpoint, settings, ops, self.peers))
+            self.process_group = Collectives(0, size, ops.device)
+            super().__init__(ops, load_model(checkpoint, settings, ops, self.process_group))
             self.followers.replies()
             self.followers.watch()
             with tempfile.TemporaryDirectory(prefix="whimbrel-") as folder:  # which only this user can enter
                 rendezvous_file = os.path.join(folder, "rendezvous")
                 self.followers.send(messages.Connect(rendezvous_file))
-                self.peers.connect(rendezvous_file)
+                self.process_group.connect(rendezvous_file)
         except BaseException:
             self.close()
             raise
@@ -114,11 +114,11 @@ class Leader(Rank):
         with self._together(messages.Measure(max_step_tokens)):
             own = super().free_memory_bytes(max_step_tokens)
         least = min(own, *(reply.free_memory_bytes for reply in self.followers.replies()))
-        if self.peers.on_gpu:
+        if self.process_group.on_gpu:
             return least
         # All draw on one memory, and each has set aside about as much for its weights.
         machine = free_memory_bytes()
-        return max(machine // self.peers.size - (machine - least), machine // self.peers.size // 8)
+        return max(machine // self.process_group.size - (machine - least), machine // self.process_group.size // 8)
 
     def allocate(self, num_blocks: Sequence[int], block_size: int) -> None:
         super().allocate(num_blocks, block_size)
@@ -141,8 +141,8 @@ class Leader(Rank):
     @contextmanager
     def _together(self, order: messages.Message) -> Iterator[None]:
         self.followers.send(order)
-        self.peers.is_in_step = True
+        self.process_group.is_in_step = True
         try:
             yield
         finally:
-            self.peers.is_in_step = False
+            self.process_group.is_in_step = False

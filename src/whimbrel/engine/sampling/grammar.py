@@ -24,11 +24,11 @@ _IDLE_WAIT_SECONDS = 0.01  # an engine with nothing to run looks at its socket t
 
 
 class Allowed(NamedTuple):
-    mask: np.ndarray | None  # as `Draw.mask`
+    mask: np.ndarray | None  # as `SamplingRow.mask`
     must_end: bool  # only EOS is left
 
 
-class Guide(Drafter):
+class GrammarState(Drafter):
     """One sequence's place in its grammar. It also guesses: what the grammar forces is a sure guess."""
 
     def __init__(self, start: "LLMatcher | str", num_prompt_tokens: int, info: EngineInfo) -> None:
@@ -99,7 +99,7 @@ class Grammars:
         self._folder, self._info = folder, info
         self._compiled = lru_cache(_MAX_KEPT_GRAMMARS)(self._compile)
         self._thread = ThreadPoolExecutor(1, "whimbrel-grammar")  # it starts on first use
-        self.pending: OrderedDict[str, tuple[Sequence, Future[Guide]]] = OrderedDict()  # in the thread's order
+        self.pending: OrderedDict[str, tuple[Sequence, Future[GrammarState]]] = OrderedDict()  # in the thread's order
 
     def add(self, sequence: "Sequence") -> None:
         self.pending[sequence.request.request_id] = sequence, self._thread.submit(self._guide, sequence)
@@ -112,15 +112,15 @@ class Grammars:
         if is_idle:
             wait([next(iter(self.pending.values()))[1]], _IDLE_WAIT_SECONDS)
         ready = list(takewhile(lambda entry: entry[1].done(), self.pending.values()))
-        for sequence, guide in ready:
-            sequence.drafter = sequence.guide = guide.result()
+        for sequence, grammar_state in ready:
+            sequence.drafter = sequence.grammar_state = grammar_state.result()
             del self.pending[sequence.request.request_id]
         return [sequence for sequence, _ in ready]
 
-    def _guide(self, sequence: "Sequence") -> Guide:
+    def _guide(self, sequence: "Sequence") -> GrammarState:
         shape = sequence.request.sampling.structured_outputs
         assert shape and shape.grammar, "the front end turns every shape into Lark"
-        return Guide(self._compiled(shape.grammar), sequence.num_prompt_tokens, self._info)
+        return GrammarState(self._compiled(shape.grammar), sequence.num_prompt_tokens, self._info)
 
     def _compile(self, lark: str) -> "LLMatcher | str":
         from llguidance import LLMatcher, LLParserLimits

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.ops.interface import Draw
+from whimbrel.ops.interface import SamplingRow
 
 
 class Tally:
@@ -47,7 +47,7 @@ class Penalties:
         penalizes = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
         return bool(penalizes or sampling.logit_bias or sampling.min_tokens)
 
-    def apply(self, draw: Draw, token_ids: "array[int]", guesses: list[int], may_end: bool) -> Draw:
+    def apply(self, draw: SamplingRow, token_ids: "array[int]", guesses: list[int], may_end: bool) -> SamplingRow:
         """For the token that follows the guesses. That draw is kept only if they all were right."""
         sampling, parts = self._sampling, []
         if sampling.repetition_penalty != 1:

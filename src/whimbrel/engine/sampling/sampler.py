@@ -6,7 +6,7 @@ import xxhash
 
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.engine.plan import Chunk, Sampled
-from whimbrel.ops.interface import Draw, Ops, Tensor
+from whimbrel.ops.interface import Ops, SamplingRow, Tensor
 
 
 class WantedRow(NamedTuple):
@@ -49,11 +49,11 @@ def sample(ops: Ops, logits: Tensor, rows: list[WantedRow], vocab_size: int) -> 
             target.append(TokenLogprobs(logprob, top_ids[:count], top[:count]))
 
 
-def draw_for(row: WantedRow) -> Draw:
+def draw_for(row: WantedRow) -> SamplingRow:
     sequence = row.chunk.sequence
     sampling = sequence.request.sampling
     num_outputs = row.slot + 1 - sequence.num_prompt_tokens
-    draw = Draw(
+    draw = SamplingRow(
         sampling.temperature,
         max(sampling.top_k, 0),
         sampling.top_p,
@@ -61,8 +61,8 @@ def draw_for(row: WantedRow) -> Draw:
         uniform(sampling.seed or 0, num_outputs),
     )
     num_guesses, must_end = row.slot + 1 - len(sequence.token_ids), False
-    if sequence.guide:
-        mask, must_end = sequence.guide.allowed(sequence.token_ids, row.chunk.draft, num_guesses)
+    if sequence.grammar_state:
+        mask, must_end = sequence.grammar_state.allowed(sequence.token_ids, row.chunk.draft, num_guesses)
         draw = draw._replace(mask=mask)
     if sequence.penalties:
         may_end = must_end or num_outputs >= sampling.min_tokens

@@ -7,17 +7,17 @@ from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.config import Config
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.families.siglip import Siglip
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.pixels import pixel_shuffle, scaled
 from whimbrel.models.model import Encoding
 
 
 class Idefics3(Llama):
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         if (text_type := config.text_config.model_type) != "llama":
             raise StartupError(f"This {config.model_type} has a {text_type} language model; only llama is supported.")
-        super().__init__(parts, config.text_config, "model.text_model", tied=config.get("tie_word_embeddings", False))
-        tower = (parts / "model").for_tower()
+        super().__init__(builder, config.text_config, "model.text_model", tied=config.get("tie_word_embeddings", False))
+        tower = (builder / "model").for_tower()
         self.scale_factor = config.scale_factor
         self.vision_model = Siglip(tower / "vision_model", config.vision_config)
         shuffled_width = config.vision_config.hidden_size * self.scale_factor**2

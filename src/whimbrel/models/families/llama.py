@@ -2,7 +2,7 @@
 
 from whimbrel.models.batch import Batch
 from whimbrel.models.config import Config
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention, head_dim_of
 from whimbrel.models.layers.rope import Rope, stretched_positions
 from whimbrel.models.model import Model
@@ -11,33 +11,40 @@ from whimbrel.ops.interface import Tensor
 
 class Llama(Model):
     def __init__(
-        self, parts: Parts, config: Config, body: str = "model", head: str = "lm_head", tied: bool | None = None
+        self,
+        builder: LayerBuilder,
+        config: Config,
+        body: str = "model",
+        head: str = "lm_head",
+        tied: bool | None = None,
     ) -> None:
         """`body` and `head` say where the checkpoint keeps them. A multimodal config has its own say on `tied`."""
-        self.ops = parts.ops
+        self.ops = builder.ops
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.max_positions = stretched_positions(config.rope_parameters, config.max_position_embeddings)
-        self.embed_tokens = (parts / body).embedding("embed_tokens", self.vocab_size, self.hidden_size)
+        self.embed_tokens = (builder / body).embedding("embed_tokens", self.vocab_size, self.hidden_size)
         self.rope = self.make_rope(config)
-        self.layers = [self.make_layer(parts / body / "layers" / i, config, i) for i in range(config.num_hidden_layers)]
-        self.norm = (parts / body).rms_norm("norm", self.hidden_size, config.rms_norm_eps)
-        if (config.get("tie_word_embeddings") if tied is None else tied) and not parts.has(f"{head}.weight"):
+        self.layers = [
+            self.make_layer(builder / body / "layers" / i, config, i) for i in range(config.num_hidden_layers)
+        ]
+        self.norm = (builder / body).rms_norm("norm", self.hidden_size, config.rms_norm_eps)
+        if (config.get("tie_word_embeddings") if tied is None else tied) and not builder.has(f"{head}.weight"):
             head = f"{body}.embed_tokens"
-        self.lm_head = parts.head(head, self.hidden_size, self.vocab_size)
+        self.lm_head = builder.head(head, self.hidden_size, self.vocab_size)
 
     def make_rope(self, config: Config) -> Rope:
         return Rope.from_config(self.ops, config.rope_parameters, head_dim_of(config))
 
-    def make_layer(self, parts: Parts, config: Config, index: int) -> DecoderLayer:
-        attention = self.make_attention(parts / "self_attn", config, index)
-        return DecoderLayer(parts, config, attention, self.make_mlp(parts / "mlp", config, index))
+    def make_layer(self, builder: LayerBuilder, config: Config, index: int) -> DecoderLayer:
+        attention = self.make_attention(builder / "self_attn", config, index)
+        return DecoderLayer(builder, config, attention, self.make_mlp(builder / "mlp", config, index))
 
-    def make_attention(self, parts: Parts, config: Config, index: int) -> SelfAttention:
+    def make_attention(self, builder: LayerBuilder, config: Config, index: int) -> SelfAttention:
         bias = config.get("attention_bias", False)
-        return SelfAttention(parts, config, qkv_bias=bias, out_bias=bias, qk_norm=False)
+        return SelfAttention(builder, config, qkv_bias=bias, out_bias=bias, qk_norm=False)
 
-    def make_mlp(self, parts: Parts, config: Config, index: int) -> FeedForward:
-        return GatedMLP(parts, config.hidden_size, config.intermediate_size, config.activation())
+    def make_mlp(self, builder: LayerBuilder, config: Config, index: int) -> FeedForward:
+        return GatedMLP(builder, config.hidden_size, config.intermediate_size, config.activation())
 
     def embed(self, batch: Batch) -> Tensor:
         return self.ops.put_rows(self.embed_tokens(batch.token_ids), batch.media_targets, batch.media_rows)

@@ -10,7 +10,7 @@ from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.batch import Batch
 from whimbrel.models.config import Config
 from whimbrel.models.families.llama import Llama
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention, head_dim_of
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, seeing_all
 from whimbrel.models.layers.pixels import leveled, patchify, pixel_shuffle
@@ -20,13 +20,13 @@ from whimbrel.ops.interface import Matrix, Tensor
 
 
 class Llama4(Llama):
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         text = config.text_config
-        self.query_scales = _query_scales(parts, text) if text.attn_temperature_tuning else None
+        self.query_scales = _query_scales(builder, text) if text.attn_temperature_tuning else None
         self.expert_reader = ExpertReader()
-        super().__init__(parts, text, "language_model.model", "language_model.lm_head")
+        super().__init__(builder, text, "language_model.model", "language_model.lm_head")
         del self.expert_reader  # so that what it holds is freed when loading ends
-        tower, vision = parts.for_tower(), config.vision_config
+        tower, vision = builder.for_tower(), config.vision_config
         self.vision_model = Llama4Vision(tower / "vision_model", vision)
         self.projector = tower.linear("multi_modal_projector.linear_1", vision.vision_output_dim, self.hidden_size)
 
@@ -34,14 +34,14 @@ class Llama4(Llama):
         frequencies, scale = rope_frequencies(config.rope_parameters, head_dim_of(config))
         return Rope(self.ops, frequencies.repeat(2)[None], 1, scale)
 
-    def make_layer(self, parts: Parts, config: Config, index: int) -> DecoderLayer:
-        attention = Llama4Attention(parts / "self_attn", config, index, self.query_scales)
-        return DecoderLayer(parts, config, attention, self.make_mlp(parts / "feed_forward", config, index))
+    def make_layer(self, builder: LayerBuilder, config: Config, index: int) -> DecoderLayer:
+        attention = Llama4Attention(builder / "self_attn", config, index, self.query_scales)
+        return DecoderLayer(builder, config, attention, self.make_mlp(builder / "feed_forward", config, index))
 
-    def make_mlp(self, parts: Parts, config: Config, index: int) -> FeedForward:
+    def make_mlp(self, builder: LayerBuilder, config: Config, index: int) -> FeedForward:
         if index in config.moe_layers:
-            return MixtureOfExperts(parts, config, self.expert_reader)
-        return GatedMLP(parts, config.hidden_size, config.intermediate_size_mlp, config.activation())
+            return MixtureOfExperts(builder, config, self.expert_reader)
+        return GatedMLP(builder, config.hidden_size, config.intermediate_size_mlp, config.activation())
 
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         rows = []
@@ -51,21 +51,21 @@ class Llama4(Llama):
         return np.concatenate(rows)
 
 
-def _query_scales(parts: Parts, config: Config) -> Tensor:
+def _query_scales(builder: LayerBuilder, config: Config) -> Tensor:
     """[positions, 1]: queries of the layers without RoPE grow in steps, so that long contexts stay in focus."""
-    count = min(config.max_position_embeddings, parts.settings.max_model_len or 2**31)
+    count = min(config.max_position_embeddings, builder.settings.max_model_len or 2**31)
     steps = np.arange(1, count + 1, dtype=np.float32) // config.floor_scale
-    return parts.ops.upload((1 + config.attn_scale * np.log1p(steps))[:, None])
+    return builder.ops.upload((1 + config.attn_scale * np.log1p(steps))[:, None])
 
 
 class Llama4Attention(SelfAttention):
-    def __init__(self, parts: Parts, config: Config, index: int, query_scales: Tensor | None) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config, index: int, query_scales: Tensor | None) -> None:
         chunk = config.attention_chunk_size if config.layer_types[index] == "chunked_attention" else None
         bias = config.attention_bias
-        super().__init__(parts, config, qkv_bias=bias, out_bias=bias, qk_norm=False, chunk=chunk)
-        self.ops, self.query_scales = parts.ops, query_scales
+        super().__init__(builder, config, qkv_bias=bias, out_bias=bias, qk_norm=False, chunk=chunk)
+        self.ops, self.query_scales = builder.ops, query_scales
         self.uses_rope = config.no_rope_layers[index]  # despite its name, the list marks the layers that have RoPE
-        self.qk_norm = parts.weightless_norm(head_dim_of(config), config.rms_norm_eps) if config.use_qk_norm else None
+        self.qk_norm = builder.weightless_norm(head_dim_of(config), config.rms_norm_eps) if config.use_qk_norm else None
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
         queries, keys, values = self.qkv_proj(hidden)
@@ -105,25 +105,25 @@ class ExpertReader:
 class MixtureOfExperts:
     """A shared expert, plus the best other one, whose input is scaled by the sigmoid of its logit."""
 
-    def __init__(self, parts: Parts, config: Config, reader: ExpertReader) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config, reader: ExpertReader) -> None:
         if (top_k := config.num_experts_per_tok) != 1:
             raise StartupError(f"config.json has num_experts_per_tok {top_k}; for Llama 4 only 1 is supported.")
         width, inner_width, count = config.hidden_size, config.intermediate_size, config.num_local_experts
-        gate_up = parts.matrix("experts.gate_up_proj", count, width, 2 * inner_width)
-        down = parts.matrix("experts.down_proj", count, inner_width, width)
-        self.ops = parts.ops
-        self.router = parts.unquantized().linear("router", width, count)
-        self.experts = parts.experts(
+        gate_up = builder.matrix("experts.gate_up_proj", count, width, 2 * inner_width)
+        down = builder.matrix("experts.down_proj", count, inner_width, width)
+        self.ops = builder.ops
+        self.router = builder.unquantized().linear("router", width, count)
+        self.experts = builder.experts(
             reader.matrices(gate_up, width, range(inner_width)),
             reader.matrices(gate_up, width, range(inner_width, 2 * inner_width)),
             reader.matrices(down, inner_width, range(width)),
             config.activation(),
         )
-        self.shared_expert = GatedMLP(parts / "shared_expert", width, inner_width, config.activation())
+        self.shared_expert = GatedMLP(builder / "shared_expert", width, inner_width, config.activation())
         # The chosen logit is the sum of a row whose other logits are zeroed.
         self.one_hot = self.ops.upload(np.eye(count, dtype=np.float32))
         ones = Matrix("ones", 1, count, lambda start, end: np.ones((end - start, count), np.float32))
-        self.sigmoid_of_sum = parts.unquantized().linear_of(ones, activation="sigmoid")
+        self.sigmoid_of_sum = builder.unquantized().linear_of(ones, activation="sigmoid")
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = self.router(hidden)
@@ -132,16 +132,16 @@ class MixtureOfExperts:
         return self.experts(hidden * score, ids, whole_shares) + self.shared_expert(hidden)
 
 
-def _vision_layer(parts: Parts, config: Config, rope: Rope) -> EncoderLayer:
+def _vision_layer(builder: LayerBuilder, config: Config, rope: Rope) -> EncoderLayer:
     width = config.hidden_size
     return EncoderLayer(
-        parts.ops,
+        builder.ops,
         head_dim=width // config.num_attention_heads,
-        norm1=parts.layer_norm("input_layernorm", width, config.norm_eps),
-        qkv_proj=(parts / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width),
-        out_proj=parts.linear("self_attn.o_proj", width, width, bias=True),
-        norm2=parts.layer_norm("post_attention_layernorm", width, config.norm_eps),
-        mlp=MLP(parts / "mlp", width, config.intermediate_size, "gelu"),
+        norm1=builder.layer_norm("input_layernorm", width, config.norm_eps),
+        qkv_proj=(builder / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width),
+        out_proj=builder.linear("self_attn.o_proj", width, width, bias=True),
+        norm2=builder.layer_norm("post_attention_layernorm", width, config.norm_eps),
+        mlp=MLP(builder / "mlp", width, config.intermediate_size, "gelu"),
         rope=rope,
     )
 
@@ -149,15 +149,15 @@ def _vision_layer(parts: Parts, config: Config, rope: Rope) -> EncoderLayer:
 class Llama4Vision:
     """A tile's rows are its patches in reading order, and then the class token."""
 
-    def __init__(self, parts: Parts, config: Config) -> None:
-        self.ops, self.patch_size, width = parts.ops, config.patch_size, config.hidden_size
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+        self.ops, self.patch_size, width = builder.ops, config.patch_size, config.hidden_size
         side, factor = config.image_size // self.patch_size, round(1 / config.pixel_shuffle_ratio)
         self.num_rows = side**2 + 1
-        self.patch_embedding = parts.unquantized().linear(
+        self.patch_embedding = builder.unquantized().linear(
             "patch_embedding.linear", config.num_channels * self.patch_size**2, width
         )
-        embedding = parts.array("positional_embedding_vlm", self.num_rows, width)
-        embedding[-1] += parts.array("class_embedding", width)
+        embedding = builder.array("positional_embedding_vlm", self.num_rows, width)
+        embedding[-1] += builder.array("class_embedding", width)
         self.embedding = self.ops.upload(embedding)
         # Neighbours turn together: half of a head with the column, half with the row. The class token stays.
         frequencies = plain_frequencies(config.rope_parameters.rope_theta, width // config.num_attention_heads // 2)
@@ -165,14 +165,14 @@ class Llama4Vision:
         places = 1 + np.indices((side, side), np.int32)[::-1].reshape(2, -1).T
         self.positions = self.ops.upload(np.pad(places, ((0, 1), (0, 0))))
         self.ranges = self.ops.upload(seeing_all(self.num_rows, self.num_rows))
-        self.layernorm_pre = parts.layer_norm("layernorm_pre", width, config.norm_eps)
+        self.layernorm_pre = builder.layer_norm("layernorm_pre", width, config.norm_eps)
         self.layers = [
-            self.ops.record(_vision_layer(parts / "model.layers" / i, config, rope))
+            self.ops.record(_vision_layer(builder / "model.layers" / i, config, rope))
             for i in range(config.num_hidden_layers)
         ]
-        self.layernorm_post = parts.layer_norm("layernorm_post", width, config.norm_eps)
+        self.layernorm_post = builder.layer_norm("layernorm_post", width, config.norm_eps)
         self.squares = self.ops.upload(pixel_shuffle(side, factor))
-        adapter, inner_width = parts / "vision_adapter.mlp", config.projector_input_dim
+        adapter, inner_width = builder / "vision_adapter.mlp", config.projector_input_dim
         self.fc1 = adapter.linear("fc1", width * factor**2, inner_width, activation="gelu")
         self.fc2 = adapter.linear("fc2", inner_width, config.projector_output_dim, activation="gelu")
 

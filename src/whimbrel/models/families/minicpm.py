@@ -13,7 +13,7 @@ from whimbrel.models.families.llama import Llama
 from whimbrel.models.families.minicpm_audio import AudioTower
 from whimbrel.models.families.siglip import Siglip
 from whimbrel.models.flat_config import decoder_config, with_defaults
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import SelfAttention, head_dim_of
 from whimbrel.models.layers.encoder import seeing_all
 from whimbrel.models.layers.pixels import scaled
@@ -37,17 +37,17 @@ class ViewEncoder(Siglip):
 class Resampler:
     """Learned queries that attend, once, to the patches of one view, or of one view of several frames."""
 
-    def __init__(self, parts: Parts, vision_width: int, width: int, num_queries: int) -> None:
-        self.ops, self.width, self.num_queries = parts.ops, width, num_queries
+    def __init__(self, builder: LayerBuilder, vision_width: int, width: int, num_queries: int) -> None:
+        self.ops, self.width, self.num_queries = builder.ops, width, num_queries
         self.head_dim = width // max(1, width // 128)
-        self.query = self.ops.upload(parts.array("query", num_queries, width))
-        self.kv_proj = parts.linear("kv_proj", vision_width, width) if vision_width != width else None
-        self.ln_q, self.ln_kv, self.ln_post = (parts.layer_norm(n, width, 1e-6) for n in ("ln_q", "ln_kv", "ln_post"))
-        in_proj = parts.matrix("attn.in_proj_weight", 3 * width, width)
-        biases = parts.array("attn.in_proj_bias", 3 * width).reshape(3, width)
-        self.q_proj, self.k_proj, self.v_proj = (parts.linear_of(_third(in_proj, i), biases[i]) for i in range(3))
-        self.out_proj = parts.linear("attn.out_proj", width, width, bias=True)
-        self.proj = parts.linear_of(_transposed(parts.matrix("proj", width, width)))
+        self.query = self.ops.upload(builder.array("query", num_queries, width))
+        self.kv_proj = builder.linear("kv_proj", vision_width, width) if vision_width != width else None
+        self.ln_q, self.ln_kv, self.ln_post = (builder.layer_norm(n, width, 1e-6) for n in ("ln_q", "ln_kv", "ln_post"))
+        in_proj = builder.matrix("attn.in_proj_weight", 3 * width, width)
+        biases = builder.array("attn.in_proj_bias", 3 * width).reshape(3, width)
+        self.q_proj, self.k_proj, self.v_proj = (builder.linear_of(_third(in_proj, i), biases[i]) for i in range(3))
+        self.out_proj = builder.linear("attn.out_proj", width, width, bias=True)
+        self.proj = builder.linear_of(_transposed(builder.matrix("proj", width, width)))
 
     def keys_and_values(self, patches: Tensor, rows: int, columns: int, time: int | None) -> np.ndarray:
         """[2, patches, width]. Only the keys know where and when a patch is."""
@@ -67,7 +67,7 @@ class Resampler:
 
 
 class MiniCPM(Llama):
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         version = str(config.get("version"))
         if version not in _DECODERS:
             raise StartupError(f"This is MiniCPM version {version}; supported are {', '.join(_DECODERS)}.")
@@ -75,14 +75,14 @@ class MiniCPM(Llama):
             raise StartupError("config.json has scale_emb, which only the unsupported MiniCPM-V 2.0 and older use.")
         self.decoder = _DECODERS[version]
         text_config = decoder_config(config, head_dim=128 if self.decoder == "qwen3" else None)
-        super().__init__(parts, text_config, "llm.model", "llm.lm_head")
+        super().__init__(builder, text_config, "llm.model", "llm.lm_head")
         rope = text_config.rope_parameters
         if rope.rope_type == "longrope" and rope.long_factor != rope.short_factor:
             # Past this length every earlier key would turn at other rates, and no cache could hold.
             self.max_positions = min(self.max_positions, rope.original_max_position_embeddings)
 
-        tower = parts.for_tower()
-        parts.weights.ignore(prefix="tts.")  # MiniCPM-o's voice
+        tower = builder.for_tower()
+        builder.weights.ignore(prefix="tts.")  # MiniCPM-o's voice
         if config.get("init_vision", True):
             vision = with_defaults(config.vision_config, **_SIGLIP_DEFAULTS)
             num_layers = vision.num_hidden_layers - config.get("drop_vision_last_layer", True)
@@ -90,13 +90,13 @@ class MiniCPM(Llama):
             num_queries = config.get("query_num", 64)
             self.resampler = Resampler(tower / "resampler", vision.hidden_size, self.hidden_size, num_queries)
         else:
-            parts.weights.ignore(prefix="vpm.")
-            parts.weights.ignore(prefix="resampler.")
+            builder.weights.ignore(prefix="vpm.")
+            builder.weights.ignore(prefix="resampler.")
         if config.model_type == "minicpmo" and config.get("init_audio", True):
             self.audio_tower = AudioTower(tower, config)
         else:
-            parts.weights.ignore(prefix="apm.")
-            parts.weights.ignore(prefix="audio_projection_layer.")
+            builder.weights.ignore(prefix="apm.")
+            builder.weights.ignore(prefix="audio_projection_layer.")
 
     def make_rope(self, config: Config) -> Rope:
         rope, head_dim = config.rope_parameters, head_dim_of(config)
@@ -108,19 +108,19 @@ class MiniCPM(Llama):
         frequencies = plain_frequencies(rope.rope_theta, head_dim) / np.array(rope.short_factor, np.float32)
         return Rope(self.ops, np.tile(frequencies, 2)[None], head_dim // 2, scale)
 
-    def make_attention(self, parts: Parts, config: Config, index: int) -> SelfAttention:
+    def make_attention(self, builder: LayerBuilder, config: Config, index: int) -> SelfAttention:
         if self.decoder == "qwen2":
-            return SelfAttention(parts, config, qkv_bias=True, out_bias=False, qk_norm=False)
+            return SelfAttention(builder, config, qkv_bias=True, out_bias=False, qk_norm=False)
         bias = config.get("attention_bias", False)
-        return SelfAttention(parts, config, qkv_bias=bias, out_bias=bias, qk_norm=self.decoder == "qwen3")
+        return SelfAttention(builder, config, qkv_bias=bias, out_bias=bias, qk_norm=self.decoder == "qwen3")
 
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         if modality == "audio":
             return (yield from self.audio_tower.encode(tensors["features"], tensors["lengths"]))
-        views = [tensors["overviews"], *tensors.get("slices", ())]  # each [frames, channels, height, width]
+        key_ranges = [tensors["overviews"], *tensors.get("slices", ())]  # each [frames, channels, height, width]
         packing, rows = int(tensors["packing"][0]), []
-        for first in range(0, len(views[0]), packing):
-            for view in views:
+        for first in range(0, len(key_ranges[0]), packing):
+            for view in key_ranges:
                 pack = []
                 for at in range(first, min(first + packing, len(view))):
                     pixels = scaled(view[at], tensors)

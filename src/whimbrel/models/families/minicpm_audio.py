@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from whimbrel.models.config import Config
 from whimbrel.models.flat_config import with_defaults
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution
 from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Tensor
@@ -15,31 +15,31 @@ _ROWS_A_SECOND = 50
 _EPS = 1e-5
 
 
-def _whisper_layer(parts: Parts, config: Config) -> EncoderLayer:
+def _whisper_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
     width = config.d_model
-    qv_proj = (parts / "self_attn").fused_linear(width, True, q_proj=width, v_proj=width)
-    k_proj = parts.linear("self_attn.k_proj", width, width)  # it alone has no bias
+    qv_proj = (builder / "self_attn").fused_linear(width, True, q_proj=width, v_proj=width)
+    k_proj = builder.linear("self_attn.k_proj", width, width)  # it alone has no bias
 
     def qkv_proj(hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         queries, values = qv_proj(hidden)
         return queries, k_proj(hidden), values
 
     return EncoderLayer(
-        parts.ops,
+        builder.ops,
         head_dim=width // config.encoder_attention_heads,
-        norm1=parts.layer_norm("self_attn_layer_norm", width, _EPS),
+        norm1=builder.layer_norm("self_attn_layer_norm", width, _EPS),
         qkv_proj=qkv_proj,
-        out_proj=parts.linear("self_attn.out_proj", width, width, bias=True),
-        norm2=parts.layer_norm("final_layer_norm", width, _EPS),
-        mlp=MLP(parts, width, config.encoder_ffn_dim, config.activation("activation_function")),
+        out_proj=builder.linear("self_attn.out_proj", width, width, bias=True),
+        norm2=builder.layer_norm("final_layer_norm", width, _EPS),
+        mlp=MLP(builder, width, config.encoder_ffn_dim, config.activation("activation_function")),
     )
 
 
 class AudioTower:
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         audio = with_defaults(config.audio_config, **_WHISPER_DEFAULTS)
-        apm, width, text_width = parts / "apm", audio.d_model, config.hidden_size
-        self.ops, self.pool_step = parts.ops, config.audio_pool_step
+        apm, width, text_width = builder / "apm", audio.d_model, config.hidden_size
+        self.ops, self.pool_step = builder.ops, config.audio_pool_step
         seconds = config.get("audio_chunk_length", 1.0)
         self.chunk_rows = int(seconds * _ROWS_A_SECOND) if seconds > 0 else audio.max_source_positions
         self.conv1 = convolution(apm / "conv1", width, audio.num_mel_bins, 3, bias=True, activation="gelu")
@@ -47,7 +47,7 @@ class AudioTower:
         self.embed_positions = apm.embedding("embed_positions", audio.max_source_positions, width)
         self.layers = [self.ops.record(_whisper_layer(apm / "layers" / i, audio)) for i in range(audio.encoder_layers)]
         self.layer_norm = apm.layer_norm("layer_norm", width, _EPS)
-        projection = parts / "audio_projection_layer"
+        projection = builder / "audio_projection_layer"
         self.linear1 = projection.linear("linear1", width, text_width, bias=True, activation="relu")
         self.linear2 = projection.linear("linear2", text_width, text_width, bias=True)
 

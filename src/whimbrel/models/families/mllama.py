@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.batch import Batch, CacheKind, GroupBatch
+from whimbrel.models.batch import Batch, CacheSpec, GroupBatch
 from whimbrel.models.config import Config
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, GatedMLP, SelfAttention, head_dim_of
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution
 from whimbrel.models.layers.pixels import leveled, patchify
@@ -22,14 +22,14 @@ _INPUT_ONLY_TOKENS = 8  # <|image|> is the first: they have embeddings, but no r
 
 
 class Mllama(Model):
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         # The published checkpoints have the first names; some fine-tunes have those of transformers' modules.
-        if parts.has("model.language_model.norm.weight"):
-            body, head, tower = parts / "model.language_model", "lm_head", (parts / "model").for_tower()
+        if builder.has("model.language_model.norm.weight"):
+            body, head, tower = builder / "model.language_model", "lm_head", (builder / "model").for_tower()
         else:
-            body, head, tower = parts / "language_model.model", "language_model.lm_head", parts.for_tower()
+            body, head, tower = builder / "language_model.model", "language_model.lm_head", builder.for_tower()
         text, vision = config.text_config, config.vision_config
-        self.ops, self.hidden_size, self.max_positions = parts.ops, text.hidden_size, text.max_position_embeddings
+        self.ops, self.hidden_size, self.max_positions = builder.ops, text.hidden_size, text.max_position_embeddings
         self.vocab_size = text.vocab_size + _INPUT_ONLY_TOKENS
         self.embed_tokens = body.embedding("embed_tokens", self.vocab_size, self.hidden_size)
         self.rope = Rope.from_config(self.ops, text.rope_parameters, head_dim_of(text))
@@ -43,7 +43,7 @@ class Mllama(Model):
             for i in range(text.num_hidden_layers)
         ]
         self.norm = body.rms_norm("norm", self.hidden_size, text.rms_norm_eps)
-        self.lm_head = parts.head(head, self.hidden_size, text.vocab_size)
+        self.lm_head = builder.head(head, self.hidden_size, text.vocab_size)
         self.images_at_work: WeakValueDictionary[bytes, SharedEncoding] = WeakValueDictionary()
 
     def forward(self, batch: Batch) -> Tensor:
@@ -98,35 +98,35 @@ class SharedEncoding:
         return self.rows
 
 
-def _self_attention_layer(parts: Parts, config: Config) -> DecoderLayer:
-    attention = SelfAttention(parts / "self_attn", config, qkv_bias=False, out_bias=False, qk_norm=False)
-    mlp = GatedMLP(parts / "mlp", config.hidden_size, config.intermediate_size, config.activation())
-    return DecoderLayer(parts, config, attention, mlp)
+def _self_attention_layer(builder: LayerBuilder, config: Config) -> DecoderLayer:
+    attention = SelfAttention(builder / "self_attn", config, qkv_bias=False, out_bias=False, qk_norm=False)
+    mlp = GatedMLP(builder / "mlp", config.hidden_size, config.intermediate_size, config.activation())
+    return DecoderLayer(builder, config, attention, mlp)
 
 
-def _gate(parts: Parts, name: str) -> float:
-    return float(np.tanh(parts.array(name, 1)[0]))
+def _gate(builder: LayerBuilder, name: str) -> float:
+    return float(np.tanh(builder.array(name, 1)[0]))
 
 
 class CrossAttentionLayer:
     """It leaves a token unchanged that has no image before it."""
 
-    def __init__(self, parts: Parts, config: Config, max_rows: int) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config, max_rows: int) -> None:
         width, head_dim, eps = config.hidden_size, head_dim_of(config), config.rms_norm_eps
-        attention = parts / "cross_attn"
-        q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
-        self.ops, self.scale = parts.ops, head_dim**-0.5
-        self.input_layernorm = parts.rms_norm("input_layernorm", width, eps)
+        attention = builder / "cross_attn"
+        q, kv = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        self.ops, self.scale = builder.ops, head_dim**-0.5
+        self.input_layernorm = builder.rms_norm("input_layernorm", width, eps)
         self.q_proj = attention.linear("q_proj", width, q)
         self.kv_proj = attention.fused_linear(width, k_proj=kv, v_proj=kv)
         self.o_proj = attention.linear("o_proj", q, width)
         self.q_norm = attention.rms_norm("q_norm", head_dim, eps)
         self.k_norm = attention.rms_norm("k_norm", head_dim, eps)
-        self.cache = parts.kv_cache(CacheKind(len(kv) // head_dim, head_dim, "media", max_rows))
-        self.attention_gate = _gate(parts, "cross_attn_attn_gate")
-        self.post_attention_layernorm = parts.rms_norm("post_attention_layernorm", width, eps)
-        self.mlp = GatedMLP(parts / "mlp", width, config.intermediate_size, config.activation())
-        gates = np.full((max_rows + 1, 1), _gate(parts, "cross_attn_mlp_gate"), np.float32)
+        self.cache = builder.kv_cache(CacheSpec(len(kv) // head_dim, head_dim, "media", max_rows))
+        self.attention_gate = _gate(builder, "cross_attn_attn_gate")
+        self.post_attention_layernorm = builder.rms_norm("post_attention_layernorm", width, eps)
+        self.mlp = GatedMLP(builder / "mlp", width, config.intermediate_size, config.activation())
+        gates = np.full((max_rows + 1, 1), _gate(builder, "cross_attn_mlp_gate"), np.float32)
         gates[0] = 0
         self.mlp_gate_by_rows_seen = self.ops.upload(gates)
 
@@ -137,35 +137,35 @@ class CrossAttentionLayer:
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:
         queries = self.q_norm(self.q_proj(self.input_layernorm(hidden)))
         hidden = hidden + self.o_proj(self.cache.attend(queries, batch, self.scale)) * self.attention_gate
-        _, num_rows_seen = self.ops.split(batch.groups[self.cache.group].views, [2, 1])
+        _, num_rows_seen = self.ops.split(batch.groups[self.cache.group].key_ranges, [2, 1])
         gate = self.ops.take_rows(self.mlp_gate_by_rows_seen, num_rows_seen)
         return hidden + self.mlp(self.post_attention_layernorm(hidden)) * gate
 
 
-def _vision_layer(parts: Parts, config: Config) -> EncoderLayer:
+def _vision_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
     width = config.hidden_size
     return EncoderLayer(
-        parts.ops,
+        builder.ops,
         head_dim=width // config.attention_heads,
-        norm1=parts.layer_norm("input_layernorm", width, config.norm_eps),
-        qkv_proj=(parts / "self_attn").fused_linear(width, q_proj=width, k_proj=width, v_proj=width),
-        out_proj=parts.linear("self_attn.o_proj", width, width),
-        norm2=parts.layer_norm("post_attention_layernorm", width, config.norm_eps),
-        mlp=MLP(parts / "mlp", width, config.intermediate_size, config.activation()),
+        norm1=builder.layer_norm("input_layernorm", width, config.norm_eps),
+        qkv_proj=(builder / "self_attn").fused_linear(width, q_proj=width, k_proj=width, v_proj=width),
+        out_proj=builder.linear("self_attn.o_proj", width, width),
+        norm2=builder.layer_norm("post_attention_layernorm", width, config.norm_eps),
+        mlp=MLP(builder / "mlp", width, config.intermediate_size, config.activation()),
     )
 
 
-def _gated_vision_layer(parts: Parts, config: Config) -> EncoderLayer:
-    layer, gate_attn, gate_ffn = _vision_layer(parts, config), _gate(parts, "gate_attn"), _gate(parts, "gate_ffn")
+def _gated_vision_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
+    layer, gate_attn, gate_ffn = _vision_layer(builder, config), _gate(builder, "gate_attn"), _gate(builder, "gate_ffn")
     return replace(layer, out_proj=lambda x: layer.out_proj(x) * gate_attn, mlp=lambda x: layer.mlp(x) * gate_ffn)
 
 
 class ShapeEmbedding:
     """For each arrangement of tiles, `num_rows` rows, behind a gate."""
 
-    def __init__(self, parts: Parts, name: str, config: Config, num_rows: int) -> None:
-        self.ops, self.width, self.gate = parts.ops, config.hidden_size, _gate(parts, "gate")
-        self.table = parts.embedding(name, len(config.supported_aspect_ratios) + 1, num_rows * self.width)
+    def __init__(self, builder: LayerBuilder, name: str, config: Config, num_rows: int) -> None:
+        self.ops, self.width, self.gate = builder.ops, config.hidden_size, _gate(builder, "gate")
+        self.table = builder.embedding(name, len(config.supported_aspect_ratios) + 1, num_rows * self.width)
 
     def __call__(self, shape_id: int, rows: np.ndarray) -> Tensor:
         """Row -1 is zeros."""
@@ -180,28 +180,28 @@ class MllamaVision:
     trained with a mask that hides this padding only from itself, so it has to be computed.
     """
 
-    def __init__(self, parts: Parts, config: Config) -> None:
-        self.ops, self.patch_size, width = parts.ops, config.patch_size, config.hidden_size
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+        self.ops, self.patch_size, width = builder.ops, config.patch_size, config.hidden_size
         self.max_tiles, self.rows_per_tile = config.max_num_tiles, (config.image_size // self.patch_size) ** 2 + 1
         kernel = (config.num_channels, self.patch_size, self.patch_size)
-        self.patch_embedding = convolution(parts / "patch_embedding", width, *kernel, bias=False)
+        self.patch_embedding = convolution(builder / "patch_embedding", width, *kernel, bias=False)
         self.pre_tile, self.post_tile = (
-            ShapeEmbedding(parts / f"{when}_tile_positional_embedding", "embedding", config, self.max_tiles)
+            ShapeEmbedding(builder / f"{when}_tile_positional_embedding", "embedding", config, self.max_tiles)
             for when in ("pre", "post")
         )
-        positional = parts / "gated_positional_embedding"
+        positional = builder / "gated_positional_embedding"
         self.tile_positions = ShapeEmbedding(positional, "tile_embedding", config, self.max_tiles * self.rows_per_tile)
         positions = (1 - self.tile_positions.gate) * positional.array("embedding", self.rows_per_tile, width)
-        positions[0] += parts.array("class_embedding", width)
+        positions[0] += builder.array("class_embedding", width)
         self.positions = self.ops.upload(np.tile(positions, (self.max_tiles, 1)))
-        self.layernorm_pre = parts.layer_norm("layernorm_pre", width, config.norm_eps)
-        self.layernorm_post = parts.layer_norm("layernorm_post", width, config.norm_eps)
+        self.layernorm_pre = builder.layer_norm("layernorm_pre", width, config.norm_eps)
+        self.layernorm_post = builder.layer_norm("layernorm_post", width, config.norm_eps)
         self.layers = [
-            self.ops.record(_vision_layer(parts / "transformer.layers" / i, config))
+            self.ops.record(_vision_layer(builder / "transformer.layers" / i, config))
             for i in range(config.num_hidden_layers)
         ]
         self.global_layers = [
-            self.ops.record(_gated_vision_layer(parts / "global_transformer.layers" / i, config))
+            self.ops.record(_gated_vision_layer(builder / "global_transformer.layers" / i, config))
             for i in range(config.num_global_layers)
         ]
         self.kept_layers = config.intermediate_layers_indices

@@ -9,7 +9,7 @@ from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.config import Config
 from whimbrel.models.families.qwen import Qwen3
 from whimbrel.models.flat_config import decoder_config
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import GatedMLP
 from whimbrel.models.layers.encoder import convolution, seeing_all
 from whimbrel.models.layers.pixels import patchify, scaled
@@ -24,19 +24,19 @@ _ROWS_A_TURN = 1024
 class VisionLayer:
     """In two halves, so that the queries can come in pieces once all keys and values are known."""
 
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         width, inner_width, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        self.ops, self.head_dim = parts.ops, config.head_dim
+        self.ops, self.head_dim = builder.ops, config.head_dim
         q_width, self.kv_width = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
-        attention, bias = parts / "self_attn", config.get("attention_bias", False)
-        self.input_layernorm = parts.rms_norm("input_layernorm", width, eps)
+        attention, bias = builder / "self_attn", config.get("attention_bias", False)
+        self.input_layernorm = builder.rms_norm("input_layernorm", width, eps)
         self.q_proj = attention.linear("q_proj", width, q_width, bias)
         self.kv_proj = attention.fused_linear(width, bias, k_proj=self.kv_width, v_proj=self.kv_width)
         self.q_norm = attention.rms_norm("q_norm", self.head_dim, eps)
         self.k_norm = attention.rms_norm("k_norm", self.head_dim, eps)
         self.o_proj = attention.linear("o_proj", q_width, width, bias)
-        self.post_attention_layernorm = parts.rms_norm("post_attention_layernorm", width, eps)
-        self.mlp = GatedMLP(parts / "mlp", width, inner_width, config.activation())
+        self.post_attention_layernorm = builder.rms_norm("post_attention_layernorm", width, eps)
+        self.mlp = GatedMLP(builder / "mlp", width, inner_width, config.activation())
 
     def keys_and_values(self, hidden: Tensor, angles: Tensor) -> Tensor:
         keys, values = self.kv_proj(self.input_layernorm(hidden))
@@ -54,16 +54,16 @@ class VisionLayer:
 
 
 class Encoder:
-    def __init__(self, parts: Parts, config: Config) -> None:
-        self.ops, self.width, self.patch_size = parts.ops, config.hidden_size, config.patch_size
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+        self.ops, self.width, self.patch_size = builder.ops, config.hidden_size, config.patch_size
         kernel = (config.num_channels, self.patch_size, self.patch_size)
-        self.patch_embedding = convolution(parts / "embeddings.patch_embedding", self.width, *kernel, bias=True)
+        self.patch_embedding = convolution(builder / "embeddings.patch_embedding", self.width, *kernel, bias=True)
         # A head's first half turns with the row and its second with the column, even within one pair.
         frequencies, scale = rope_frequencies(config.rope_parameters, config.head_dim)
         self.rope = Rope(self.ops, np.kron(np.eye(2), frequencies), config.head_dim // 2, scale)
-        layers = [VisionLayer(parts / "encoder.layers" / i, config) for i in range(config.num_hidden_layers)]
+        layers = [VisionLayer(builder / "encoder.layers" / i, config) for i in range(config.num_hidden_layers)]
         self.layers = [(self.ops.record(layer.keys_and_values), self.ops.record(layer.advance)) for layer in layers]
-        self.norm = parts.rms_norm("encoder.norm", self.width, config.rms_norm_eps)
+        self.norm = builder.rms_norm("encoder.norm", self.width, config.rms_norm_eps)
 
     def encode(self, pixels: np.ndarray) -> Generator[int, None, np.ndarray]:
         """From [channels, height, width] to [patch rows, patch columns, width]."""
@@ -88,11 +88,11 @@ class Encoder:
 
 
 class PenguinVL(Qwen3):
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         if (kind := config.get("vision_projector_type", "mlp2x_gelu")) != "mlp2x_gelu":
             raise StartupError(f"config.json has vision_projector_type {kind!r}; only mlp2x_gelu is supported.")
-        super().__init__(parts, decoder_config(config, head_dim=128))
-        tower = (parts / "model").for_tower()
+        super().__init__(builder, decoder_config(config, head_dim=128))
+        tower = (builder / "model").for_tower()
         vision_config = decoder_config(config.vision_encoder_config, head_dim=128, num_channels=3, patch_size=14)
         # The authors' trainer keeps the encoder one level deeper than their published checkpoints do.
         is_wrapped = tower.has("vision_encoder.vision_encoder.encoder.norm.weight")
@@ -102,8 +102,8 @@ class PenguinVL(Qwen3):
         self.readout_in = readout.linear("0", self.vision_encoder.width, width, bias=True, activation="gelu")
         self.readout_out = readout.linear("2", width, width, bias=True)
         # The authors' own server passes over these too.
-        parts.weights.ignore(prefix="model.audio_encoder.")
-        parts.weights.ignore(prefix="model.audio_projector.")
+        builder.weights.ignore(prefix="model.audio_encoder.")
+        builder.weights.ignore(prefix="model.audio_projector.")
 
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         frames = {True: iter(tensors["key_frames"]), False: iter(tensors.get("other_frames", ()))}

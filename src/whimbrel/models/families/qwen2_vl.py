@@ -8,7 +8,7 @@ from whimbrel.core.errors import StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.config import Config
 from whimbrel.models.families.qwen import Qwen2
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import head_dim_of
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, Step, convolution
 from whimbrel.models.layers.pixels import leveled
@@ -21,44 +21,44 @@ _EPS = 1e-6
 class Qwen2Vision:
     """Patches see their whole frame. A frame here is `temporal_patch_size` frames of a clip, or one image repeated."""
 
-    def __init__(self, parts: Parts, config: Config, out_width: int) -> None:
-        self.ops, self.config = parts.ops, config
+    def __init__(self, builder: LayerBuilder, config: Config, out_width: int) -> None:
+        self.ops, self.config = builder.ops, config
         self.patch_size, self.merge_size = config.patch_size, config.spatial_merge_size
         self.frames_per_step = config.temporal_patch_size
         self.head_dim = self.width // config.num_heads
         kernel = (config.in_channels, self.frames_per_step, self.patch_size, self.patch_size)
-        self.patch_embed = convolution(parts / "patch_embed.proj", self.width, *kernel, bias=False)
+        self.patch_embed = convolution(builder / "patch_embed.proj", self.width, *kernel, bias=False)
         # Of each half of a head, the first half turns with the row and the second with the column.
         frequencies = plain_frequencies(config.rope_parameters.rope_theta, self.head_dim // 2)
         self.rope = Rope(self.ops, np.tile(np.kron(np.eye(2), frequencies), 2), self.head_dim // 2)
-        self.blocks = [self.ops.record(self.make_block(parts / "blocks" / i)) for i in range(config.depth)]
+        self.blocks = [self.ops.record(self.make_block(builder / "blocks" / i)) for i in range(config.depth)]
         self.merged_width = self.width * self.merge_size**2
-        self.ln_q = self.make_norm(parts, "merger.ln_q")
-        self.fc1 = parts.linear("merger.mlp.0", self.merged_width, self.merged_width, bias=True, activation="gelu")
-        self.fc2 = parts.linear("merger.mlp.2", self.merged_width, out_width, bias=True)
+        self.ln_q = self.make_norm(builder, "merger.ln_q")
+        self.fc1 = builder.linear("merger.mlp.0", self.merged_width, self.merged_width, bias=True, activation="gelu")
+        self.fc2 = builder.linear("merger.mlp.2", self.merged_width, out_width, bias=True)
 
     @property
     def width(self) -> int:
         return self.config.embed_dim
 
-    def make_block(self, parts: Parts) -> EncoderLayer:
-        qkv = parts.linear("attn.qkv", self.width, 3 * self.width, bias=True)
+    def make_block(self, builder: LayerBuilder) -> EncoderLayer:
+        qkv = builder.linear("attn.qkv", self.width, 3 * self.width, bias=True)
         return EncoderLayer(
             self.ops,
             self.head_dim,
-            norm1=self.make_norm(parts, "norm1"),
+            norm1=self.make_norm(builder, "norm1"),
             qkv_proj=lambda hidden: self.ops.split(qkv(hidden), [self.width] * 3),
-            out_proj=parts.linear("attn.proj", self.width, self.width, bias=True),
-            norm2=self.make_norm(parts, "norm2"),
-            mlp=self.make_mlp(parts / "mlp"),
+            out_proj=builder.linear("attn.proj", self.width, self.width, bias=True),
+            norm2=self.make_norm(builder, "norm2"),
+            mlp=self.make_mlp(builder / "mlp"),
             rope=self.rope,
         )
 
-    def make_norm(self, parts: Parts, name: str) -> Step:
-        return parts.layer_norm(name, self.width, _EPS)
+    def make_norm(self, builder: LayerBuilder, name: str) -> Step:
+        return builder.layer_norm(name, self.width, _EPS)
 
-    def make_mlp(self, parts: Parts) -> Step:
-        return MLP(parts, self.width, int(self.width * self.config.mlp_ratio), self.config.activation())
+    def make_mlp(self, builder: LayerBuilder) -> Step:
+        return MLP(builder, self.width, int(self.width * self.config.mlp_ratio), self.config.activation())
 
     def windows(self, rows: int, columns: int) -> np.ndarray:
         """For each token of a grid, in reading order, the number of its window."""
@@ -95,14 +95,14 @@ class Qwen25Vision(Qwen2Vision):
     def width(self) -> int:
         return self.config.hidden_size
 
-    def make_norm(self, parts: Parts, name: str) -> Step:
-        return parts.rms_norm(name, self.width, _EPS)
+    def make_norm(self, builder: LayerBuilder, name: str) -> Step:
+        return builder.rms_norm(name, self.width, _EPS)
 
-    def make_mlp(self, parts: Parts) -> Step:
+    def make_mlp(self, builder: LayerBuilder) -> Step:
         inner_width = self.config.intermediate_size
-        gate_proj = parts.linear("gate_proj", self.width, inner_width, bias=True, activation=self.config.activation())
-        up_proj = parts.linear("up_proj", self.width, inner_width, bias=True)
-        down_proj = parts.linear("down_proj", inner_width, self.width, bias=True)
+        gate_proj = builder.linear("gate_proj", self.width, inner_width, bias=True, activation=self.config.activation())
+        up_proj = builder.linear("up_proj", self.width, inner_width, bias=True)
+        down_proj = builder.linear("down_proj", inner_width, self.width, bias=True)
         return lambda hidden: down_proj(gate_proj(hidden) * up_proj(hidden))
 
     def windows(self, rows: int, columns: int) -> np.ndarray:
@@ -117,12 +117,12 @@ class Qwen2VL(Qwen2):
     num_position_axes = 3  # time, row, column
     tower_class = Qwen2Vision
 
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         # The published checkpoints have the flat names; some fine-tunes have those of transformers' modules.
-        is_nested = parts.has("model.language_model.norm.weight")
+        is_nested = builder.has("model.language_model.norm.weight")
         body = "model.language_model" if is_nested else "model"
-        super().__init__(parts, config.text_config, body, tied=config.get("tie_word_embeddings", False))
-        tower = parts / ("model.visual" if is_nested else "visual")
+        super().__init__(builder, config.text_config, body, tied=config.get("tie_word_embeddings", False))
+        tower = builder / ("model.visual" if is_nested else "visual")
         self.visual = self.tower_class(tower.for_tower(), config.vision_config, self.hidden_size)
 
     def make_rope(self, config: Config) -> Rope:

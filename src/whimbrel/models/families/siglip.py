@@ -5,36 +5,37 @@ from collections.abc import Generator
 import numpy as np
 
 from whimbrel.models.config import Config
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution, seeing_all
 from whimbrel.models.layers.pixels import patchify
 from whimbrel.ops.interface import Tensor
 
 
-def siglip_layer(parts: Parts, config: Config) -> EncoderLayer:
+def siglip_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
     width, eps = config.hidden_size, config.layer_norm_eps
     return EncoderLayer(
-        parts.ops,
+        builder.ops,
         head_dim=width // config.num_attention_heads,
-        norm1=parts.layer_norm("layer_norm1", width, eps),
-        qkv_proj=(parts / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width),
-        out_proj=parts.linear("self_attn.out_proj", width, width, bias=True),
-        norm2=parts.layer_norm("layer_norm2", width, eps),
-        mlp=MLP(parts / "mlp", width, config.intermediate_size, config.activation()),
+        norm1=builder.layer_norm("layer_norm1", width, eps),
+        qkv_proj=(builder / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width),
+        out_proj=builder.linear("self_attn.out_proj", width, width, bias=True),
+        norm2=builder.layer_norm("layer_norm2", width, eps),
+        mlp=MLP(builder / "mlp", width, config.intermediate_size, config.activation()),
     )
 
 
 class Siglip:
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         width, self.patch_size = config.hidden_size, config.patch_size
-        self.ops, self.side = parts.ops, config.image_size // self.patch_size
-        embeddings, kernel = parts / "embeddings", (config.num_channels, self.patch_size, self.patch_size)
+        self.ops, self.side = builder.ops, config.image_size // self.patch_size
+        embeddings, kernel = builder / "embeddings", (config.num_channels, self.patch_size, self.patch_size)
         self.patch_embedding = convolution(embeddings / "patch_embedding", width, *kernel, bias=True)
         self.position_embedding = embeddings.embedding("position_embedding", self.side**2, width)
         self.layers = [
-            self.ops.record(siglip_layer(parts / "encoder.layers" / i, config)) for i in range(config.num_hidden_layers)
+            self.ops.record(siglip_layer(builder / "encoder.layers" / i, config))
+            for i in range(config.num_hidden_layers)
         ]
-        self.post_layernorm = parts.layer_norm("post_layernorm", width, config.layer_norm_eps)
+        self.post_layernorm = builder.layer_norm("post_layernorm", width, config.layer_norm_eps)
 
     def encode(self, pixels: np.ndarray, size: tuple[int, int] | None = None) -> Generator[int, None, Tensor]:
         """From [channels, height, width] to one row a patch, in reading order. Outside `size` lies padding."""

@@ -1,11 +1,11 @@
-"""The smallest pieces of a model: an op with its weights. `Parts` makes them."""
+"""The smallest pieces of a model: an op with its weights. `LayerBuilder` makes them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from whimbrel.models.batch import Batch
-from whimbrel.models.layers.lora import Site
+from whimbrel.models.layers.lora import LoraTarget
 from whimbrel.ops.interface import Activation, Handle, Ops, Tensor
 
 Collective: TypeAlias = Callable[[Any], Any]
@@ -22,11 +22,11 @@ class Linear:
     weight: Handle
     bias: Tensor | None = None
     activation: Activation | None = None
-    site: Site | None = None
+    lora_target: LoraTarget | None = None
     collective: Collective | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        bias = self.site.add_updates(x, self.bias) if self.site else self.bias
+        bias = self.lora_target.add_updates(x, self.bias) if self.lora_target else self.bias
         return _whole(self.ops, self.collective, self.ops.linear(x, self.weight, bias, self.activation))
 
 
@@ -36,11 +36,11 @@ class Head:
 
     ops: Ops
     weight: Handle
-    site: Site
+    lora_target: LoraTarget
     collective: Collective | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _whole(self.ops, self.collective, self.site.add_updates(x, self.ops.linear(x, self.weight)))
+        return _whole(self.ops, self.collective, self.lora_target.add_updates(x, self.ops.linear(x, self.weight)))
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,10 @@ class ShardedEmbedding(Embedding):
     """A rank's table has its own rows and then one of zeros, which all other ids look up."""
 
     own_rows: Tensor  # [ids, 1]
-    add_up: Collective
+    all_reduce: Collective
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return self.ops.call_host(self.add_up, super().__call__(self.ops.take_rows(self.own_rows, ids)))
+        return self.ops.call_host(self.all_reduce, super().__call__(self.ops.take_rows(self.own_rows, ids)))
 
 
 @dataclass(frozen=True)
@@ -119,4 +119,4 @@ class KVCache:
 
     def attend(self, queries: Tensor, batch: Batch, scale: float) -> Tensor:
         group = batch.groups[self.group]
-        return self.ops.paged_attention(queries, group.pages[self.layer], group.table, group.views, scale)
+        return self.ops.paged_attention(queries, group.pages[self.layer], group.table, group.key_ranges, scale)

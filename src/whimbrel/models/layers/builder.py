@@ -11,7 +11,7 @@ import numpy as np
 
 from whimbrel.checkpoints.weights import Weights
 from whimbrel.core.settings import EngineSettings
-from whimbrel.models.batch import CacheGroup, CacheKind
+from whimbrel.models.batch import CacheGroup, CacheSpec
 from whimbrel.models.layers.basic import (
     Embedding,
     Experts,
@@ -24,39 +24,39 @@ from whimbrel.models.layers.basic import (
     ShardedEmbedding,
 )
 from whimbrel.models.layers.lora import Adapters, Projection
-from whimbrel.models.layers.sharding import Peers, Share, as_share, cut, even_shares, head_shares
+from whimbrel.models.layers.sharding import ProcessGroup, Shard, as_shard, even_shards, head_shards, shard_matrix
 from whimbrel.ops.interface import Activation, Matrix, Ops, Precision, Tensor
 
 
 @dataclass(frozen=True)
-class Parts:
-    """Stands at one module of the checkpoint; `parts / "mlp"` goes down a level."""
+class LayerBuilder:
+    """Stands at one module of the checkpoint; `builder / "mlp"` goes down a level."""
 
     ops: Ops
     weights: Weights
     settings: EngineSettings
     quantization: str | None
     adapters: Adapters
-    peers: Peers | None = None  # of tensor parallelism
+    process_group: ProcessGroup | None = None  # of tensor parallelism
     prefix: str = ""
     # Shared by all levels of one model.
-    layers_of_kind: Counter[CacheKind] = field(default_factory=Counter)
+    layers_of_spec: Counter[CacheSpec] = field(default_factory=Counter)
     elements_of_type: Counter[str] = field(default_factory=Counter)
 
-    def __truediv__(self, name: str | int) -> "Parts":
+    def __truediv__(self, name: str | int) -> "LayerBuilder":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def for_tower(self) -> "Parts":
+    def for_tower(self) -> "LayerBuilder":
         """Encoders stay at 8 bits or more, and whole: rank 0 runs them alone."""
-        return replace(self, quantization=self.quantization and "int8", peers=None)
+        return replace(self, quantization=self.quantization and "int8", process_group=None)
 
-    def unquantized(self) -> "Parts":
+    def unquantized(self) -> "LayerBuilder":
         """For small layers that decide much, such as a router."""
         return replace(self, quantization=None)
 
     @property
     def cache_groups(self) -> list[CacheGroup]:
-        return [CacheGroup(kind, count) for kind, count in self.layers_of_kind.items()]
+        return [CacheGroup(kind, count) for kind, count in self.layers_of_spec.items()]
 
     @property
     def precision(self) -> Precision:
@@ -95,28 +95,30 @@ class Parts:
     # Sharding. A linear layer takes a share in place of a width. With a share of its outputs it gives only those;
     # with a share of its inputs it takes only those, and gives the sum over all ranks.
 
-    def share(self, width: int) -> Share:
-        return even_shares(width, self.peers)[self.peers.rank] if self.peers else as_share(width)
+    def shard(self, width: int) -> Shard:
+        return (
+            even_shards(width, self.process_group)[self.process_group.rank] if self.process_group else as_shard(width)
+        )
 
-    def share_of_heads(self, num_heads: int, num_kv_heads: int, head_dim: int) -> tuple[Share, Share]:
+    def shard_heads(self, num_heads: int, num_kv_heads: int, head_dim: int) -> tuple[Shard, Shard]:
         """Of the queries' width, and of the keys' or values'."""
-        if self.peers:
-            return head_shares(num_heads, num_kv_heads, head_dim, self.peers)
-        return as_share(num_heads * head_dim), as_share(num_kv_heads * head_dim)
+        if self.process_group:
+            return head_shards(num_heads, num_kv_heads, head_dim, self.process_group)
+        return as_shard(num_heads * head_dim), as_shard(num_kv_heads * head_dim)
 
     # Layers
 
     def linear(
         self,
         name: str,
-        num_inputs: int | Share,
-        num_outputs: int | Share,
+        num_inputs: int | Shard,
+        num_outputs: int | Shard,
         bias: bool = False,
         activation: Activation | None = None,
     ) -> Linear:
-        return self._product(as_share(num_inputs), {name: num_outputs}, bias, activation)
+        return self._product(as_shard(num_inputs), {name: num_outputs}, bias, activation)
 
-    def fused_linear(self, num_inputs: int, bias: bool = False, **widths: int | Share) -> FusedLinear:
+    def fused_linear(self, num_inputs: int, bias: bool = False, **widths: int | Shard) -> FusedLinear:
         runs = [(self, widths)]
         *others, last = widths.items()
         if self.quantization == "int4" and others and last[0] == "v_proj":
@@ -124,20 +126,20 @@ class Parts:
             runs = [(self, dict(others)), (replace(self, quantization="int8"), dict([last]))]
         return FusedLinear(
             tuple(
-                (parts._product(as_share(num_inputs), run, bias), tuple(len(as_share(w)) for w in run.values()))
-                for parts, run in runs
+                (builder._product(as_shard(num_inputs), run, bias), tuple(len(as_shard(w)) for w in run.values()))
+                for builder, run in runs
             )
         )
 
     def gated_linear(
-        self, gate: str, up: str, num_inputs: int, num_outputs: int | Share, activation: Activation
+        self, gate: str, up: str, num_inputs: int, num_outputs: int | Shard, activation: Activation
     ) -> Linear:
         """activation(gate x) * up x"""
-        inputs = as_share(num_inputs)
+        inputs = as_shard(num_inputs)
         projections = [self._projection(name, inputs, num_outputs) for name in (gate, up)]
-        gate_matrix, up_matrix = (cut(each.matrix, inputs, num_outputs) for each in projections)
+        gate_matrix, up_matrix = (shard_matrix(each.matrix, inputs, num_outputs) for each in projections)
         linear = self.linear_of(up_matrix, None, activation, gate_matrix)
-        return replace(linear, site=self.adapters.site(inputs, projections))
+        return replace(linear, lora_target=self.adapters.lora_target(inputs, projections))
 
     def linear_of(
         self,
@@ -151,33 +153,37 @@ class Parts:
         return Linear(self.ops, self.ops.load_linear(matrix, self.precision, gate), bias_row, activation)
 
     def head(self, name: str, num_inputs: int, vocab_size: int) -> Head:
-        inputs, outputs = as_share(num_inputs), self.share(vocab_size)
+        inputs, outputs = as_shard(num_inputs), self.shard(vocab_size)
         projection = self._projection(name, inputs, outputs)._replace(module="lm_head")  # even if its weight is tied
-        weight = self.ops.load_head(cut(projection.matrix, inputs, outputs), self.precision)
-        peers = self.peers
-        join = partial(peers.join, [len(share) for share in even_shares(vocab_size, peers)]) if peers else None
-        return Head(self.ops, weight, self.adapters.site(inputs, [projection]), join)
+        weight = self.ops.load_head(shard_matrix(projection.matrix, inputs, outputs), self.precision)
+        process_group = self.process_group
+        join = (
+            partial(process_group.join, [len(shard) for shard in even_shards(vocab_size, process_group)])
+            if process_group
+            else None
+        )
+        return Head(self.ops, weight, self.adapters.lora_target(inputs, [projection]), join)
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
     ) -> Experts:
         """Each rank has a share of every expert, so all have the same work whichever are chosen."""
-        width, inner = ups[0].num_inputs, self.share(ups[0].num_outputs)
-        gates, ups = ([cut(matrix, width, inner) for matrix in matrices] for matrices in (gates, ups))
-        downs = [cut(down, inner, down.num_outputs) for down in downs]
+        width, inner = ups[0].num_inputs, self.shard(ups[0].num_outputs)
+        gates, ups = ([shard_matrix(matrix, width, inner) for matrix in matrices] for matrices in (gates, ups))
+        downs = [shard_matrix(down, inner, down.num_outputs) for down in downs]
         weights = self.ops.load_experts(gates, ups, downs, self.precision)
-        return Experts(self.ops, weights, activation, self.peers.add_up if self.peers else None)
+        return Experts(self.ops, weights, activation, self.process_group.all_reduce if self.process_group else None)
 
     def embedding(self, name: str, num_rows: int, width: int) -> Embedding:
         matrix = self.matrix(f"{name}.weight", num_rows, width)
-        if not self.peers:
+        if not self.process_group:
             return Embedding(self.ops, self.ops.load_embedding(matrix, self._float_precision))
-        share = self.share(num_rows)
+        shard = self.shard(num_rows)
         zeros = Matrix("zeros", 1, width, lambda start, end: np.zeros((1, width), np.float32))
-        table = self.ops.load_embedding(stacked([cut(matrix, width, share), zeros]), self._float_precision)
-        own_rows = np.full((num_rows, 1), len(share), np.int32)
-        own_rows[share.span, 0] = np.arange(len(share))
-        return ShardedEmbedding(self.ops, table, self.ops.upload(own_rows), self.peers.add_up)
+        table = self.ops.load_embedding(stacked([shard_matrix(matrix, width, shard), zeros]), self._float_precision)
+        own_rows = np.full((num_rows, 1), len(shard), np.int32)
+        own_rows[shard.span, 0] = np.arange(len(shard))
+        return ShardedEmbedding(self.ops, table, self.ops.upload(own_rows), self.process_group.all_reduce)
 
     def rms_norm(self, name: str, width: int, eps: float) -> RMSNorm:
         return RMSNorm(self.ops, self.row(f"{name}.weight", width), eps)
@@ -188,20 +194,20 @@ class Parts:
     def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
         return LayerNorm(self.ops, self.row(f"{name}.weight", width), self.row(f"{name}.bias", width), eps)
 
-    def kv_cache(self, kind: CacheKind) -> KVCache:
-        self.layers_of_kind[kind] += 1
-        return KVCache(self.ops, list(self.layers_of_kind).index(kind), self.layers_of_kind[kind] - 1)
+    def kv_cache(self, kind: CacheSpec) -> KVCache:
+        self.layers_of_spec[kind] += 1
+        return KVCache(self.ops, list(self.layers_of_spec).index(kind), self.layers_of_spec[kind] - 1)
 
-    def _projection(self, name: str, inputs: Share, num_outputs: int | Share) -> Projection:
-        outputs = as_share(num_outputs)
+    def _projection(self, name: str, inputs: Shard, num_outputs: int | Shard) -> Projection:
+        outputs = as_shard(num_outputs)
         return Projection(self.prefix + name, self.matrix(f"{name}.weight", outputs.total, inputs.total), outputs)
 
     def _product(
-        self, inputs: Share, widths: Mapping[str, int | Share], has_bias: bool, activation: Activation | None = None
+        self, inputs: Shard, widths: Mapping[str, int | Shard], has_bias: bool, activation: Activation | None = None
     ) -> Linear:
-        assert not (inputs.peers and activation), "an activation would come before the sum over ranks"
+        assert not (inputs.process_group and activation), "an activation would come before the sum over ranks"
         projections = {name: self._projection(name, inputs, width) for name, width in widths.items()}
-        matrix = stacked([cut(each.matrix, inputs, each.outputs) for each in projections.values()])
+        matrix = stacked([shard_matrix(each.matrix, inputs, each.outputs) for each in projections.values()])
         biases = [
             self.array(f"{name}.bias", each.outputs.total)[each.outputs.span]
             for name, each in projections.items()
@@ -210,8 +216,8 @@ class Parts:
         bias = np.concatenate(biases) if has_bias and inputs.start == 0 else None  # of ranks that sum, one adds it
         return replace(
             self.linear_of(matrix, bias, activation),
-            site=self.adapters.site(inputs, list(projections.values())),
-            collective=inputs.peers.add_up if inputs.peers else None,
+            lora_target=self.adapters.lora_target(inputs, list(projections.values())),
+            collective=inputs.process_group.all_reduce if inputs.process_group else None,
         )
 
 

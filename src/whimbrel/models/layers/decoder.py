@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from whimbrel.models.batch import Batch, CacheKind, Keeps
+from whimbrel.models.batch import Batch, CacheSpec, Keeps
 from whimbrel.models.config import Config
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.rope import Rotation
 from whimbrel.ops.interface import Activation, Tensor
 
@@ -21,7 +21,7 @@ class SelfAttention:
 
     def __init__(
         self,
-        parts: Parts,
+        builder: LayerBuilder,
         config: Config,
         *,
         qkv_bias: bool,
@@ -31,13 +31,13 @@ class SelfAttention:
         chunk: int | None = None,
     ) -> None:
         width, head_dim = config.hidden_size, head_dim_of(config)
-        q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
-        self.qkv_proj = parts.fused_linear(width, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
-        self.o_proj = parts.linear("o_proj", q, width, out_bias)
-        self.q_norm = parts.rms_norm("q_norm", head_dim, config.rms_norm_eps) if qk_norm else None
-        self.k_norm = parts.rms_norm("k_norm", head_dim, config.rms_norm_eps) if qk_norm else None
+        q, kv = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        self.qkv_proj = builder.fused_linear(width, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
+        self.o_proj = builder.linear("o_proj", q, width, out_bias)
+        self.q_norm = builder.rms_norm("q_norm", head_dim, config.rms_norm_eps) if qk_norm else None
+        self.k_norm = builder.rms_norm("k_norm", head_dim, config.rms_norm_eps) if qk_norm else None
         keeps: Keeps = "window" if window else "chunk" if chunk else "everything"
-        self.cache = parts.kv_cache(CacheKind(len(kv) // head_dim, head_dim, keeps, window or chunk or 0))
+        self.cache = builder.kv_cache(CacheSpec(len(kv) // head_dim, head_dim, keeps, window or chunk or 0))
         self.scale = head_dim**-0.5
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
@@ -49,20 +49,20 @@ class SelfAttention:
 
 
 class GatedMLP:
-    def __init__(self, parts: Parts, width: int, inner_width: int, activation: Activation) -> None:
-        inner = parts.share(inner_width)
-        self.gate_up_proj = parts.gated_linear("gate_proj", "up_proj", width, inner, activation)
-        self.down_proj = parts.linear("down_proj", inner, width)
+    def __init__(self, builder: LayerBuilder, width: int, inner_width: int, activation: Activation) -> None:
+        inner = builder.shard(inner_width)
+        self.gate_up_proj = builder.gated_linear("gate_proj", "up_proj", width, inner, activation)
+        self.down_proj = builder.linear("down_proj", inner, width)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self.gate_up_proj(hidden))
 
 
 class DecoderLayer:
-    def __init__(self, parts: Parts, config: Config, self_attn: SelfAttention, mlp: FeedForward) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config, self_attn: SelfAttention, mlp: FeedForward) -> None:
         self.self_attn, self.mlp = self_attn, mlp
-        self.input_layernorm = parts.rms_norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
-        self.post_attention_layernorm = parts.rms_norm(
+        self.input_layernorm = builder.rms_norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = builder.rms_norm(
             "post_attention_layernorm", config.hidden_size, config.rms_norm_eps
         )
 

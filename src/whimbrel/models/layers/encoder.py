@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from whimbrel.models.layers.basic import Linear
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.rope import Rope
 from whimbrel.ops.interface import Activation, Ops, Tensor
 
@@ -38,18 +38,18 @@ class EncoderLayer:
 
 
 class MLP:
-    def __init__(self, parts: Parts, width: int, inner_width: int, activation: Activation) -> None:
-        self.fc1 = parts.linear("fc1", width, inner_width, bias=True, activation=activation)
-        self.fc2 = parts.linear("fc2", inner_width, width, bias=True)
+    def __init__(self, builder: LayerBuilder, width: int, inner_width: int, activation: Activation) -> None:
+        self.fc1 = builder.linear("fc1", width, inner_width, bias=True, activation=activation)
+        self.fc2 = builder.linear("fc2", inner_width, width, bias=True)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.fc2(self.fc1(hidden))
 
 
-def convolution(parts: Parts, *shape: int, bias: bool, activation: Activation | None = None) -> Linear:
+def convolution(builder: LayerBuilder, *shape: int, bias: bool, activation: Activation | None = None) -> Linear:
     """A product with rows that are its windows. `shape` is the weight's: outputs, channels, and then the window."""
-    kernel = parts.matrix("weight", *shape)
-    return parts.unquantized().linear_of(kernel, parts.array("bias", shape[0]) if bias else None, activation)
+    kernel = builder.matrix("weight", *shape)
+    return builder.unquantized().linear_of(kernel, builder.array("bias", shape[0]) if bias else None, activation)
 
 
 def seeing_all(num_queries: int, num_keys: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from whimbrel.checkpoints.adapters import Adapter, LowRank
 from whimbrel.checkpoints.checkpoint import listed
 from whimbrel.checkpoints.weights import Weights
 from whimbrel.core.errors import StartupError
-from whimbrel.models.layers.sharding import Share
+from whimbrel.models.layers.sharding import Shard
 from whimbrel.ops.interface import Handle, Matrix, Ops, Precision, Tensor
 
 # One decoder layer is model.layers.0, model.language_model.layers.0, language_model.model.layers.0 and more,
@@ -39,15 +39,15 @@ class Projection(NamedTuple):
 
     module: str
     matrix: Matrix
-    outputs: Share
+    outputs: Shard
 
 
 @dataclass(eq=False)
-class Site:
+class LoraTarget:
     """A product that adapters can reach: one projection, or several of one input side by side."""
 
     adapters: "Adapters"
-    inputs: Share
+    inputs: Shard
     projections: Sequence[Projection]
     updates: dict[str, tuple[Handle, Handle]] = field(default_factory=dict)  # a and b, by digest
     surveyed_rows: set[int] = field(default_factory=set)
@@ -74,15 +74,15 @@ class Adapters:
 
     def __init__(self, ops: Ops, weights: Weights, precision: Precision) -> None:
         self.ops, self.weights, self.precision = ops, weights, precision
-        self.sites: list[Site] = []
+        self.lora_targets: list[LoraTarget] = []
         self.digests: set[str] = set()
         # Set while a step is recorded, so that no model file needs a word of adapters.
         self.active: Mapping[str, Scales] = {}
         self.is_surveying = False
 
-    def site(self, inputs: Share, projections: Sequence[Projection]) -> Site:
-        self.sites.append(Site(self, inputs, projections))
-        return self.sites[-1]
+    def lora_target(self, inputs: Shard, projections: Sequence[Projection]) -> LoraTarget:
+        self.lora_targets.append(LoraTarget(self, inputs, projections))
+        return self.lora_targets[-1]
 
     @contextmanager
     def applied(self, scales: Mapping[str, Scales], is_surveying: bool = False) -> Iterator[None]:
@@ -99,13 +99,13 @@ class Adapters:
         digest = adapter.info.digest
         modules = {_bare(name): module for name, module in adapter.modules.items() if not module.is_zero}
         loaded = {}
-        for index, site in enumerate(self.sites):
-            if any(found := [modules.get(_bare(projection.module)) for projection in site.projections]):
-                a, b = _stacked(site, found)
-                loaded[site] = self._load(f"{digest} {index} a", a), self._load(f"{digest} {index} b", b)
+        for index, lora_target in enumerate(self.lora_targets):
+            if any(found := [modules.get(_bare(projection.module)) for projection in lora_target.projections]):
+                a, b = _stacked(lora_target, found)
+                loaded[lora_target] = self._load(f"{digest} {index} a", a), self._load(f"{digest} {index} b", b)
         self.ops.finish_loading(None)
-        for site, update in loaded.items():
-            site.updates[digest] = update
+        for lora_target, update in loaded.items():
+            lora_target.updates[digest] = update
         self.digests.add(digest)
 
     def _load(self, name: str, values: np.ndarray) -> Handle:
@@ -113,9 +113,9 @@ class Adapters:
         return self.ops.load_linear(matrix, self.precision)
 
     def _misfit(self, adapter: Adapter) -> str | None:
-        projections = [(each, site) for site in self.sites for each in site.projections]
+        projections = [(each, lora_target) for lora_target in self.lora_targets for each in lora_target.projections]
         matrices = {_bare(each.module): each.matrix for each, _ in projections}
-        unreachable = {_bare(each.module) for each, site in projections if not site.follows_requests}
+        unreachable = {_bare(each.module) for each, lora_target in projections if not lora_target.follows_requests}
         wrappers = {each.module.removesuffix(_bare(each.module)) for each, _ in projections}
         problems: dict[str, list[str]] = {}
         seen = set()
@@ -149,12 +149,12 @@ def _are_equal(values: np.ndarray, matrix: Matrix) -> bool:
     return np.array_equal(values.astype(np.float32), matrix.read(0, matrix.num_outputs).astype(np.float32))
 
 
-def _stacked(site: Site, modules: Sequence[LowRank | None]) -> tuple[np.ndarray, np.ndarray]:
+def _stacked(lora_target: LoraTarget, modules: Sequence[LowRank | None]) -> tuple[np.ndarray, np.ndarray]:
     """One a and one b for all the site's projections: each a below the last, and the b's along a diagonal."""
-    a = np.concatenate([m.a[:, site.inputs.span].astype(np.float32) * np.float32(m.scale) for m in modules if m])
-    b = np.zeros((sum(len(projection.outputs) for projection in site.projections), len(a)), np.float32)
+    a = np.concatenate([m.a[:, lora_target.inputs.span].astype(np.float32) * np.float32(m.scale) for m in modules if m])
+    b = np.zeros((sum(len(projection.outputs) for projection in lora_target.projections), len(a)), np.float32)
     row = column = 0
-    for projection, module in zip(site.projections, modules, strict=True):
+    for projection, module in zip(lora_target.projections, modules, strict=True):
         if module:
             b[row : row + len(projection.outputs), column : column + len(module.a)] = module.b[projection.outputs.span]
             column += len(module.a)

@@ -13,9 +13,9 @@ from whimbrel.ops.cpu.memory import fresh_memory
 from whimbrel.ops.cpu.native import chosen_instruction_set, load_core
 from whimbrel.ops.cpu.pack_file import Pack, attach_entries
 from whimbrel.ops.cpu.packing import FLOAT_TYPES, Entry, Packer
-from whimbrel.ops.cpu.recording import Op, Recording, Rows
+from whimbrel.ops.cpu.recording import Op, Recording, TracedTensor
 from whimbrel.ops.cpu.self_check import check_kernels
-from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Draw, Handle, Matrix, Origin, Precision, Scores
+from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Handle, Matrix, Origin, Precision, SamplingRow, Scores
 from whimbrel.system.machine import free_memory_bytes, usable_threads
 
 # A quantized head has this many of its largest logits computed again from 16-bit rows.
@@ -41,10 +41,10 @@ class CpuOps:
         self.core = load_core(self.instruction_set)
         self.num_threads = num_threads or usable_threads()
         self.num_spare_rows = self.core.num_spare_rows
-        self.team = self.core.Team(self.num_threads)
+        self.pool = self.core.ThreadPool(self.num_threads)
         self.eager = eager
         self.kv_precision = self.core.Precision["float32" if exact else "bfloat16"]
-        self.packer = Packer(self.core, self.team)
+        self.packer = Packer(self.core, self.pool)
         self.entries: dict[str, Entry] = {}
         self.packs: list[Pack] = []
         self.noted: list[Op] | None = None  # while a function is being recorded
@@ -102,32 +102,32 @@ class CpuOps:
 
     # Running
 
-    def upload(self, array: np.ndarray) -> Rows:
-        return Rows(self, np.ascontiguousarray(array))
+    def upload(self, array: np.ndarray) -> TracedTensor:
+        return TracedTensor(self, np.ascontiguousarray(array))
 
-    def download(self, x: Rows) -> np.ndarray:
+    def download(self, x: TracedTensor) -> np.ndarray:
         if x.array is None:
             raise TypeError("A tensor has no values while it is being recorded.")
         return x.array
 
-    def record(self, function: Callable[..., Rows]) -> Callable[..., Rows]:
+    def record(self, function: Callable[..., TracedTensor]) -> Callable[..., TracedTensor]:
         recording: Recording | None = None
 
-        def call(*inputs: Rows | np.ndarray) -> Rows:
+        def call(*inputs: TracedTensor | np.ndarray) -> TracedTensor:
             nonlocal recording
             if self.eager or self.noted is not None:
-                return function(*(x if isinstance(x, Rows) else self.upload(x) for x in inputs))
+                return function(*(x if isinstance(x, TracedTensor) else self.upload(x) for x in inputs))
             recording = recording or self._record(function, len(inputs))
-            arrays = [self.download(x) if isinstance(x, Rows) else x for x in inputs]
-            return Rows(self, recording.replay(self.team, arrays))
+            arrays = [self.download(x) if isinstance(x, TracedTensor) else x for x in inputs]
+            return TracedTensor(self, recording.replay(self.pool, arrays))
 
         return call
 
-    def call_host(self, function: Callable[[np.ndarray], np.ndarray], x: Rows) -> Rows:
+    def call_host(self, function: Callable[[np.ndarray], np.ndarray], x: TracedTensor) -> TracedTensor:
         return self._op("call_host", x=x, function=function)
 
-    def _record(self, function: Callable[..., Rows], num_inputs: int) -> Recording:
-        inputs = [Rows(self) for _ in range(num_inputs)]
+    def _record(self, function: Callable[..., TracedTensor], num_inputs: int) -> Recording:
+        inputs = [TracedTensor(self) for _ in range(num_inputs)]
         self.noted = []
         try:
             result = function(*inputs)
@@ -135,14 +135,14 @@ class CpuOps:
         finally:
             self.noted = None
 
-    def _op(self, name: str, **args: Any) -> Rows:
-        op = Op(name, Rows(self), args)
+    def _op(self, name: str, **args: Any) -> TracedTensor:
+        op = Op(name, TracedTensor(self), args)
         if self.noted is None:
-            return Rows(self, Recording(self.core, [], [op], op.out).replay(self.team, []))
+            return TracedTensor(self, Recording(self.core, [], [op], op.out).replay(self.pool, []))
         self.noted.append(op)
         return op.out
 
-    def _after_reading(self, handles: Sequence[Handle], y: Rows) -> Rows:
+    def _after_reading(self, handles: Sequence[Handle], y: TracedTensor) -> TracedTensor:
         """Weights past the memory budget are let go as soon as an op has read them."""
         pack = next((pack for pack in self.packs if not pack.offloaded.isdisjoint(handles)), None)
         if pack is None:
@@ -156,7 +156,9 @@ class CpuOps:
 
     # Products
 
-    def linear(self, x: Rows, weight: Handle, bias: Rows | None = None, activation: Activation | None = None) -> Rows:
+    def linear(
+        self, x: TracedTensor, weight: Handle, bias: TracedTensor | None = None, activation: Activation | None = None
+    ) -> TracedTensor:
         packed, exact = weight
         kind = self.core.Activation[activation or "none"]
         y = self._op("linear", x=x, weight=packed, bias=bias, activation=kind, **_NO_NORM, residual=None)
@@ -164,76 +166,90 @@ class CpuOps:
             y = self._op("rescore", logits=y, x=x, exact=exact, count=_RESCORED_LOGITS)
         return self._after_reading(weight, y)
 
-    def route(self, logits: Rows, top_k: int, renormalize: bool) -> tuple[Rows, Rows]:
+    def route(self, logits: TracedTensor, top_k: int, renormalize: bool) -> tuple[TracedTensor, TracedTensor]:
         ids = self._op("top_ids", logits=logits, count=top_k)
         return ids, self._op("softmax_shares", logits=logits, ids=ids, renormalize=renormalize)
 
-    def experts(self, x: Rows, ids: Rows, shares: Rows, weights: Handle, activation: Activation) -> Rows:
+    def experts(
+        self, x: TracedTensor, ids: TracedTensor, shares: TracedTensor, weights: Handle, activation: Activation
+    ) -> TracedTensor:
         kind = self.core.Activation[activation]
         y = self._op("experts", x=x, ids=ids, shares=shares, ups=weights[0], downs=weights[1], activation=kind)
         return self._after_reading(weights[1], y)
 
     # Rows and columns
 
-    def embed(self, ids: Rows, table: Handle) -> Rows:
+    def embed(self, ids: TracedTensor, table: Handle) -> TracedTensor:
         return self._after_reading([table], self._op("embed", ids=ids, table=table))
 
-    def take_rows(self, x: Rows, indices: Rows) -> Rows:
+    def take_rows(self, x: TracedTensor, indices: TracedTensor) -> TracedTensor:
         return self._op("take_rows", x=x, indices=indices)
 
-    def put_rows(self, x: Rows, indices: Rows, rows: Rows) -> Rows:
+    def put_rows(self, x: TracedTensor, indices: TracedTensor, rows: TracedTensor) -> TracedTensor:
         return self._op("put_rows", x=x, indices=indices, rows=rows)
 
-    def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
+    def split(self, x: TracedTensor, widths: Sequence[int]) -> list[TracedTensor]:
         return [
             self._op("columns", x=x, start=end - width, width=width)
             for end, width in zip(accumulate(widths), widths, strict=True)
         ]
 
-    def join(self, parts: Sequence[Rows]) -> Rows:
+    def join(self, parts: Sequence[TracedTensor]) -> TracedTensor:
         return reduce(lambda left, right: self._op("join", left=left, right=right), parts)
 
-    def reshape(self, x: Rows, width: int) -> Rows:
+    def reshape(self, x: TracedTensor, width: int) -> TracedTensor:
         return self._op("reshape", x=x, width=width)
 
     # Element by element
 
-    def combine(self, op: str, left: Rows, right: Rows | float) -> Rows:
+    def combine(self, op: str, left: TracedTensor, right: TracedTensor | float) -> TracedTensor:
         if isinstance(right, Real):
             right = self.upload(np.full((1, 1), right, np.float32))
-        if not isinstance(right, Rows):
+        if not isinstance(right, TracedTensor):
             raise TypeError(
                 f"A tensor can meet a number or another tensor of its backend, not a {type(right).__name__}."
             )
         return self._op(op, left=left, right=right)
 
-    def activate(self, x: Rows, activation: Activation) -> Rows:
+    def activate(self, x: TracedTensor, activation: Activation) -> TracedTensor:
         return self._op("activate", x=x, activation=self.core.Activation[activation])
 
-    def clamp(self, x: Rows, lowest: float, highest: float) -> Rows:
+    def clamp(self, x: TracedTensor, lowest: float, highest: float) -> TracedTensor:
         return self._op("clamp", x=x, lowest=lowest, highest=highest)
 
-    def rms_norm(self, x: Rows, weight: Rows, eps: float) -> Rows:
+    def rms_norm(self, x: TracedTensor, weight: TracedTensor, eps: float) -> TracedTensor:
         return self._op("norm", x=x, norm_weight=weight, norm_bias=None, eps=eps)
 
-    def layer_norm(self, x: Rows, weight: Rows, bias: Rows, eps: float) -> Rows:
+    def layer_norm(self, x: TracedTensor, weight: TracedTensor, bias: TracedTensor, eps: float) -> TracedTensor:
         return self._op("norm", x=x, norm_weight=weight, norm_bias=bias, eps=eps)
 
     # Attention
 
-    def rotation(self, positions: Rows, frequencies: Rows, scale: float = 1.0) -> Rows:
+    def rotation(self, positions: TracedTensor, frequencies: TracedTensor, scale: float = 1.0) -> TracedTensor:
         return self._op("rotation", positions=positions, frequencies=frequencies, scale=scale)
 
-    def rotate(self, x: Rows, rotation: Rows, pair_distance: int) -> Rows:
+    def rotate(self, x: TracedTensor, rotation: TracedTensor, pair_distance: int) -> TracedTensor:
         return self._op("rotate", x=x, rotation=rotation, pair_distance=pair_distance, **_NO_NORM)
 
-    def write_kv(self, pages: Handle, keys: Rows, values: Rows, slots: Rows) -> None:
+    def write_kv(self, pages: Handle, keys: TracedTensor, values: TracedTensor, slots: TracedTensor) -> None:
         self._op("write_kv", pages=pages, keys=keys, values=values, slots=slots)
 
-    def paged_attention(self, queries: Rows, pages: Handle, table: Rows, views: Rows, scale: float) -> Rows:
-        return self._op("paged_attention", queries=queries, pages=pages, table=table, views=views, scale=scale)
+    def paged_attention(
+        self, queries: TracedTensor, pages: Handle, table: TracedTensor, key_ranges: TracedTensor, scale: float
+    ) -> TracedTensor:
+        return self._op(
+            "paged_attention", queries=queries, pages=pages, table=table, key_ranges=key_ranges, scale=scale
+        )
 
-    def attention(self, queries: Rows, keys: Rows, values: Rows, ranges: Rows, head_dim: int, scale: float) -> Rows:
+    def attention(
+        self,
+        queries: TracedTensor,
+        keys: TracedTensor,
+        values: TracedTensor,
+        ranges: TracedTensor,
+        head_dim: int,
+        scale: float,
+    ) -> TracedTensor:
         return self._op(
             "attention",
             queries=queries,
@@ -247,11 +263,11 @@ class CpuOps:
 
     # Choosing tokens
 
-    def sample(self, logits: Rows, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
-        return self.team.sample(logits.array, rows, draws)
+    def sample(self, logits: TracedTensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> list[int]:
+        return self.pool.sample(logits.array, rows, draws)
 
-    def score(self, logits: Rows, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
+    def score(self, logits: TracedTensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
         ids = np.zeros((len(rows), 1 + num_top), np.int32)
         ids[:, 0] = token_ids
-        logprobs = self.team.score(logits.array, rows, ids, LOGPROB_FLOOR)
+        logprobs = self.pool.score(logits.array, rows, ids, LOGPROB_FLOOR)
         return Scores(logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])

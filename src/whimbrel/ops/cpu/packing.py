@@ -33,8 +33,8 @@ class Entry:
 
 
 class Packer:
-    def __init__(self, core: ModuleType, team: Any) -> None:
-        self.core, self.team = core, team
+    def __init__(self, core: ModuleType, pool: Any) -> None:
+        self.core, self.pool = core, pool
 
     def table(self, matrix: Matrix, precision: Precision) -> Entry:
         handle = self.core.Table(self.core.Precision[precision], matrix.num_outputs, matrix.num_inputs)
@@ -63,7 +63,7 @@ class Packer:
         for rows in _row_pieces(matrix):
             codes = np.empty((len(rows), handle.padded_inputs // (1 if precision == "int8" else 2)), np.uint8)
             scales = np.empty(len(rows), np.float32)
-            self.team.quantize_rows(self._as_table(rows), handle, factors, codes.ravel(), scales)
+            self.pool.quantize_rows(self._as_table(rows), handle, factors, codes.ravel(), scales)
             tiles = _strips(codes.view(np.uint32)).reshape(len(rows) // _TILE_ROWS, -1)
             yield np.concatenate([scales.view(np.uint32).reshape(-1, _TILE_ROWS), tiles], axis=1)
 
@@ -77,7 +77,7 @@ class Packer:
         """
         squares, peaks = np.zeros((2, matrix.num_inputs), np.float32)
         for rows in _row_pieces(matrix):
-            self.team.survey_columns(self._as_table(rows), squares, peaks)
+            self.pool.survey_columns(self._as_table(rows), squares, peaks)
         squares = _over_median(squares).clip(1 / 256, 256)
         factors = np.ones(padded_inputs, np.float32)
         factors[: len(squares)] = 1 / np.sqrt(np.sqrt(squares))

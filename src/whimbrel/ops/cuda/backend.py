@@ -10,13 +10,13 @@ from torch import Tensor
 from whimbrel.core.errors import WorkerError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.ops.cuda import sampler
-from whimbrel.ops.cuda.device import Card, explaining_shortage
+from whimbrel.ops.cuda.device import Device, explaining_shortage
 from whimbrel.ops.cuda.graphs import Graphs, bucket_sizes
 from whimbrel.ops.cuda.kernels import attention, experts, norms, products, rotary
 from whimbrel.ops.cuda.kernels.rows import finish, put_rows, take_rows
-from whimbrel.ops.cuda.recording import Op, Recording, Rows
-from whimbrel.ops.cuda.weights import Weight, choose_parked
-from whimbrel.ops.interface import Activation, Draw, Handle, Matrix, Origin, Precision, Scores
+from whimbrel.ops.cuda.recording import Op, Recording, TracedTensor
+from whimbrel.ops.cuda.weights import Weight, choose_offloaded
+from whimbrel.ops.interface import Activation, Handle, Matrix, Origin, Precision, SamplingRow, Scores
 
 _BITS = {"int8": 8, "int4": 4}
 # The driver keeps graphs and kernels in memory that torch does not count. This allowance is not measured.
@@ -34,7 +34,7 @@ class CudaOps:
     num_threads = 1
     num_spare_rows = 16  # the smallest tile of a product
 
-    def __init__(self, card: Card, settings: EngineSettings) -> None:
+    def __init__(self, card: Device, settings: EngineSettings) -> None:
         self.card, self.settings, self.instruction_set = card, settings, card.architecture
         self.deterministic, self.uses_graphs = settings.deterministic, not settings.enforce_eager
         self._dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
@@ -81,7 +81,7 @@ class CudaOps:
             room_bytes, may_park = self.card.free_bytes(), self.settings.max_gpu_memory is not None
             if may_park:  # an eighth is kept for a step's work, and another for KV pages unless their size is given
                 room_bytes -= room_bytes // 8 + (self.settings.kv_cache_memory or room_bytes // 8)
-            parked = choose_parked(weights, room_bytes, may_park)
+            parked = choose_offloaded(weights, room_bytes, may_park)
             self._has_model = True
         self.uses_graphs &= not parked  # copies take far longer than launches, and experts are fetched by choice
         with explaining_shortage("for weights", "Free some, or use --quantization or --max-gpu-memory."):
@@ -109,39 +109,41 @@ class CudaOps:
     # Running
 
     @_while_running
-    def upload(self, array: np.ndarray) -> Rows:
-        return Rows(self, self.card.send(array))
+    def upload(self, array: np.ndarray) -> TracedTensor:
+        return TracedTensor(self, self.card.send(array))
 
     @_while_running
-    def download(self, x: Rows) -> np.ndarray:
+    def download(self, x: TracedTensor) -> np.ndarray:
         if x.tensor is None:
             raise TypeError("A tensor has no values while it is being recorded.")
         return (x.tensor.float() if x.tensor.is_floating_point() else x.tensor).cpu().numpy()
 
-    def record(self, function: Callable[..., Rows]) -> Callable[..., Rows]:
+    def record(self, function: Callable[..., TracedTensor]) -> Callable[..., TracedTensor]:
         recording: Recording | None = None
         graphs: Graphs | None = None
 
         @_while_running
-        def call(*inputs: Any) -> Rows:
+        def call(*inputs: Any) -> TracedTensor:
             nonlocal recording, graphs
             if self._noted is not None:
-                return function(*(x if isinstance(x, Rows) else self.upload(x) for x in inputs))
-            are_arrays = not any(isinstance(x, Rows) for x in inputs)
+                return function(*(x if isinstance(x, TracedTensor) else self.upload(x) for x in inputs))
+            are_arrays = not any(isinstance(x, TracedTensor) for x in inputs)
             if recording is None:
                 recording = self._record(function, len(inputs))
                 graphs = self._graphs_for(recording, inputs) if are_arrays else None
             if graphs and are_arrays and (result := graphs.run(inputs)) is not None:
-                return Rows(self, result)
-            return Rows(self, recording.run([x.tensor if isinstance(x, Rows) else self.card.send(x) for x in inputs]))
+                return TracedTensor(self, result)
+            return TracedTensor(
+                self, recording.run([x.tensor if isinstance(x, TracedTensor) else self.card.send(x) for x in inputs])
+            )
 
         return call
 
-    def call_host(self, function: Callable[[Tensor], Tensor], x: Rows) -> Rows:
+    def call_host(self, function: Callable[[Tensor], Tensor], x: TracedTensor) -> TracedTensor:
         return self._op(_call_host, x, function)
 
-    def _record(self, function: Callable[..., Rows], num_inputs: int) -> Recording:
-        inputs = [Rows(self) for _ in range(num_inputs)]
+    def _record(self, function: Callable[..., TracedTensor], num_inputs: int) -> Recording:
+        inputs = [TracedTensor(self) for _ in range(num_inputs)]
         self._noted = []
         try:
             result = function(*inputs)
@@ -158,22 +160,26 @@ class CudaOps:
             graphs.capture_all()
         return graphs
 
-    def _op(self, function: Callable[..., Any], *args: Any, rows_like: int = 0) -> Rows:
+    def _op(self, function: Callable[..., Any], *args: Any, rows_like: int = 0) -> TracedTensor:
         return self._op_with(1, function, *args, rows_like=rows_like)[0]
 
     @_while_running
-    def _op_with(self, num_outs: int, function: Callable[..., Any], *args: Any, rows_like: int = 0) -> list[Rows]:
-        op = Op(function, args, tuple(Rows(self) for _ in range(num_outs)), args[rows_like])
+    def _op_with(
+        self, num_outs: int, function: Callable[..., Any], *args: Any, rows_like: int = 0
+    ) -> list[TracedTensor]:
+        op = Op(function, args, tuple(TracedTensor(self) for _ in range(num_outs)), args[rows_like])
         if self._noted is not None:
             self._noted.append(op)
             return list(op.outs)
-        values: dict[Rows, Tensor] = {}
+        values: dict[TracedTensor, Tensor] = {}
         op.run(values)
-        return [Rows(self, values[out]) for out in op.outs]
+        return [TracedTensor(self, values[out]) for out in op.outs]
 
     # Products
 
-    def linear(self, x: Rows, weight: Handle, bias: Rows | None = None, activation: Activation | None = None) -> Rows:
+    def linear(
+        self, x: TracedTensor, weight: Handle, bias: TracedTensor | None = None, activation: Activation | None = None
+    ) -> TracedTensor:
         return self._op(self._linear, x, *weight, bias, activation)
 
     def _linear(
@@ -182,11 +188,13 @@ class CudaOps:
         y = products.multiply(x.to(weight.dtype), weight.on_card(), self.deterministic)
         return finish(y, bias, activation, is_gated)
 
-    def route(self, logits: Rows, top_k: int, renormalize: bool) -> tuple[Rows, Rows]:
+    def route(self, logits: TracedTensor, top_k: int, renormalize: bool) -> tuple[TracedTensor, TracedTensor]:
         ids, shares = self._op_with(2, experts.route, logits, top_k, renormalize)
         return ids, shares
 
-    def experts(self, x: Rows, ids: Rows, shares: Rows, weights: Handle, activation: Activation) -> Rows:
+    def experts(
+        self, x: TracedTensor, ids: TracedTensor, shares: TracedTensor, weights: Handle, activation: Activation
+    ) -> TracedTensor:
         return self._op(self._experts, x, ids, shares, *weights, activation)
 
     def _experts(
@@ -197,66 +205,78 @@ class CudaOps:
 
     # Rows and columns
 
-    def embed(self, ids: Rows, table: Handle) -> Rows:
+    def embed(self, ids: TracedTensor, table: Handle) -> TracedTensor:
         return self._op(lambda ids: take_rows(table.on_card().values, ids), ids)
 
-    def take_rows(self, x: Rows, indices: Rows) -> Rows:
+    def take_rows(self, x: TracedTensor, indices: TracedTensor) -> TracedTensor:
         return self._op(take_rows, x, indices, rows_like=1)
 
-    def put_rows(self, x: Rows, indices: Rows, rows: Rows) -> Rows:
+    def put_rows(self, x: TracedTensor, indices: TracedTensor, rows: TracedTensor) -> TracedTensor:
         return self._op(put_rows, x, indices, rows)
 
-    def split(self, x: Rows, widths: Sequence[int]) -> list[Rows]:
+    def split(self, x: TracedTensor, widths: Sequence[int]) -> list[TracedTensor]:
         return self._op_with(len(widths), torch.split, x, list(widths), 1)
 
-    def join(self, parts: Sequence[Rows]) -> Rows:
+    def join(self, parts: Sequence[TracedTensor]) -> TracedTensor:
         return self._op(lambda *tensors: torch.cat(tensors, dim=1), *parts)
 
-    def reshape(self, x: Rows, width: int) -> Rows:
+    def reshape(self, x: TracedTensor, width: int) -> TracedTensor:
         return self._op(lambda x: x.contiguous().view(x.numel() // width, width), x)
 
     # Element by element
 
-    def combine(self, function: Callable[[Any, Any], Tensor], left: Rows, right: Rows | float) -> Rows:
-        return self._op(function, left, right if isinstance(right, Rows) else float(right))
+    def combine(
+        self, function: Callable[[Any, Any], Tensor], left: TracedTensor, right: TracedTensor | float
+    ) -> TracedTensor:
+        return self._op(function, left, right if isinstance(right, TracedTensor) else float(right))
 
-    def activate(self, x: Rows, activation: Activation) -> Rows:
+    def activate(self, x: TracedTensor, activation: Activation) -> TracedTensor:
         return self._op(finish, x, None, activation)
 
-    def clamp(self, x: Rows, lowest: float, highest: float) -> Rows:
+    def clamp(self, x: TracedTensor, lowest: float, highest: float) -> TracedTensor:
         return self._op(_clamp, x, float(lowest), float(highest))
 
-    def rms_norm(self, x: Rows, weight: Rows, eps: float) -> Rows:
+    def rms_norm(self, x: TracedTensor, weight: TracedTensor, eps: float) -> TracedTensor:
         return self._op(norms.norm, x, weight, None, eps, self.dtype)
 
-    def layer_norm(self, x: Rows, weight: Rows, bias: Rows, eps: float) -> Rows:
+    def layer_norm(self, x: TracedTensor, weight: TracedTensor, bias: TracedTensor, eps: float) -> TracedTensor:
         return self._op(norms.norm, x, weight, bias, eps, self.dtype)
 
     # Attention
 
-    def rotation(self, positions: Rows, frequencies: Rows, scale: float = 1.0) -> Rows:
+    def rotation(self, positions: TracedTensor, frequencies: TracedTensor, scale: float = 1.0) -> TracedTensor:
         return self._op(rotary.rotation, positions, frequencies, float(scale))
 
-    def rotate(self, x: Rows, rotation: Rows, pair_distance: int) -> Rows:
+    def rotate(self, x: TracedTensor, rotation: TracedTensor, pair_distance: int) -> TracedTensor:
         return self._op(rotary.rotate, x, rotation, int(pair_distance))
 
-    def write_kv(self, pages: Handle, keys: Rows, values: Rows, slots: Rows) -> None:
+    def write_kv(self, pages: Handle, keys: TracedTensor, values: TracedTensor, slots: TracedTensor) -> None:
         self._op_with(0, rotary.write_kv, pages, values, slots, keys, rows_like=1)
 
-    def paged_attention(self, queries: Rows, pages: Handle, table: Rows, views: Rows, scale: float) -> Rows:
-        return self._op(attention.paged_attention, queries, pages, table, views, float(scale), self.deterministic)
+    def paged_attention(
+        self, queries: TracedTensor, pages: Handle, table: TracedTensor, key_ranges: TracedTensor, scale: float
+    ) -> TracedTensor:
+        return self._op(attention.paged_attention, queries, pages, table, key_ranges, float(scale), self.deterministic)
 
-    def attention(self, queries: Rows, keys: Rows, values: Rows, ranges: Rows, head_dim: int, scale: float) -> Rows:
+    def attention(
+        self,
+        queries: TracedTensor,
+        keys: TracedTensor,
+        values: TracedTensor,
+        ranges: TracedTensor,
+        head_dim: int,
+        scale: float,
+    ) -> TracedTensor:
         return self._op(attention.attention, queries, keys, values, ranges, int(head_dim), float(scale), self.dtype)
 
     # Choosing tokens
 
     @_while_running
-    def sample(self, logits: Rows, rows: Sequence[int], draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: TracedTensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> list[int]:
         return sampler.sample(self.card, logits.tensor, rows, draws).tolist() if len(rows) else []
 
     @_while_running
-    def score(self, logits: Rows, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
+    def score(self, logits: TracedTensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
         ids, logprobs = (x.cpu().numpy() for x in sampler.score(self.card, logits.tensor, rows, token_ids, num_top))
         return Scores(logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])
 

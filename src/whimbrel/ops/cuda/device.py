@@ -17,7 +17,7 @@ from torch import Tensor
 from whimbrel.core.errors import StartupError, WhimbrelError
 
 
-class Card:
+class Device:
     def __init__(self, index: int, limit_bytes: int | None) -> None:
         self.device = torch.device("cuda", index)
         try:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from whimbrel.ops.cuda.device import Card
+from whimbrel.ops.cuda.device import Device
 from whimbrel.ops.cuda.recording import Recording
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -33,7 +33,7 @@ class Graphs:
 
     def __init__(
         self,
-        card: Card,
+        card: Device,
         recording: Recording,
         examples: Sequence[np.ndarray],
         tables: Collection[int],
@@ -75,10 +75,10 @@ class Graphs:
         return result[:num_real_rows].clone()  # the next replay of any graph may overwrite it
 
     def _capture(self, size: int) -> None:
-        views = [buffer if index in self.tables else buffer[:size] for index, buffer in enumerate(self._buffers)]
-        for view in views:  # a capture has a trial run, which must write to no KV page
+        key_ranges = [buffer if index in self.tables else buffer[:size] for index, buffer in enumerate(self._buffers)]
+        for view in key_ranges:  # a capture has a trial run, which must write to no KV page
             view.fill_(-1 if view.dtype == torch.int32 else 0)
-        self._captured[size] = self.card.capture(partial(self.recording.run, views))
+        self._captured[size] = self.card.capture(partial(self.recording.run, key_ranges))
 
 
 def _blank(num_rows: int, like: np.ndarray) -> np.ndarray:

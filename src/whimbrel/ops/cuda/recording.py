@@ -13,10 +13,12 @@ from whimbrel.ops.cuda.kernels.rotary import rotate, write_kv
 
 
 class Arithmetic(Protocol):
-    def combine(self, function: Callable[[Any, Any], Tensor], left: "Rows", right: "Rows | float") -> "Rows": ...
+    def combine(
+        self, function: Callable[[Any, Any], Tensor], left: "TracedTensor", right: "TracedTensor | float"
+    ) -> "TracedTensor": ...
 
 
-class Rows:
+class TracedTensor:
     """The GPU's tensor. While a function is being recorded it has no values, only a place in the recording."""
 
     __slots__ = ("ops", "tensor")
@@ -25,10 +27,10 @@ class Rows:
     def __init__(self, ops: Arithmetic, tensor: Tensor | None = None) -> None:
         self.ops, self.tensor = ops, tensor
 
-    def __add__(self, other: "Rows | float") -> "Rows":
+    def __add__(self, other: "TracedTensor | float") -> "TracedTensor":
         return self.ops.combine(operator.add, self, other)
 
-    def __mul__(self, other: "Rows | float") -> "Rows":
+    def __mul__(self, other: "TracedTensor | float") -> "TracedTensor":
         return self.ops.combine(operator.mul, self, other)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -44,23 +46,25 @@ class Rows:
 class Op:
     function: Callable[..., Any]  # of torch tensors; it returns one, several or none
     args: tuple[Any, ...]
-    outs: tuple[Rows, ...]
-    rows_like: Rows  # the argument whose number of rows that of the outputs follows
+    outs: tuple[TracedTensor, ...]
+    rows_like: TracedTensor  # the argument whose number of rows that of the outputs follows
 
     @property
-    def inputs(self) -> Iterator[Rows]:
-        return (arg for arg in self.args if isinstance(arg, Rows))
+    def inputs(self) -> Iterator[TracedTensor]:
+        return (arg for arg in self.args if isinstance(arg, TracedTensor))
 
-    def run(self, values: dict[Rows, Tensor]) -> None:
-        results = self.function(*(values.get(arg, arg.tensor) if isinstance(arg, Rows) else arg for arg in self.args))
+    def run(self, values: dict[TracedTensor, Tensor]) -> None:
+        results = self.function(
+            *(values.get(arg, arg.tensor) if isinstance(arg, TracedTensor) else arg for arg in self.args)
+        )
         values.update(zip(self.outs, [results] if isinstance(results, Tensor) else results or (), strict=True))
 
 
 class Recording:
-    def __init__(self, inputs: list[Rows], ops: list[Op], result: Rows) -> None:
+    def __init__(self, inputs: list[TracedTensor], ops: list[Op], result: TracedTensor) -> None:
         self.inputs, self.ops, self.result = inputs, _fused(ops, result), result
         last_use = {rows: op for op in self.ops for rows in (*op.inputs, *op.outs) if rows is not result}
-        self._spent: dict[Op, list[Rows]] = {op: [] for op in self.ops}
+        self._spent: dict[Op, list[TracedTensor]] = {op: [] for op in self.ops}
         for rows, op in last_use.items():
             self._spent[op].append(rows)
         origins = {rows: index for index, rows in enumerate(inputs)}
@@ -78,7 +82,7 @@ class Recording:
         return values.get(self.result, self.result.tensor)
 
 
-def _fused(ops: list[Op], result: Rows) -> list[Op]:
+def _fused(ops: list[Op], result: TracedTensor) -> list[Op]:
     """Fold a norm into the sum before it or the rotation after it, and a rotation into the KV write after it.
 
     The ops that come in are changed.
@@ -87,7 +91,7 @@ def _fused(ops: list[Op], result: Rows) -> list[Op]:
     sources = {rows: op for op in ops for rows in op.outs}
     dropped = set()
 
-    def source(rows: Rows, function: Callable[..., Any], may_share: bool = False) -> Op | None:
+    def source(rows: TracedTensor, function: Callable[..., Any], may_share: bool = False) -> Op | None:
         op = sources.get(rows)
         is_free = op is not None and op not in dropped and (may_share or num_readers[rows] == 1)
         return op if op and is_free and op.function is function else None
@@ -95,7 +99,7 @@ def _fused(ops: list[Op], result: Rows) -> list[Op]:
     for op in ops:
         if op.function is norm and (add := source(op.args[0], operator.add, may_share=True)):
             # The norm moves up to the sum, where only constants are sure to exist already.
-            if isinstance(add.args[1], Rows) and all(rows.tensor is not None for rows in list(op.inputs)[1:]):
+            if isinstance(add.args[1], TracedTensor) and all(rows.tensor is not None for rows in list(op.inputs)[1:]):
                 add.function, add.args, add.outs = add_and_norm, add.args + op.args[1:], add.outs + op.outs
                 dropped.add(op)
         elif op.function is rotate and (before := source(op.args[0], norm)):

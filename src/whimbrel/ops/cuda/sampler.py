@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from whimbrel.ops.cuda.device import Card
+from whimbrel.ops.cuda.device import Device
 from whimbrel.ops.cuda.kernels.rows import take_rows
 from whimbrel.ops.cuda.kernels.sampling import choose, log_softmax
-from whimbrel.ops.interface import Draw
+from whimbrel.ops.interface import SamplingRow
 
 # Colder is the same as this, but would be zero to a card that flushes tiny floats.
 _LOWEST_TEMPERATURE = 1e-30
 
 
-def sample(card: Card, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw]) -> Tensor:
+def sample(card: Device, logits: Tensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> Tensor:
     edited = _copy_rows(card, logits, rows)
     _penalize(card, edited, draws)
     _add_biases(card, edited, draws)
@@ -27,7 +27,7 @@ def sample(card: Card, logits: Tensor, rows: Sequence[int], draws: Sequence[Draw
 
 
 def score(
-    card: Card, logits: Tensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int
+    card: Device, logits: Tensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int
 ) -> tuple[Tensor, Tensor]:
     """Ids and their logprobs, [rows, 1 + num_top]: the given token, then the likeliest."""
     logprobs = log_softmax(_copy_rows(card, logits, rows))
@@ -40,11 +40,11 @@ def score(
     return ids, logprobs.gather(1, ids)
 
 
-def _copy_rows(card: Card, logits: Tensor, rows: Sequence[int]) -> Tensor:
+def _copy_rows(card: Device, logits: Tensor, rows: Sequence[int]) -> Tensor:
     return take_rows(logits, card.send(np.array(rows, np.int32)[:, None])).float()
 
 
-def _penalize(card: Card, logits: Tensor, draws: Sequence[Draw]) -> None:
+def _penalize(card: Device, logits: Tensor, draws: Sequence[SamplingRow]) -> None:
     places, penalties = [], []
     for row, draw in enumerate(draws):
         if draw.repeated_ids is not None:
@@ -56,7 +56,7 @@ def _penalize(card: Card, logits: Tensor, draws: Sequence[Draw]) -> None:
         flat.scatter_(0, place, torch.where(old > 0, old / penalty, old * penalty))
 
 
-def _add_biases(card: Card, logits: Tensor, draws: Sequence[Draw]) -> None:
+def _add_biases(card: Device, logits: Tensor, draws: Sequence[SamplingRow]) -> None:
     places, biases = [], []
     for row, draw in enumerate(draws):
         if draw.bias_ids is not None and draw.biases is not None:
@@ -69,7 +69,7 @@ def _add_biases(card: Card, logits: Tensor, draws: Sequence[Draw]) -> None:
         logits.view(-1).index_add_(0, card.send(unique), card.send(sums))
 
 
-def _mask(card: Card, logits: Tensor, draws: Sequence[Draw]) -> None:
+def _mask(card: Device, logits: Tensor, draws: Sequence[SamplingRow]) -> None:
     if all(draw.mask is None for draw in draws):
         return
     words = np.full((len(draws), -(-logits.shape[1] // 32)), -1, np.int32)

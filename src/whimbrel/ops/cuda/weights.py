@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from whimbrel.core.errors import StartupError
-from whimbrel.ops.cuda.device import Card
+from whimbrel.ops.cuda.device import Device
 from whimbrel.ops.cuda.kernels.products import GROUP_SIZE, Packed, quantize
 from whimbrel.ops.interface import Matrix
 
@@ -16,10 +16,10 @@ _READ_ELEMENTS = 2**22
 _PIECE_BYTES = 2**21  # torch rounds pinned memory up to a power of two, so pieces of this size waste none
 
 
-class Parked:
+class Offloaded:
     """A tensor of equally large matrices, in pinned host memory."""
 
-    def __init__(self, card: Card, x: Tensor) -> None:
+    def __init__(self, card: Device, x: Tensor) -> None:
         self.device, self.shape, self.dtype = card.device, x.shape, x.dtype
         self.pieces = [card.pin(piece) for piece in x.view(-1).view(torch.uint8).split(_PIECE_BYTES)]
 
@@ -43,7 +43,7 @@ class Weight:
     num_matrices: int = 1
     is_table: bool = False  # read a row at a time, so never worth copying in
     resident: Packed | None = None
-    parked: Sequence[Parked] = ()
+    parked: Sequence[Offloaded] = ()
 
     @property
     def num_rows(self) -> int:
@@ -62,7 +62,7 @@ class Weight:
     def num_bytes(self) -> int:
         return self.num_rows * sum(width * dtype.itemsize for width, dtype in self.layout)
 
-    def load(self, card: Card, stays_on_host: bool) -> None:
+    def load(self, card: Device, stays_on_host: bool) -> None:
         device, start = "cpu" if stays_on_host else card.device, 0
         tensors = [torch.empty(self.num_rows, width, dtype=dtype, device=device) for width, dtype in self.layout]
         for rows in self._read():
@@ -71,7 +71,7 @@ class Weight:
                 tensor[start : start + len(rows)].copy_(part)
             start += len(rows)
         if stays_on_host:
-            self.parked = [Parked(card, tensor) for tensor in tensors]
+            self.parked = [Offloaded(card, tensor) for tensor in tensors]
         else:
             self.resident = self._packed(*tensors)
 
@@ -100,7 +100,7 @@ def _as_tensor(rows: np.ndarray) -> Tensor:
     return torch.from_numpy(rows)
 
 
-def choose_parked(weights: Sequence[Weight], room_bytes: int, may_park: bool) -> set[Weight]:
+def choose_offloaded(weights: Sequence[Weight], room_bytes: int, may_park: bool) -> set[Weight]:
     """Those that must stay in host memory, so that the others and the one being copied in fit `room_bytes`."""
     resident_bytes, largest_bytes, parked = sum(weight.num_bytes for weight in weights), 0, set()
     # Experts go first, since a step copies only those that it uses. Then the small, which need less room to land.

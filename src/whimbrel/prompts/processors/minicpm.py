@@ -144,13 +144,13 @@ class MiniCPMProcessor(Processor):
 
     def _views(self, image: Image, grid: Grid) -> list[np.ndarray]:
         """The overview, then the slices in reading order; each is [3, height, width]."""
-        views = [np.asarray(image.resize(self._view_size(*image.size), Resampling.BICUBIC))]
+        key_ranges = [np.asarray(image.resize(self._view_size(*image.size), Resampling.BICUBIC))]
         if grid != _UNSLICED:
             columns, rows = grid
             width, height = self._view_size(max(1, round(image.width / columns)), max(1, round(image.height / rows)))
             whole = np.asarray(image.resize((width * columns, height * rows), Resampling.BICUBIC))
-            views += [view for band in np.split(whole, rows) for view in np.split(band, columns, axis=1)]
-        return [view.transpose(2, 0, 1) for view in views]
+            key_ranges += [view for band in np.split(whole, rows) for view in np.split(band, columns, axis=1)]
+        return [view.transpose(2, 0, 1) for view in key_ranges]
 
     def _item(self, frames: list[list[np.ndarray]], grid: Grid, packing: int) -> ProcessedItem:
         overviews, *slices = zip(*frames, strict=True)

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from functools import lru_cache
 
 from whimbrel.core.errors import RequestError
-from whimbrel.core.sampling import Shape
+from whimbrel.core.sampling import OutputConstraint
 
 _MAX_KEPT_GRAMMARS = 128
 _PATIENCE_SECONDS = 60  # the checker limits its own processor time where the system lets it
@@ -19,7 +19,7 @@ _PATIENCE_SECONDS = 60  # the checker limits its own processor time where the sy
 _threads = ThreadPoolExecutor(4, "whimbrel-grammar")
 
 
-async def checked_grammar(shape: Shape | None, frame: str, param: str) -> Shape:
+async def checked_grammar(shape: OutputConstraint | None, frame: str, param: str) -> OutputConstraint:
     """`frame` is Lark, in which `shaped` stands for the shape. Raises RequestError, which blames `param`."""
     # Requests with the same grammar share one check, so one that leaves must not cancel it.
     try:
@@ -29,15 +29,15 @@ async def checked_grammar(shape: Shape | None, frame: str, param: str) -> Shape:
         raise RequestError(f"{param} could not be checked ({type(error).__name__}); try again.", param, 503) from None
     if "grammar" not in verdict:
         raise RequestError(f"{param} cannot be used: {verdict['fault']}", param)
-    return Shape(grammar=verdict["grammar"])
+    return OutputConstraint(grammar=verdict["grammar"])
 
 
 @lru_cache(_MAX_KEPT_GRAMMARS)
-def _verdict(shape: Shape | None, frame: str) -> Future[dict[str, str]]:
+def _verdict(shape: OutputConstraint | None, frame: str) -> Future[dict[str, str]]:
     return _threads.submit(_check, shape, frame)
 
 
-def _check(shape: Shape | None, frame: str) -> dict[str, str]:
+def _check(shape: OutputConstraint | None, frame: str) -> dict[str, str]:
     """In a process of its own: a grammar can take any time and memory to compile, or overflow the stack."""
     command = [sys.executable, "-P", "-m", "whimbrel.replies.grammar.check"]
     question = json.dumps({"frame": frame, "shape": shape and asdict(shape)}).encode()

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Protocol
 
 from whimbrel.replies.grammar.lark import Marker
-from whimbrel.replies.text_cursor import Reading, Tape
+from whimbrel.replies.text_cursor import Reading, TextCursor
 from whimbrel.replies.tools.request import Tools
 from whimbrel.replies.vocabulary import Vocabulary
 
@@ -35,7 +35,7 @@ class ToolFormat:
         """Lark for what stands between the markers. `arguments` is the name of a rule."""
         raise NotImplementedError
 
-    def read_call(self, tape: Tape, writer: Writer, names: Collection[str]) -> Reading[bool]:
+    def read_call(self, cursor: TextCursor, writer: Writer, names: Collection[str]) -> Reading[bool]:
         """Read what `call_rule` describes. If it is no call, write nothing and give False."""
         raise NotImplementedError
 
@@ -56,29 +56,29 @@ class ToolFormat:
         ]
         return "\n".join(rules)
 
-    def read(self, tape: Tape, writer: Writer, names: Collection[str], is_parallel: bool) -> Reading[None]:
+    def read(self, cursor: TextCursor, writer: Writer, names: Collection[str], is_parallel: bool) -> Reading[None]:
         """Read an answer to its end, or to the end of its first call."""
         opener, closer = self.marker_texts[:2]
         reread = 0  # up to here
-        while opening := (yield from tape.copy_until(opener, writer.content)):
-            start = tape.place
-            yield from tape.skip_space()
-            if not (yield from self.read_call(tape, writer, names)):
+        while opening := (yield from cursor.copy_until(opener, writer.content)):
+            start = cursor.place
+            yield from cursor.skip_space()
+            if not (yield from self.read_call(cursor, writer, names)):
                 # A true call may start inside what proved to be none. But if any text could be read a third time,
                 # an answer of nested false starts would take time by the square of its length.
                 if start >= reread:
-                    reread, tape.place = tape.place, start
-                writer.content(opening + tape.text[start : tape.place])
+                    reread, cursor.place = cursor.place, start
+                writer.content(opening + cursor.text[start : cursor.place])
                 continue
             # A call ends at its closer, whatever a model left before that; the opener does too if that is missing.
-            while not (yield from tape.take(closer)) and (yield from tape.peek()):
-                if (yield from tape.take(opener)):
-                    tape.place -= len(opener)
+            while not (yield from cursor.take(closer)) and (yield from cursor.peek()):
+                if (yield from cursor.take(opener)):
+                    cursor.place -= len(opener)
                     break
-                tape.place += 1
+                cursor.place += 1
             if not is_parallel:
                 return
-            yield from tape.skip_space()
+            yield from cursor.skip_space()
 
 
 def calls_of(message: Any) -> list[Any]:

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from whimbrel.replies.grammar.lark import literal
-from whimbrel.replies.text_cursor import Reading, Tape
+from whimbrel.replies.text_cursor import Reading, TextCursor
 from whimbrel.replies.tools.base import ToolFormat, Writer
 from whimbrel.replies.tools.json_call import read_json_call
 
 
-class Hermes(ToolFormat):
+class HermesToolFormat(ToolFormat):
     marker_texts = ("<tool_call>", "</tool_call>")
     separator = literal("\n")
 
@@ -20,6 +20,6 @@ class Hermes(ToolFormat):
         before, after = literal(f'\n{{"name": "{name}", "arguments": '), literal("}\n")
         return f"{before} {arguments} {after}"
 
-    def read_call(self, tape: Tape, writer: Writer, names: Collection[str]) -> Reading[bool]:
+    def read_call(self, cursor: TextCursor, writer: Writer, names: Collection[str]) -> Reading[bool]:
         # The marker leaves no doubt, so a call of an unknown tool is passed on, for the caller to correct.
-        return read_json_call(tape, writer, bool)
+        return read_json_call(cursor, writer, bool)

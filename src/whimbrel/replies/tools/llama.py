@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from whimbrel.replies.grammar.lark import literal
-from whimbrel.replies.text_cursor import Reading, Tape
+from whimbrel.replies.text_cursor import Reading, TextCursor
 from whimbrel.replies.tools.base import ToolFormat, Writer, calls_of
 from whimbrel.replies.tools.json_call import read_json_call
 from whimbrel.replies.tools.request import Tools
@@ -12,7 +12,7 @@ from whimbrel.replies.tools.request import Tools
 _TAGS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")  # a model may put these around its calls
 
 
-class Llama(ToolFormat):
+class LlamaToolFormat(ToolFormat):
     marker_texts = ()
 
     @staticmethod
@@ -23,9 +23,9 @@ class Llama(ToolFormat):
         before = literal(f'{{"name": "{name}", "parameters": ')
         return f'{before} {arguments} "}}"'
 
-    def read_call(self, tape: Tape, writer: Writer, names: Collection[str]) -> Reading[bool]:
+    def read_call(self, cursor: TextCursor, writer: Writer, names: Collection[str]) -> Reading[bool]:
         # Only the name tells a call from any other answer in JSON.
-        return read_json_call(tape, writer, names.__contains__)
+        return read_json_call(cursor, writer, names.__contains__)
 
     def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], list[Any] | None]:
         """Llama 3's template refuses a message with two calls."""
@@ -40,22 +40,22 @@ class Llama(ToolFormat):
         more = '("; " call)*' if is_parallel else ""
         return f"calls: call {more}\nfree: PROSE? | calls\nPROSE: /\\s*[^{{\\s](?s:.*)/"
 
-    def read(self, tape: Tape, writer: Writer, names: Collection[str], is_parallel: bool) -> Reading[None]:
-        start = tape.place
-        yield from _skip_gap(tape)
-        while (yield from self.read_call(tape, writer, names)):
+    def read(self, cursor: TextCursor, writer: Writer, names: Collection[str], is_parallel: bool) -> Reading[None]:
+        start = cursor.place
+        yield from _skip_gap(cursor)
+        while (yield from self.read_call(cursor, writer, names)):
             if not is_parallel:
                 return
-            yield from _skip_gap(tape)
-            start = tape.place
-        tape.place = start
-        yield from tape.copy_rest(writer.content)
+            yield from _skip_gap(cursor)
+            start = cursor.place
+        cursor.place = start
+        yield from cursor.copy_rest(writer.content)
 
 
-def _skip_gap(tape: Tape) -> Reading[None]:
+def _skip_gap(cursor: TextCursor) -> Reading[None]:
     start = None
-    while start != tape.place:
-        start = tape.place
-        yield from tape.take_while(lambda character: character in ";," or character.isspace())
+    while start != cursor.place:
+        start = cursor.place
+        yield from cursor.take_while(lambda character: character in ";," or character.isspace())
         for tag in _TAGS:
-            yield from tape.take(tag)
+            yield from cursor.take(tag)

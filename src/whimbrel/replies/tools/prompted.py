@@ -7,7 +7,7 @@ from typing import Any
 
 from whimbrel.core.errors import RequestError
 from whimbrel.replies.tools.base import calls_of
-from whimbrel.replies.tools.hermes import Hermes
+from whimbrel.replies.tools.hermes import HermesToolFormat
 from whimbrel.replies.tools.request import Tools
 
 _INSTRUCTIONS = """You can call these tools:
@@ -19,7 +19,7 @@ To call one, answer in this form:
 </tool_call>"""
 
 
-class Described(Hermes):
+class PromptedToolFormat(HermesToolFormat):
     @staticmethod
     def is_in(template: str) -> bool:
         return True

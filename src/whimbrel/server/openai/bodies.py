@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from whimbrel.core.errors import RequestError
-from whimbrel.core.sampling import MAX_LOGPROBS, SamplingParams, Shape
+from whimbrel.core.sampling import MAX_LOGPROBS, OutputConstraint, SamplingParams
 
 # Fields of other servers that would change the answer, with the values at which they do not.
 # Any other unknown field (`user`, `metadata`, `store`) is ignored.
@@ -157,7 +157,7 @@ class GenerationBody(Body):
     def shape_field(self) -> str | None:
         return next(iter(self._shapes()), None)
 
-    def _shapes(self) -> dict[str, Shape]:
+    def _shapes(self) -> dict[str, OutputConstraint]:
         """By the field that asks for it. There is at most one."""
         asked: dict[str, Any] = {
             name: {kind: value}
@@ -165,7 +165,7 @@ class GenerationBody(Body):
             if (value := getattr(self, name)) not in (None, "")
         }
         asked |= {"structured_outputs": self.structured_outputs, "response_format": _shape_of(self.response_format)}
-        shapes = {name: shape for name, value in asked.items() if (shape := Shape.read(value, name))}
+        shapes = {name: shape for name, value in asked.items() if (shape := OutputConstraint.read(value, name))}
         if len(shapes) > 1:
             raise RequestError(f"{' and '.join(shapes)} each give the answer a shape; keep one.", next(iter(shapes)))
         return shapes

@@ -27,8 +27,8 @@ async def start_chat(state: ServerState, content: Json) -> Layout:
     prepared, tools = await chat_prompt_of(state, body)
     arguments = (state.settings.default_chat_template_kwargs or {}) | body.template_arguments
     has_shape, may_think = sampling.structured_outputs is not None, arguments.get("enable_thinking") is not False
-    form = service.dialect.form(prepared.text or "", tools, has_shape, may_think)
-    sampling = await service.held_to_grammar(sampling, form, body.shape_field)
+    form = service.chat_format.form(prepared.text or "", tools, has_shape, may_think)
+    sampling = await service.with_grammar(sampling, form, body.shape_field)
     _check_sizes(state, body, [prepared], sampling)
     is_streamed = _is_streamed(state, body)
     reply = service.submit(
@@ -44,7 +44,7 @@ async def start_chat(state: ServerState, content: Json) -> Layout:
 async def chat_prompt_of(state: ServerState, body: ChatBody) -> tuple[PreparedPrompt, Tools | None]:
     state.limits.check_messages(body.messages, body.tools)
     tools = Tools.read(body.tools, body.tool_choice, body.parallel_tool_calls)
-    messages, shown_tools = state.ready_service().dialect.tool_format.for_template(body.messages, tools)
+    messages, shown_tools = state.ready_service().chat_format.tool_format.for_template(body.messages, tools)
     opens_turn = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
     prepared = await state.chat_prompt(
         messages,
@@ -64,7 +64,7 @@ async def start_completion(state: ServerState, content: Json) -> Layout:
     model, adapters = state.model_name(body.model), service.adapters.choose(body.model, body.lora)
     state.limits.check_sampling(sampling, len(body.prompts))
     prompts = [await _completion_prompt(state, body, prompt, sampling) for prompt in body.prompts]
-    sampling = await service.held_to_grammar(sampling, param=body.shape_field)
+    sampling = await service.with_grammar(sampling, param=body.shape_field)
     _check_sizes(state, body, prompts, sampling)
     is_streamed = _is_streamed(state, body)
     reply = service.submit(prompts, sampling, is_streamed=is_streamed, cache_salt=body.cache_salt, adapters=adapters)
@@ -100,7 +100,7 @@ async def _completion_prompt(
 def _check_sizes(
     state: ServerState, body: GenerationBody, prompts: list[PreparedPrompt], sampling: SamplingParams
 ) -> None:
-    state.check_room(prompts, sampling)
+    state.check_context(prompts, sampling)
     if param := body.repeats_prompt:
         state.limits.check_reply(sampling.n * sum(len(prepared.prompt.token_ids) for prepared in prompts), param)
 

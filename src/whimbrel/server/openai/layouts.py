@@ -1,4 +1,4 @@
-"""OpenAI's two layouts of a reply. A whole choice and a streamed one are made from a `Piece` by the same code."""
+"""OpenAI's two layouts of a reply. A whole choice and a streamed one are made from a `Delta` by the same code."""
 
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -8,13 +8,13 @@ from typing import ClassVar
 
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.offline.outputs import prompt_logprob_tables
-from whimbrel.replies.choice import Piece
+from whimbrel.replies.choice import Delta
 from whimbrel.replies.detokenizer import locate_tokens
 from whimbrel.replies.message import CallPiece
 from whimbrel.replies.vocabulary import Vocabulary
-from whimbrel.server.encoding import MANY_ENTRIES, Json, Large, aside
+from whimbrel.server.encoding import MANY_ENTRIES, Json, Large, run_in_thread
 from whimbrel.server.openai.bodies import CompletionBody, GenerationBody
-from whimbrel.serving.completion import Reply
+from whimbrel.serving.completion import Completion
 
 
 class Layout:
@@ -22,7 +22,7 @@ class Layout:
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, reply: Reply, body: GenerationBody, model: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, reply: Completion, body: GenerationBody, model: str, vocabulary: Vocabulary) -> None:
         self.reply = reply
         self._body = body
         self._vocabulary = vocabulary
@@ -34,7 +34,7 @@ class Layout:
     async def whole(self) -> Json:
         answers = await self.reply.whole()
         if sum(map(self._num_entries, answers)) > MANY_ENTRIES:
-            return Large(await aside(partial(self._whole, answers)))
+            return Large(await run_in_thread(partial(self._whole, answers)))
         return self._whole(answers)
 
     async def chunks(self) -> AsyncGenerator[list[Json], None]:
@@ -48,7 +48,7 @@ class Layout:
                 )
                 if piece.is_first or piece.finish_reason or not is_silent:
                     if piece.is_first and self._num_entries(piece) > MANY_ENTRIES:  # it lists the prompt
-                        choices = await aside(partial(self._streamed_choices, piece))
+                        choices = await run_in_thread(partial(self._streamed_choices, piece))
                         chunks: list[Json] = [Large(head, choices=[choice]) for choice in choices]
                     else:
                         chunks = [{**head, "choices": [choice]} for choice in self._streamed_choices(piece)]
@@ -59,11 +59,11 @@ class Layout:
         if include_usage:
             yield [{**head, "choices": [], "usage": self._usage(), **self._closing()}]
 
-    def _whole(self, answers: list[Piece]) -> Json:
+    def _whole(self, answers: list[Delta]) -> Json:
         content = {"object": self.whole_object, "choices": list(map(self._choice, answers)), "usage": self._usage()}
         return self._head | content | self._closing()
 
-    def _num_entries(self, piece: Piece) -> int:
+    def _num_entries(self, piece: Delta) -> int:
         sampling = self.reply.sampling
         num_entries = len(piece.logprobs or ()) * (1 + (sampling.logprobs or 0))
         if self._body.repeats_prompt or piece.prompt_logprobs:
@@ -71,17 +71,17 @@ class Layout:
             num_entries += num_tokens * (1 + (sampling.prompt_logprobs or 0))
         return num_entries
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choice(self, piece: Delta) -> Json:
         raise NotImplementedError
 
-    def _streamed_choices(self, piece: Piece) -> list[Json]:
+    def _streamed_choices(self, piece: Delta) -> list[Json]:
         return [self._choice(piece)]
 
-    def _ending(self, piece: Piece) -> Json:
+    def _ending(self, piece: Delta) -> Json:
         reason = "tool_calls" if piece.ends_in_calls else piece.finish_reason
         return {"finish_reason": reason, "stop_reason": piece.stop_reason}
 
-    def _extras(self, piece: Piece) -> Json:
+    def _extras(self, piece: Delta) -> Json:
         """The fields that vLLM adds on request."""
         extras: Json = {}
         prompt_ids = self.reply.prompt_of(piece.index).prompt.token_ids
@@ -130,14 +130,14 @@ class ChatLayout(Layout):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choice(self, piece: Delta) -> Json:
         message = {"role": "assistant", "content": None if piece.calls else "", **self._said(piece)}
         for call in message.get("tool_calls", ()):
             del call["index"]
         choice = {"index": piece.index, "message": message, "logprobs": self._logprobs(piece)}
         return choice | self._ending(piece) | self._extras(piece)
 
-    def _streamed_choices(self, piece: Piece) -> list[Json]:
+    def _streamed_choices(self, piece: Delta) -> list[Json]:
         """The role and the finish get chunks of their own, as from OpenAI: some clients read no text in them."""
         blank: Json = {"index": piece.index, "delta": {}, "logprobs": None, "finish_reason": None}
         choices = [blank | {"delta": {"role": "assistant", "content": ""}}] if piece.is_first else []
@@ -148,7 +148,7 @@ class ChatLayout(Layout):
             choices.append(blank | self._ending(piece))
         return choices
 
-    def _said(self, piece: Piece) -> Json:
+    def _said(self, piece: Delta) -> Json:
         calls = [self._call(piece.index, call) for call in piece.calls]
         parts = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
         return {name: part for name, part in parts.items() if part}
@@ -163,7 +163,7 @@ class ChatLayout(Layout):
             "function": {"name": call.name, "arguments": call.arguments},
         }
 
-    def _logprobs(self, piece: Piece) -> Json | None:
+    def _logprobs(self, piece: Delta) -> Json | None:
         if piece.logprobs is None:
             return None
         content = [
@@ -182,12 +182,12 @@ class CompletionLayout(Layout):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, reply: Reply, body: CompletionBody, model: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, reply: Completion, body: CompletionBody, model: str, vocabulary: Vocabulary) -> None:
         super().__init__(reply, body, model, vocabulary)
         self._echoes = body.echo
         self._echo_lengths: dict[int, int] = {}  # characters, by answer
 
-    def _choice(self, piece: Piece) -> Json:
+    def _choice(self, piece: Delta) -> Json:
         text, token_ids = piece.text, piece.token_ids
         logprobs: Sequence[TokenLogprobs | None] = piece.logprobs or []
         offsets: list[int] = []

@@ -7,7 +7,7 @@ from whimbrel.server.encoding import Json
 from whimbrel.server.openai.calls import Starter, start_chat, start_completion
 from whimbrel.server.state import ServerState, state_of
 from whimbrel.server.wire import EventStream, JsonResponse, json_response, read_json, while_connected
-from whimbrel.serving.completion import Reply
+from whimbrel.serving.completion import Completion
 
 router = APIRouter()
 
@@ -52,7 +52,7 @@ async def _respond(request: Request, start: Starter) -> Response:
         reply.abort()
 
 
-def _headers(reply: Reply) -> dict[str, str]:
+def _headers(reply: Completion) -> dict[str, str]:
     worker = {} if reply.worker_id is None else {"x-whimbrel-worker": str(reply.worker_id)}
     return {"x-request-id": reply.id, **worker}
 

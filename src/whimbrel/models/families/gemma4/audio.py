@@ -11,7 +11,7 @@ from whimbrel.core.request import MediaTensors
 from whimbrel.models.config import Config
 from whimbrel.models.families.gemma4.blocks import ClippedLinear, MediaEmbedder, sum_of_runs
 from whimbrel.models.layers.basic import LayerNorm
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Tensor
 
@@ -21,15 +21,15 @@ _EPS = 1e-6  # of the norms that the config has no say in
 class HalvingConvolution:
     """3x3 with a stride of 2, over rows that are the cells of a [time, frequency] grid."""
 
-    def __init__(self, parts: Parts, num_inputs: int, num_outputs: int, eps: float) -> None:
-        self.ops, kernel = parts.ops, parts.matrix("conv.weight", num_outputs, num_inputs, 3, 3)
+    def __init__(self, builder: LayerBuilder, num_inputs: int, num_outputs: int, eps: float) -> None:
+        self.ops, kernel = builder.ops, builder.matrix("conv.weight", num_outputs, num_inputs, 3, 3)
 
         def read_by_cell(start: int, end: int) -> np.ndarray:
             return kernel.read(start, end).reshape(-1, num_inputs, 9).swapaxes(1, 2).reshape(-1, 9 * num_inputs)
 
-        self.conv = parts.linear_of(replace(kernel, name=f"{kernel.name} by cell", read=read_by_cell))
+        self.conv = builder.linear_of(replace(kernel, name=f"{kernel.name} by cell", read=read_by_cell))
         no_bias = self.ops.upload(np.zeros((1, num_outputs), np.float32))
-        self.norm = LayerNorm(self.ops, parts.row("norm.weight", num_outputs), no_bias, eps)
+        self.norm = LayerNorm(self.ops, builder.row("norm.weight", num_outputs), no_bias, eps)
 
     def __call__(self, cells: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
         grid = np.pad(np.arange(math.prod(shape), dtype=np.int32).reshape(shape), 1, constant_values=-1)
@@ -39,22 +39,22 @@ class HalvingConvolution:
 
 
 class ClampedNorm:
-    def __init__(self, parts: Parts, name: str, config: Config, eps: float = _EPS) -> None:
-        self.ops, self.limit = parts.ops, config.gradient_clipping  # it holds in inference too, despite its name
-        self.norm = parts.rms_norm(name, config.hidden_size, eps)
+    def __init__(self, builder: LayerBuilder, name: str, config: Config, eps: float = _EPS) -> None:
+        self.ops, self.limit = builder.ops, config.gradient_clipping  # it holds in inference too, despite its name
+        self.norm = builder.rms_norm(name, config.hidden_size, eps)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.norm(self.ops.clamp(x, -self.limit, self.limit))
 
 
 class AudioFeedForward:
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         width, is_clipped = config.hidden_size, config.use_clipped_linears
-        self.ops, self.activation, self.residual_weight = parts.ops, config.activation(), config.residual_weight
-        self.pre_layer_norm = ClampedNorm(parts, "pre_layer_norm", config)
-        self.ffw_layer_1 = ClippedLinear(parts / "ffw_layer_1", width, 4 * width, is_clipped)
-        self.ffw_layer_2 = ClippedLinear(parts / "ffw_layer_2", 4 * width, width, is_clipped)
-        self.post_layer_norm = ClampedNorm(parts, "post_layer_norm", config)
+        self.ops, self.activation, self.residual_weight = builder.ops, config.activation(), config.residual_weight
+        self.pre_layer_norm = ClampedNorm(builder, "pre_layer_norm", config)
+        self.ffw_layer_1 = ClippedLinear(builder / "ffw_layer_1", width, 4 * width, is_clipped)
+        self.ffw_layer_2 = ClippedLinear(builder / "ffw_layer_2", 4 * width, width, is_clipped)
+        self.post_layer_norm = ClampedNorm(builder, "post_layer_norm", config)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         x = self.ops.activate(self.ffw_layer_1(self.pre_layer_norm(hidden)), self.activation)
@@ -64,25 +64,25 @@ class AudioFeedForward:
 class LocalAttention:
     """A frame sees itself and a few before it, each key shifted by an embedding of its distance."""
 
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         width, self.num_heads = config.hidden_size, config.num_attention_heads
-        self.ops, self.window, self.cap = parts.ops, config.attention_context_left - 1, config.attention_logit_cap
+        self.ops, self.window, self.cap = builder.ops, config.attention_context_left - 1, config.attention_logit_cap
         if config.attention_context_right or config.attention_chunk_size != self.window:
             raise StartupError(
                 "The audio_config must have attention_context_right 0, and attention_context_left one more than "
                 "attention_chunk_size, as the published ones do."
             )
         self.q_proj, self.k_proj, self.v_proj, self.post = (
-            ClippedLinear(parts / name, width, width, config.use_clipped_linears)
+            ClippedLinear(builder / name, width, width, config.use_clipped_linears)
             for name in ("q_proj", "k_proj", "v_proj", "post")
         )
         head_dim = width // self.num_heads
-        softplus = np.logaddexp(0, parts.array("per_dim_scale", head_dim))
+        softplus = np.logaddexp(0, builder.array("per_dim_scale", head_dim))
         self.query_scale = self.ops.upload(np.tile(softplus * (head_dim**-0.5 / math.log(2)), (1, self.num_heads)))
         self.key_scale = math.log2(1 + math.e)
         angles = np.arange(self.window)[::-1, None] * np.geomspace(1, 1e-4, width // 2)
         waves = np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
-        shifts = np.einsum("oi,wi->ow", parts.array("relative_k_proj.weight", width, width), waves)
+        shifts = np.einsum("oi,wi->ow", builder.array("relative_k_proj.weight", width, width), waves)
         self.key_shifts = shifts.reshape(self.num_heads, head_dim, self.window)
 
     def project(self, x: Tensor) -> Tensor:
@@ -105,14 +105,14 @@ class LocalAttention:
 
 
 class LightConvolution:
-    def __init__(self, parts: Parts, config: Config) -> None:
-        self.ops, self.activation = parts.ops, config.activation()
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+        self.ops, self.activation = builder.ops, config.activation()
         width, size = self.width, self.size = config.hidden_size, config.conv_kernel_size
-        self.pre_layer_norm = parts.rms_norm("pre_layer_norm", width, config.rms_norm_eps)
-        self.linear_start = ClippedLinear(parts / "linear_start", width, 2 * width, config.use_clipped_linears)
-        self.kernel = self.ops.upload(parts.array("depthwise_conv1d.weight", width, 1, size).T.reshape(1, -1))
-        self.conv_norm = ClampedNorm(parts, "conv_norm", config, config.rms_norm_eps)
-        self.linear_end = ClippedLinear(parts / "linear_end", width, width, config.use_clipped_linears)
+        self.pre_layer_norm = builder.rms_norm("pre_layer_norm", width, config.rms_norm_eps)
+        self.linear_start = ClippedLinear(builder / "linear_start", width, 2 * width, config.use_clipped_linears)
+        self.kernel = self.ops.upload(builder.array("depthwise_conv1d.weight", width, 1, size).T.reshape(1, -1))
+        self.conv_norm = ClampedNorm(builder, "conv_norm", config, config.rms_norm_eps)
+        self.linear_end = ClippedLinear(builder / "linear_end", width, width, config.use_clipped_linears)
 
     def __call__(self, hidden: Tensor, taps: Tensor) -> Tensor:
         x, gate = self.ops.split(self.linear_start(self.pre_layer_norm(hidden)), [self.width] * 2)
@@ -122,16 +122,16 @@ class LightConvolution:
 
 
 class ConformerLayer:
-    def __init__(self, parts: Parts, config: Config) -> None:
-        self.feed_forward1 = parts.ops.record(AudioFeedForward(parts / "feed_forward1", config))
-        self.norm_pre_attn = ClampedNorm(parts, "norm_pre_attn", config)
-        self.self_attn = LocalAttention(parts / "self_attn", config)
-        self.norm_post_attn = ClampedNorm(parts, "norm_post_attn", config)
-        self.lconv1d = LightConvolution(parts / "lconv1d", config)
-        self.feed_forward2 = AudioFeedForward(parts / "feed_forward2", config)
-        self.norm_out = ClampedNorm(parts, "norm_out", config)
-        self.before_mixing = parts.ops.record(self._before_mixing)
-        self.after_mixing = parts.ops.record(self._after_mixing)
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+        self.feed_forward1 = builder.ops.record(AudioFeedForward(builder / "feed_forward1", config))
+        self.norm_pre_attn = ClampedNorm(builder, "norm_pre_attn", config)
+        self.self_attn = LocalAttention(builder / "self_attn", config)
+        self.norm_post_attn = ClampedNorm(builder, "norm_post_attn", config)
+        self.lconv1d = LightConvolution(builder / "lconv1d", config)
+        self.feed_forward2 = AudioFeedForward(builder / "feed_forward2", config)
+        self.norm_out = ClampedNorm(builder, "norm_out", config)
+        self.before_mixing = builder.ops.record(self._before_mixing)
+        self.after_mixing = builder.ops.record(self._after_mixing)
 
     def __call__(self, hidden: Tensor, taps: Tensor) -> Tensor:
         hidden = self.feed_forward1(hidden)
@@ -148,8 +148,8 @@ class ConformerLayer:
 class AudioTower:
     """Four log-mel frames become one token."""
 
-    def __init__(self, parts: Parts, config: Config, text_width: int) -> None:
-        tower, self.ops, self.num_taps = parts / "audio_tower", parts.ops, config.conv_kernel_size
+    def __init__(self, builder: LayerBuilder, config: Config, text_width: int) -> None:
+        tower, self.ops, self.num_taps = builder / "audio_tower", builder.ops, config.conv_kernel_size
         width, eps, (first, second) = config.hidden_size, config.rms_norm_eps, config.subsampling_conv_channels
         subsample = (tower / "subsample_conv_projection").unquantized()
         self.convolutions = [
@@ -160,7 +160,7 @@ class AudioTower:
         self.input_proj_linear = subsample.linear("input_proj_linear", self.frame_width, width)
         self.layers = [ConformerLayer(tower / "layers" / i, config) for i in range(config.num_hidden_layers)]
         self.output_proj = tower.linear("output_proj", width, config.output_proj_dims, bias=True)
-        self.embed_audio = MediaEmbedder(parts / "embed_audio", config.output_proj_dims, text_width, eps)
+        self.embed_audio = MediaEmbedder(builder / "embed_audio", config.output_proj_dims, text_width, eps)
 
     def __call__(self, tensors: MediaTensors) -> Encoding:
         cells, shape = self.ops.upload(tensors["features"].reshape(-1, 1)), tensors["features"].shape
@@ -177,9 +177,11 @@ class AudioTower:
 class SampleEmbedder:
     """The unified model has no encoder: a run of raw samples becomes one token."""
 
-    def __init__(self, parts: Parts, config: Config, text_width: int) -> None:
-        self.ops = parts.ops
-        self.embed_audio = MediaEmbedder(parts / "embed_audio", config.audio_embed_dim, text_width, config.rms_norm_eps)
+    def __init__(self, builder: LayerBuilder, config: Config, text_width: int) -> None:
+        self.ops = builder.ops
+        self.embed_audio = MediaEmbedder(
+            builder / "embed_audio", config.audio_embed_dim, text_width, config.rms_norm_eps
+        )
 
     def __call__(self, tensors: MediaTensors) -> Encoding:
         rows = self.embed_audio(self.ops.upload(tensors["features"]))

@@ -9,12 +9,12 @@ import numpy as np
 
 from whimbrel.core.errors import StartupError
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.batch import Batch, CacheKind
+from whimbrel.models.batch import Batch, CacheSpec
 from whimbrel.models.config import Config
 from whimbrel.models.families.gemma4.audio import AudioTower, SampleEmbedder
 from whimbrel.models.families.gemma4.vision import PixelEmbedder, VisionTower
 from whimbrel.models.layers.basic import KVCache, RMSNorm
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import GatedMLP
 from whimbrel.models.layers.rope import Rope, Rotation, plain_frequencies
 from whimbrel.models.model import Encoding, Model
@@ -28,21 +28,21 @@ _MAX_IMAGE_TOKENS = 1120
 class Attention:
     """Queries, keys and values are all normed, and scores are not scaled."""
 
-    def __init__(self, parts: Parts, config: Config, is_sliding: bool) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config, is_sliding: bool) -> None:
         width, head_dim = config.hidden_size, config.head_dim
-        q, kv = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
+        q, kv = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
         widths = {"q_proj": q, "k_proj": kv}
         if is_sliding or not config.attention_k_eq_v:
             widths["v_proj"] = kv
         bias, eps = config.attention_bias, config.rms_norm_eps
-        self.qkv_proj = parts.fused_linear(width, bias, **widths)
-        self.o_proj = parts.linear("o_proj", q, width, bias)
-        self.q_norm, self.k_norm = parts.rms_norm("q_norm", head_dim, eps), parts.rms_norm("k_norm", head_dim, eps)
-        self.v_norm = parts.weightless_norm(head_dim, eps)
-        kind = CacheKind(len(kv) // head_dim, head_dim)
+        self.qkv_proj = builder.fused_linear(width, bias, **widths)
+        self.o_proj = builder.linear("o_proj", q, width, bias)
+        self.q_norm, self.k_norm = builder.rms_norm("q_norm", head_dim, eps), builder.rms_norm("k_norm", head_dim, eps)
+        self.v_norm = builder.weightless_norm(head_dim, eps)
+        kind = CacheSpec(len(kv) // head_dim, head_dim)
         if is_sliding:
             kind = replace(kind, keeps="window", size=config.sliding_window, sees_spans=_sees_whole_images(config))
-        self.cache = parts.kv_cache(kind)
+        self.cache = builder.kv_cache(kind)
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
         projected = self.qkv_proj(hidden)
@@ -54,15 +54,15 @@ class Attention:
 class SharedAttention:
     """Has only queries, and reads the keys and values of an earlier layer."""
 
-    def __init__(self, parts: Parts, config: Config, cache: KVCache) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config, cache: KVCache) -> None:
         width = config.hidden_size
-        q, _ = parts.share_of_heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        self.q_proj = parts.linear("q_proj", width, q, config.attention_bias)
-        self.o_proj = parts.linear("o_proj", q, width, config.attention_bias)
-        self.q_norm = parts.rms_norm("q_norm", config.head_dim, config.rms_norm_eps)
+        q, _ = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        self.q_proj = builder.linear("q_proj", width, q, config.attention_bias)
+        self.o_proj = builder.linear("o_proj", q, width, config.attention_bias)
+        self.q_norm = builder.rms_norm("q_norm", config.head_dim, config.rms_norm_eps)
         self.cache = cache
         for name in ("k_proj", "v_proj", "k_norm"):  # the published files hold them, though nothing reads them
-            parts.weights.ignore(prefix=f"{parts.prefix}{name}.")
+            builder.weights.ignore(prefix=f"{builder.prefix}{name}.")
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
         return self.o_proj(self.cache.attend(rotate(self.q_norm(self.q_proj(hidden))), batch, 1.0))
@@ -71,21 +71,21 @@ class SharedAttention:
 class ExpertBlock:
     """Experts that work beside the dense MLP, not in its place."""
 
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         width, inner_width, count = config.hidden_size, config.moe_intermediate_size, config.num_experts
-        self.ops, self.top_k, eps = parts.ops, config.top_k_experts, config.rms_norm_eps
+        self.ops, self.top_k, eps = builder.ops, config.top_k_experts, config.rms_norm_eps
         self.router_norm = RMSNorm(
-            self.ops, self.ops.upload(parts.array("router.scale", width)[None] * width**-0.5), eps
+            self.ops, self.ops.upload(builder.array("router.scale", width)[None] * width**-0.5), eps
         )
-        self.router = parts.unquantized().linear("router.proj", width, count)
-        self.per_expert_scale = self.ops.upload(parts.array("router.per_expert_scale", count)[:, None])
-        gates_and_ups = _unstacked(parts, "experts.gate_up_proj", (count, 2 * inner_width, width), inner_width)
-        downs = _unstacked(parts, "experts.down_proj", (count, width, inner_width), width)
+        self.router = builder.unquantized().linear("router.proj", width, count)
+        self.per_expert_scale = self.ops.upload(builder.array("router.per_expert_scale", count)[:, None])
+        gates_and_ups = _unstacked(builder, "experts.gate_up_proj", (count, 2 * inner_width, width), inner_width)
+        downs = _unstacked(builder, "experts.down_proj", (count, width, inner_width), width)
         activation = config.activation("hidden_activation")
-        self.experts = parts.experts(gates_and_ups[::2], gates_and_ups[1::2], downs, activation)
-        self.post_feedforward_layernorm_1 = parts.rms_norm("post_feedforward_layernorm_1", width, eps)
-        self.pre_feedforward_layernorm_2 = parts.rms_norm("pre_feedforward_layernorm_2", width, eps)
-        self.post_feedforward_layernorm_2 = parts.rms_norm("post_feedforward_layernorm_2", width, eps)
+        self.experts = builder.experts(gates_and_ups[::2], gates_and_ups[1::2], downs, activation)
+        self.post_feedforward_layernorm_1 = builder.rms_norm("post_feedforward_layernorm_1", width, eps)
+        self.pre_feedforward_layernorm_2 = builder.rms_norm("pre_feedforward_layernorm_2", width, eps)
+        self.post_feedforward_layernorm_2 = builder.rms_norm("post_feedforward_layernorm_2", width, eps)
 
     def __call__(self, hidden: Tensor, dense: Tensor) -> Tensor:
         ids, shares = self.ops.route(self.router(self.router_norm(hidden)), self.top_k, True)
@@ -97,13 +97,15 @@ class ExpertBlock:
 class PerLayerEmbeddings:
     """A narrow embedding of each token for each layer: [tokens, layers * width]."""
 
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         self.width, self.hidden_size = config.hidden_size_per_layer_input, config.hidden_size
         self.widths = [self.width] * config.num_hidden_layers
         num_tokens = max(config.vocab_size_per_layer_input, config.vocab_size)
-        self.embed_tokens_per_layer = parts.embedding("embed_tokens_per_layer", num_tokens, sum(self.widths))
-        self.per_layer_model_projection = parts.linear("per_layer_model_projection", self.hidden_size, sum(self.widths))
-        self.per_layer_projection_norm = parts.rms_norm("per_layer_projection_norm", self.width, config.rms_norm_eps)
+        self.embed_tokens_per_layer = builder.embedding("embed_tokens_per_layer", num_tokens, sum(self.widths))
+        self.per_layer_model_projection = builder.linear(
+            "per_layer_model_projection", self.hidden_size, sum(self.widths)
+        )
+        self.per_layer_projection_norm = builder.rms_norm("per_layer_projection_norm", self.width, config.rms_norm_eps)
 
     def __call__(self, token_ids: Tensor, embeddings: Tensor) -> Tensor:
         projected = self.per_layer_projection_norm(self.per_layer_model_projection(embeddings) * self.hidden_size**-0.5)
@@ -111,34 +113,34 @@ class PerLayerEmbeddings:
 
 
 class PerLayerInput:
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         width, narrow = config.hidden_size, config.hidden_size_per_layer_input
         activation = config.activation("hidden_activation")
-        self.per_layer_input_gate = parts.linear("per_layer_input_gate", width, narrow, activation=activation)
-        self.per_layer_projection = parts.linear("per_layer_projection", narrow, width)
-        self.post_per_layer_input_norm = parts.rms_norm("post_per_layer_input_norm", width, config.rms_norm_eps)
+        self.per_layer_input_gate = builder.linear("per_layer_input_gate", width, narrow, activation=activation)
+        self.per_layer_projection = builder.linear("per_layer_projection", narrow, width)
+        self.post_per_layer_input_norm = builder.rms_norm("post_per_layer_input_norm", width, config.rms_norm_eps)
 
     def __call__(self, hidden: Tensor, embedding: Tensor) -> Tensor:
         return self.post_per_layer_input_norm(self.per_layer_projection(self.per_layer_input_gate(hidden) * embedding))
 
 
 class Gemma4Layer:
-    def __init__(self, parts: Parts, config: Config, layer_type: str, shared_cache: KVCache | None) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config, layer_type: str, shared_cache: KVCache | None) -> None:
         width, eps, self.layer_type = config.hidden_size, config.rms_norm_eps, layer_type
-        self.input_layernorm = parts.rms_norm("input_layernorm", width, eps)
+        self.input_layernorm = builder.rms_norm("input_layernorm", width, eps)
         self.self_attn = (
-            SharedAttention(parts / "self_attn", config, shared_cache)
+            SharedAttention(builder / "self_attn", config, shared_cache)
             if shared_cache
-            else Attention(parts / "self_attn", config, layer_type == "sliding_attention")
+            else Attention(builder / "self_attn", config, layer_type == "sliding_attention")
         )
-        self.post_attention_layernorm = parts.rms_norm("post_attention_layernorm", width, eps)
-        self.pre_feedforward_layernorm = parts.rms_norm("pre_feedforward_layernorm", width, eps)
+        self.post_attention_layernorm = builder.rms_norm("post_attention_layernorm", width, eps)
+        self.pre_feedforward_layernorm = builder.rms_norm("pre_feedforward_layernorm", width, eps)
         inner_width = config.intermediate_size * (2 if shared_cache and config.use_double_wide_mlp else 1)
-        self.mlp = GatedMLP(parts / "mlp", width, inner_width, config.activation("hidden_activation"))
-        self.expert_block = ExpertBlock(parts, config) if config.get("enable_moe_block") else None
-        self.post_feedforward_layernorm = parts.rms_norm("post_feedforward_layernorm", width, eps)
-        self.per_layer_input = PerLayerInput(parts, config) if config.get("hidden_size_per_layer_input") else None
-        self.layer_scalar = parts.row("layer_scalar", 1)
+        self.mlp = GatedMLP(builder / "mlp", width, inner_width, config.activation("hidden_activation"))
+        self.expert_block = ExpertBlock(builder, config) if config.get("enable_moe_block") else None
+        self.post_feedforward_layernorm = builder.rms_norm("post_feedforward_layernorm", width, eps)
+        self.per_layer_input = PerLayerInput(builder, config) if config.get("hidden_size_per_layer_input") else None
+        self.layer_scalar = builder.row("layer_scalar", 1)
 
     def attend(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:  # [tokens, width]
         return hidden + self.post_attention_layernorm(self.self_attn(self.input_layernorm(hidden), rotate, batch))
@@ -157,8 +159,8 @@ class Gemma4(Model):
     vision_class: type[VisionTower | PixelEmbedder] = VisionTower
     audio_class: type[AudioTower | SampleEmbedder] = AudioTower
 
-    def __init__(self, parts: Parts, config: Config) -> None:
-        self.ops, text, body = parts.ops, config.text_config, parts / "model.language_model"
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+        self.ops, text, body = builder.ops, config.text_config, builder / "model.language_model"
         self.vocab_size, self.hidden_size = text.vocab_size, text.hidden_size
         self.max_positions = text.max_position_embeddings
         self.max_span_tokens = _MAX_IMAGE_TOKENS if _sees_whole_images(text) else 0
@@ -178,13 +180,13 @@ class Gemma4(Model):
             caches[layer_type] = layer.self_attn.cache
             self.ropes[layer_type] = _rope(self.ops, getattr(text.rope_parameters, layer_type), own.head_dim)
         self.norm = body.rms_norm("norm", self.hidden_size, text.rms_norm_eps)
-        is_tied = config.get("tie_word_embeddings") and not parts.has("lm_head.weight")
+        is_tied = config.get("tie_word_embeddings") and not builder.has("lm_head.weight")
         head = "model.language_model.embed_tokens" if is_tied else "lm_head"
-        self.lm_head = parts.head(head, self.hidden_size, self.vocab_size)
+        self.lm_head = builder.head(head, self.hidden_size, self.vocab_size)
         self.logit_cap = text.get("final_logit_softcapping")
 
         self.towers: dict[Modality, Tower] = {}
-        tower = (parts / "model").for_tower()
+        tower = (builder / "model").for_tower()
         if vision := config.get("vision_config"):
             self.towers["image"] = self.towers["video"] = self.vision_class(tower, vision, self.hidden_size)
         if audio := config.get("audio_config"):
@@ -209,7 +211,9 @@ class Gemma4(Model):
                     embeddings[index:] = map(wanted, embeddings[index:])
                 if layer is not self.layers[-1]:
                     rotations = {name: replace(each, table=wanted(each.table)) for name, each in rotations.items()}
-                    batch = replace(batch, groups=[replace(group, views=wanted(group.views)) for group in batch.groups])
+                    batch = replace(
+                        batch, groups=[replace(group, key_ranges=wanted(group.key_ranges)) for group in batch.groups]
+                    )
             hidden = layer.feed_forward(hidden, embeddings[index])
         return self.norm(hidden)
 
@@ -255,12 +259,12 @@ def _rope(ops: Ops, parameters: Config, head_dim: int) -> Rope:
     return Rope(ops, np.tile(frequencies, 2)[None], head_dim // 2)
 
 
-def _unstacked(parts: Parts, name: str, shape: tuple[int, int, int], num_rows: int) -> list[Matrix]:
+def _unstacked(builder: LayerBuilder, name: str, shape: tuple[int, int, int], num_rows: int) -> list[Matrix]:
     """The matrices of `num_rows` rows that lie one after another in a tensor of all experts."""
-    name, width = parts.matrix(name, *shape).name, shape[2]
+    name, width = builder.matrix(name, *shape).name, shape[2]
 
     def read(first: int, start: int, end: int) -> np.ndarray:
-        return parts.weights.read(name, (first + start) * width, (first + end) * width).reshape(-1, width)
+        return builder.weights.read(name, (first + start) * width, (first + end) * width).reshape(-1, width)
 
     firsts = range(0, shape[0] * shape[1], num_rows)
     return [Matrix(f"{name}[{first}:]", num_rows, width, partial(read, first)) for first in firsts]

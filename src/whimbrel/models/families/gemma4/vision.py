@@ -7,7 +7,7 @@ import numpy as np
 from whimbrel.core.request import MediaTensors
 from whimbrel.models.config import Config
 from whimbrel.models.families.gemma4.blocks import ClippedLinear, MediaEmbedder, sum_of_runs
-from whimbrel.models.layers.builder import Parts
+from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import seeing_all
 from whimbrel.models.layers.rope import Rope, Rotation, plain_frequencies
 from whimbrel.models.model import Encoding
@@ -28,28 +28,28 @@ class PositionTable:
 
 
 class VisionLayer:
-    def __init__(self, parts: Parts, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Config) -> None:
         width, inner_width, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        self.ops, self.head_dim, self.activation = parts.ops, config.head_dim, config.activation("hidden_activation")
+        self.ops, self.head_dim, self.activation = builder.ops, config.head_dim, config.activation("hidden_activation")
         q_width, kv_width = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
 
         def linear(name: str, num_inputs: int, num_outputs: int) -> ClippedLinear:
-            return ClippedLinear(parts / name, num_inputs, num_outputs, config.use_clipped_linears)
+            return ClippedLinear(builder / name, num_inputs, num_outputs, config.use_clipped_linears)
 
-        self.input_layernorm = parts.rms_norm("input_layernorm", width, eps)
+        self.input_layernorm = builder.rms_norm("input_layernorm", width, eps)
         self.q_proj = linear("self_attn.q_proj", width, q_width)
         self.k_proj = linear("self_attn.k_proj", width, kv_width)
         self.v_proj = linear("self_attn.v_proj", width, kv_width)
         self.o_proj = linear("self_attn.o_proj", q_width, width)
-        self.q_norm = parts.rms_norm("self_attn.q_norm", self.head_dim, eps)
-        self.k_norm = parts.rms_norm("self_attn.k_norm", self.head_dim, eps)
-        self.v_norm = parts.weightless_norm(self.head_dim, eps)
-        self.post_attention_layernorm = parts.rms_norm("post_attention_layernorm", width, eps)
-        self.pre_feedforward_layernorm = parts.rms_norm("pre_feedforward_layernorm", width, eps)
+        self.q_norm = builder.rms_norm("self_attn.q_norm", self.head_dim, eps)
+        self.k_norm = builder.rms_norm("self_attn.k_norm", self.head_dim, eps)
+        self.v_norm = builder.weightless_norm(self.head_dim, eps)
+        self.post_attention_layernorm = builder.rms_norm("post_attention_layernorm", width, eps)
+        self.pre_feedforward_layernorm = builder.rms_norm("pre_feedforward_layernorm", width, eps)
         self.gate_proj = linear("mlp.gate_proj", width, inner_width)
         self.up_proj = linear("mlp.up_proj", width, inner_width)
         self.down_proj = linear("mlp.down_proj", inner_width, width)
-        self.post_feedforward_layernorm = parts.rms_norm("post_feedforward_layernorm", width, eps)
+        self.post_feedforward_layernorm = builder.rms_norm("post_feedforward_layernorm", width, eps)
 
     def __call__(self, hidden: Tensor, angles: Tensor, ranges: Tensor) -> Tensor:
         rotate, x = Rotation(self.ops, angles, self.head_dim // 4), self.input_layernorm(hidden)
@@ -64,8 +64,8 @@ class VisionLayer:
 class VisionTower:
     """Takes a picture at its own aspect ratio, and averages each square of patches into one token."""
 
-    def __init__(self, parts: Parts, config: Config, text_width: int) -> None:
-        tower, self.ops = parts / "vision_tower", parts.ops
+    def __init__(self, builder: LayerBuilder, config: Config, text_width: int) -> None:
+        tower, self.ops = builder / "vision_tower", builder.ops
         self.width, self.pool_side = config.hidden_size, config.pooling_kernel_size
         embedder = (tower / "patch_embedder").unquantized()
         self.input_proj = embedder.linear("input_proj", 3 * config.patch_size**2, self.width)
@@ -83,7 +83,7 @@ class VisionTower:
                 self.ops.upload(-tower.array("std_bias", self.width)[None]),
                 tower.row("std_scale", self.width),
             )
-        self.embed_vision = MediaEmbedder(parts / "embed_vision", self.width, text_width, config.rms_norm_eps)
+        self.embed_vision = MediaEmbedder(builder / "embed_vision", self.width, text_width, config.rms_norm_eps)
 
     def __call__(self, tensors: MediaTensors) -> Encoding:
         positions, upload = tensors["positions"], self.ops.upload
@@ -109,12 +109,12 @@ class VisionTower:
 class PixelEmbedder:
     """The unified model has no encoder: one large patch becomes one token, and the decoder does the seeing."""
 
-    def __init__(self, parts: Parts, config: Config, text_width: int) -> None:
-        own, projection = parts / "vision_embedder", parts / "embed_vision"
+    def __init__(self, builder: LayerBuilder, config: Config, text_width: int) -> None:
+        own, projection = builder / "vision_embedder", builder / "embed_vision"
         if projection.has("patch_dense.weight"):  # saved under transformers' module names
             own, projection = projection, projection / "multimodal_embedder"
         width, patch_width = config.mm_embed_dim, 3 * (config.patch_size * config.pooling_kernel_size) ** 2
-        self.ops = parts.ops
+        self.ops = builder.ops
         self.patch_ln1 = own.layer_norm("patch_ln1", patch_width, _LAYER_NORM_EPS)
         self.patch_dense = own.unquantized().linear("patch_dense", patch_width, width, bias=True)
         self.patch_ln2 = own.layer_norm("patch_ln2", width, _LAYER_NORM_EPS)

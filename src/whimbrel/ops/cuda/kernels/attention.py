@@ -24,7 +24,7 @@ _KEY_TILE_BYTES = 16384  # two stages of keys and of values then fit the 99 KB o
 @triton.jit(do_not_specialize=["num_rows"])
 def _attend(
     queries: tl.tensor, queries_stride: tl.tensor, keys: tl.tensor, keys_stride: tl.tensor,
-    values: tl.tensor, values_stride: tl.tensor, table: tl.tensor, views: tl.tensor,
+    values: tl.tensor, values_stride: tl.tensor, table: tl.tensor, key_ranges: tl.tensor,
     out: tl.tensor, log_totals: tl.tensor, scale: tl.tensor, num_rows: tl.tensor,
     num_heads: tl.constexpr, group: tl.constexpr, head_dim: tl.constexpr, block_size: tl.constexpr,
     num_splits: tl.constexpr, segment_tokens: tl.constexpr,
@@ -39,17 +39,17 @@ def _attend(
         # Every row has a program, since the host does not know where sequences end. The first row of a sequence
         # and every multiple of tile_rows take the rows up to the next such row; the other programs leave.
         leader = tl.program_id(0)
-        offset = tl.load(views + 3 * leader)
-        if offset == tl.load(views + 3 * (leader - 1), leader % tile_rows != 0, -2):
+        offset = tl.load(key_ranges + 3 * leader)
+        if offset == tl.load(key_ranges + 3 * (leader - 1), leader % tile_rows != 0, -2):
             return
     row, head = leader + lane // group, kv_head * group + lane % group
     is_mine = (row < (leader // tile_rows + 1) * tile_rows) & (row < num_rows)
     if table is None:
-        bounds = views + 2 * row
+        bounds = key_ranges + 2 * row
     else:
-        is_mine &= tl.load(views + 3 * row, is_mine, -2) == offset
+        is_mine &= tl.load(key_ranges + 3 * row, is_mine, -2) == offset
         is_mine &= row < tl.min(tl.where(is_mine, num_rows, row), 0)
-        bounds = views + 3 * row + 1
+        bounds = key_ranges + 3 * row + 1
     first, end = tl.load(bounds, is_mine, 0), tl.load(bounds + 1, is_mine, 0)
     highest = tl.max(tl.where(first < end, end, 0), 0)
     lowest = tl.min(tl.where(first < end, first, highest), 0)
@@ -111,12 +111,12 @@ def _merge(
 
 
 def paged_attention(
-    queries: Tensor, pages: Pages, table: Tensor, views: Tensor, scale: float, deterministic: bool
+    queries: Tensor, pages: Pages, table: Tensor, key_ranges: Tensor, scale: float, deterministic: bool
 ) -> Tensor:
     """Splits keep the card busy when rows are few. To keep its bits, a row must be split in every batch."""
     num_programs = len(queries) * pages.keys.shape[1] // pages.head_dim
     num_splits = NUM_SPLITS if deterministic or num_programs < _ENOUGH_PROGRAMS else 1
-    return _launch(queries, pages, table.contiguous(), views, scale, num_splits)
+    return _launch(queries, pages, table.contiguous(), key_ranges, scale, num_splits)
 
 
 def attention(
@@ -125,7 +125,9 @@ def attention(
     return _launch(queries, Pages(keys.to(dtype), values.to(dtype), 1, head_dim), None, ranges, scale, 1)
 
 
-def _launch(queries: Tensor, pages: Pages, table: Tensor | None, views: Tensor, scale: float, splits: int) -> Tensor:
+def _launch(
+    queries: Tensor, pages: Pages, table: Tensor | None, key_ranges: Tensor, scale: float, splits: int
+) -> Tensor:
     keys, values, block_size, head_dim = pages
     num_rows, num_heads, num_kv_heads = len(queries), queries.shape[1] // head_dim, keys.shape[1] // head_dim
     group, padded_dim = num_heads // num_kv_heads, max(triton.next_power_of_2(head_dim), 16)
@@ -139,7 +141,7 @@ def _launch(queries: Tensor, pages: Pages, table: Tensor | None, views: Tensor, 
         log_totals = parts.new_empty(len(parts))
     num_leaders = triton.cdiv(num_rows, tile_lanes // group) if table is None else num_rows
     _attend[num_leaders, num_kv_heads, splits](
-        queries, queries.stride(0), keys, keys.stride(0), values, values.stride(0), table, views.contiguous(),
+        queries, queries.stride(0), keys, keys.stride(0), values, values.stride(0), table, key_ranges.contiguous(),
         parts, log_totals, scale * math.log2(math.e), num_rows,
         num_heads, group, head_dim, block_size, splits, SEGMENT_TOKENS, tile_lanes, tile_tokens, padded_dim,
         num_stages=2 if keys.element_size() == 2 else 1,
