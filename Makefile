@@ -5,13 +5,16 @@ FLAGS ?= --quantization int8 --max-image-tokens 320
 BIN := .venv/bin
 CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 
-.PHONY: serve test test-oldest lint gpu-check
+.PHONY: serve test test-slow test-oldest lint gpu-check
 
 serve: .venv/installed
 	$(BIN)/whimbrel serve $(MODEL) $(FLAGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow'
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -m slow
 
 # Every dependency at its lower bound. Needs uv.
 test-oldest:
