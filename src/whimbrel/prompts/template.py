@@ -1,6 +1,5 @@
 """Find a model's chat template, and give it messages in the form that it can show."""
 
-import codecs
 import json
 import secrets
 from collections.abc import Callable, Mapping
@@ -32,17 +31,12 @@ def read_text(read: Callable[[], bytes], name: str) -> str:
     """The same text whichever editor saved it: with a BOM, with CRLF, or as UTF-16."""
     try:
         data = read()
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        elif data.count(0) > len(data) / 8:  # UTF-16 without a BOM: the zeros are the high bytes of ASCII characters
-            encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-        else:
-            encoding = "utf-8-sig"
-        if "\0" in (text := data.decode(encoding)):
-            raise UnicodeError("it holds a NUL character")
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(json.detect_encoding(data))
     except (OSError, UnicodeError) as error:
         raise StartupError(f"{name} cannot be read as text ({error}); save it as UTF-8.") from None
+    if "\0" in text:
+        raise StartupError(f"{name} holds a NUL character, so it is not text; save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def find_templates(folder: Path, override: str | None) -> dict[str, str]:
