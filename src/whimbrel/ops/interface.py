@@ -6,7 +6,7 @@ gives a row the same bits whatever rows stand beside it. That is where "same req
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -71,6 +71,7 @@ class Ops(Protocol):
     instruction_set: str
     num_threads: int
     num_spare_rows: int  # a step of up to this many rows costs little more than a step of one
+    max_logit_rows: int  # the head is given at most this many rows at a time
 
     # Loading
 
@@ -111,6 +112,9 @@ class Ops(Protocol):
 
         It takes tensors (or arrays, which are uploaded) whose widths never change, and may not branch on them.
         """
+
+    def have_same_rows(self, x: Tensor, y: Tensor) -> bool:
+        """Whether the rows of both follow one input of the recording. The rows of `take_rows` follow its indices."""
 
     def call_host(self, function: Callable[[Any], Any], x: Tensor) -> Tensor:
         """A step that every replay hands back to Python, such as an all-reduce.
@@ -192,3 +196,16 @@ class Ops(Protocol):
 
     def score(self, logits: Tensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
         """Logprobs, none below LOGPROB_FLOOR."""
+
+
+class QueuedTokens(NamedTuple):
+    ids: Tensor  # int32 [rows, 1]; ops and recordings may read it at once
+    wait: Callable[[], list[int]]  # for the same ids, and not for any work that was queued after them
+
+
+@runtime_checkable
+class AsynchronousOps(Protocol):
+    """What a backend adds to `Ops` if its ops only queue their work. The engine then plans a step ahead."""
+
+    def queue_sample(self, logits: Tensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> QueuedTokens:
+        """As `sample`, without waiting for the device."""

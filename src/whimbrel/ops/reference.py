@@ -28,6 +28,7 @@ class ReferenceOps:
     instruction_set = "torch"
     num_threads = torch.get_num_threads()
     num_spare_rows = 8
+    max_logit_rows = 64
 
     def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
         return self.load_embedding(matrix, precision), gate and self.load_embedding(gate, precision)
@@ -68,6 +69,9 @@ class ReferenceOps:
 
     def record(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *inputs: function(*(self.upload(x) if isinstance(x, np.ndarray) else x for x in inputs))
+
+    def have_same_rows(self, x: Tensor, y: Tensor) -> bool:
+        return len(x) == len(y)  # nothing is replayed, so only this step counts
 
     def call_host(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return function(x)

@@ -13,9 +13,10 @@ from whimbrel.ops.cpu.memory import fresh_memory
 from whimbrel.ops.cpu.native import chosen_instruction_set, load_core
 from whimbrel.ops.cpu.pack_file import Pack, attach_entries
 from whimbrel.ops.cpu.packing import FLOAT_TYPES, Entry, Packer
-from whimbrel.ops.cpu.recording import Op, Recording, TracedTensor
+from whimbrel.ops.cpu.recording import Recording
 from whimbrel.ops.cpu.self_check import check_kernels
 from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Handle, Matrix, Origin, Precision, SamplingRow, Scores
+from whimbrel.ops.trace import Op, Operator, Trace, TracedTensor, Tracer
 from whimbrel.system.machine import free_memory_bytes, usable_threads
 
 # A quantized head has this many of its largest logits computed again from 16-bit rows.
@@ -28,6 +29,7 @@ _NO_NORM = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
 
 class CpuOps:
     device = "cpu"
+    max_logit_rows = 64  # 512 rows of a large vocabulary would take half a gigabyte
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class CpuOps:
         self.packer = Packer(self.core, self.pool)
         self.entries: dict[str, Entry] = {}
         self.packs: list[Pack] = []
-        self.noted: list[Op] | None = None  # while a function is being recorded
+        self.tracer = Tracer(self)
         self.num_kv_bytes_to_touch = _TOUCHED_KV_BYTES
         if instruction_set is None and self.instruction_set != "portable":
             check_kernels(*(CpuOps(1, instruction_set=name) for name in (self.instruction_set, "portable")))
@@ -115,32 +117,26 @@ class CpuOps:
 
         def call(*inputs: TracedTensor | np.ndarray) -> TracedTensor:
             nonlocal recording
-            if self.eager or self.noted is not None:
+            if self.eager or self.tracer.is_tracing:
                 return function(*(x if isinstance(x, TracedTensor) else self.upload(x) for x in inputs))
-            recording = recording or self._record(function, len(inputs))
+            recording = recording or Recording(self.core, self.tracer.trace(function, len(inputs)))
             arrays = [self.download(x) if isinstance(x, TracedTensor) else x for x in inputs]
             return TracedTensor(self, recording.replay(self.pool, arrays))
 
         return call
 
+    def have_same_rows(self, x: TracedTensor, y: TracedTensor) -> bool:
+        return x.row_origin is y.row_origin
+
     def call_host(self, function: Callable[[np.ndarray], np.ndarray], x: TracedTensor) -> TracedTensor:
         return self._op("call_host", x=x, function=function)
 
-    def _record(self, function: Callable[..., TracedTensor], num_inputs: int) -> Recording:
-        inputs = [TracedTensor(self) for _ in range(num_inputs)]
-        self.noted = []
-        try:
-            result = function(*inputs)
-            return Recording(self.core, inputs, self.noted, result)
-        finally:
-            self.noted = None
-
-    def _op(self, name: str, **args: Any) -> TracedTensor:
-        op = Op(name, TracedTensor(self), args)
-        if self.noted is None:
-            return TracedTensor(self, Recording(self.core, [], [op], op.out).replay(self.pool, []))
-        self.noted.append(op)
-        return op.out
+    def _op(self, name: str, rows_like: TracedTensor | None = None, **args: Any) -> TracedTensor:
+        op = self.tracer.note(Op(name, kwargs=args), rows_like=rows_like)
+        (out,) = op.outs
+        if not self.tracer.is_tracing:
+            out.array = Recording(self.core, Trace([], [op], out)).replay(self.pool, [])
+        return out
 
     def _after_reading(self, handles: Sequence[Handle], y: TracedTensor) -> TracedTensor:
         """Weights past the memory budget are let go as soon as an op has read them."""
@@ -183,7 +179,7 @@ class CpuOps:
         return self._after_reading([table], self._op("embed", ids=ids, table=table))
 
     def take_rows(self, x: TracedTensor, indices: TracedTensor) -> TracedTensor:
-        return self._op("take_rows", x=x, indices=indices)
+        return self._op("take_rows", rows_like=indices, x=x, indices=indices)
 
     def put_rows(self, x: TracedTensor, indices: TracedTensor, rows: TracedTensor) -> TracedTensor:
         return self._op("put_rows", x=x, indices=indices, rows=rows)
@@ -202,7 +198,7 @@ class CpuOps:
 
     # Element by element
 
-    def combine(self, op: str, left: TracedTensor, right: TracedTensor | float) -> TracedTensor:
+    def combine(self, op: Operator, left: TracedTensor, right: TracedTensor | float) -> TracedTensor:
         if isinstance(right, Real):
             right = self.upload(np.full((1, 1), right, np.float32))
         if not isinstance(right, TracedTensor):

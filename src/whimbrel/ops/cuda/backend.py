@@ -1,5 +1,6 @@
 """`Ops` on a GPU. Products, norms and KV pages have the model's float type; what is uploaded stays float32."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,11 +15,13 @@ from whimbrel.ops.cuda.device import Device, explaining_shortage
 from whimbrel.ops.cuda.graphs import Graphs, bucket_sizes
 from whimbrel.ops.cuda.kernels import attention, experts, norms, products, rotary
 from whimbrel.ops.cuda.kernels.rows import finish, put_rows, take_rows
-from whimbrel.ops.cuda.recording import Op, Recording, TracedTensor
+from whimbrel.ops.cuda.recording import Recording, launch
 from whimbrel.ops.cuda.weights import Weight, choose_offloaded
 from whimbrel.ops.interface import Activation, Handle, Matrix, Origin, Precision, SamplingRow, Scores
+from whimbrel.ops.trace import Op, Operator, TracedTensor, Tracer
 
 _BITS = {"int8": 8, "int4": 4}
+_OPERATORS = {"add": operator.add, "multiply": operator.mul}
 # The driver keeps graphs and kernels in memory that torch does not count. This allowance is not measured.
 GRAPH_OVERHEAD_BYTES = 2**28
 
@@ -33,6 +36,7 @@ class CudaOps:
     device = "cuda"
     num_threads = 1
     num_spare_rows = 16  # the smallest tile of a product
+    max_logit_rows = 512
 
     def __init__(self, card: Device, settings: EngineSettings) -> None:
         self.card, self.settings, self.instruction_set = card, settings, card.architecture
@@ -40,7 +44,7 @@ class CudaOps:
         self._dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
         self._unloaded: dict[tuple[Any, ...], Weight] = {}
         self._has_model = False
-        self._noted: list[Op] | None = None  # while a function is being recorded
+        self._tracer = Tracer(self)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -114,9 +118,9 @@ class CudaOps:
 
     @_while_running
     def download(self, x: TracedTensor) -> np.ndarray:
-        if x.tensor is None:
+        if x.array is None:
             raise TypeError("A tensor has no values while it is being recorded.")
-        return (x.tensor.float() if x.tensor.is_floating_point() else x.tensor).cpu().numpy()
+        return (x.array.float() if x.array.is_floating_point() else x.array).cpu().numpy()
 
     def record(self, function: Callable[..., TracedTensor]) -> Callable[..., TracedTensor]:
         recording: Recording | None = None
@@ -125,7 +129,7 @@ class CudaOps:
         @_while_running
         def call(*inputs: Any) -> TracedTensor:
             nonlocal recording, graphs
-            if self._noted is not None:
+            if self._tracer.is_tracing:
                 return function(*(x if isinstance(x, TracedTensor) else self.upload(x) for x in inputs))
             are_arrays = not any(isinstance(x, TracedTensor) for x in inputs)
             if recording is None:
@@ -134,22 +138,19 @@ class CudaOps:
             if graphs and are_arrays and (result := graphs.run(inputs)) is not None:
                 return TracedTensor(self, result)
             return TracedTensor(
-                self, recording.run([x.tensor if isinstance(x, TracedTensor) else self.card.send(x) for x in inputs])
+                self, recording.run([x.array if isinstance(x, TracedTensor) else self.card.send(x) for x in inputs])
             )
 
         return call
+
+    def have_same_rows(self, x: TracedTensor, y: TracedTensor) -> bool:
+        return x.row_origin is y.row_origin
 
     def call_host(self, function: Callable[[Tensor], Tensor], x: TracedTensor) -> TracedTensor:
         return self._op(_call_host, x, function)
 
     def _record(self, function: Callable[..., TracedTensor], num_inputs: int) -> Recording:
-        inputs = [TracedTensor(self) for _ in range(num_inputs)]
-        self._noted = []
-        try:
-            result = function(*inputs)
-            return Recording(inputs, self._noted, result)
-        finally:
-            self._noted = None
+        return Recording(self._tracer.trace(function, num_inputs))
 
     def _graphs_for(self, recording: Recording, examples: Sequence[np.ndarray]) -> Graphs | None:
         """The first step is the warm-up's, and has all its sizes captured at once. Later ones come with adapters."""
@@ -167,13 +168,11 @@ class CudaOps:
     def _op_with(
         self, num_outs: int, function: Callable[..., Any], *args: Any, rows_like: int = 0
     ) -> list[TracedTensor]:
-        op = Op(function, args, tuple(TracedTensor(self) for _ in range(num_outs)), args[rows_like])
-        if self._noted is not None:
-            self._noted.append(op)
-            return list(op.outs)
-        values: dict[TracedTensor, Tensor] = {}
-        op.run(values)
-        return [TracedTensor(self, values[out]) for out in op.outs]
+        op = self._tracer.note(Op(function, args), num_outs, args[rows_like])
+        if not self._tracer.is_tracing:
+            for out, tensor in zip(op.outs, launch(op, {}), strict=True):
+                out.array = tensor
+        return list(op.outs)
 
     # Products
 
@@ -225,10 +224,8 @@ class CudaOps:
 
     # Element by element
 
-    def combine(
-        self, function: Callable[[Any, Any], Tensor], left: TracedTensor, right: TracedTensor | float
-    ) -> TracedTensor:
-        return self._op(function, left, right if isinstance(right, TracedTensor) else float(right))
+    def combine(self, op: Operator, left: TracedTensor, right: TracedTensor | float) -> TracedTensor:
+        return self._op(_OPERATORS[op], left, right if isinstance(right, TracedTensor) else float(right))
 
     def activate(self, x: TracedTensor, activation: Activation) -> TracedTensor:
         return self._op(finish, x, None, activation)
@@ -273,11 +270,11 @@ class CudaOps:
 
     @_while_running
     def sample(self, logits: TracedTensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> list[int]:
-        return sampler.sample(self.card, logits.tensor, rows, draws).tolist() if len(rows) else []
+        return sampler.sample(self.card, logits.array, rows, draws).tolist() if len(rows) else []
 
     @_while_running
     def score(self, logits: TracedTensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
-        ids, logprobs = (x.cpu().numpy() for x in sampler.score(self.card, logits.tensor, rows, token_ids, num_top))
+        ids, logprobs = (x.cpu().numpy() for x in sampler.score(self.card, logits.array, rows, token_ids, num_top))
         return Scores(logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])
 
 
