@@ -1,68 +1,93 @@
-"""Bring a model from the Hugging Face hub into the hub's own cache."""
+"""Bring the chosen files of a repository on the Hugging Face hub into the hub's own cache."""
 
 import errno
+import glob
 import logging
 import os
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from whimbrel.checkpoints.hub_cache import CachedRepository, cache_root, is_commit, origin_of
+from whimbrel.checkpoints.selection import Selection, select_checkpoint
 from whimbrel.core.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = "model*.safetensors"
+Select: TypeAlias = Callable[[Collection[str]], Selection]  # from a listing; raises StartupError
+
+# A copy without one of these is not whole. Other programs leave out the rest, since they have no use for them.
+_ESSENTIAL = re.compile(r"[^/]*(config\.json|\.safetensors)|tokenizer\.json|chat_template\.\w+")
+
+
+def fetch(name: str, revision: str | None, select: Select, check: Callable[[Path], object]) -> tuple[Path, Selection]:
+    """The folder that holds what `select` chose. `check` sees a checkpoint's folder before its weights are fetched.
+
+    The hub is asked only for files that the cache lacks, or where `revision` names a branch or a tag.
+    """
+    cache = CachedRepository(name)
+    snapshot = cache.snapshot(revision)
+    if snapshot and (revision is None or is_commit(revision)):
+        selection = _whole_selection(snapshot, cache.listing(snapshot) or (), select)
+        if selection:
+            if revision is None:
+                logger.info(
+                    f"{name} is in the cache, at commit {snapshot.name[:7]}; --revision main looks for a newer."
+                )
+            return snapshot, selection
+    try:
+        return _download(name, revision, select, check)
+    except StartupError:
+        raise
+    except Exception as error:  # the hub, its HTTP client and its native downloader each have their own
+        return _older_copy(name, revision, select, error)
 
 
 def download(name: str, revision: str | None, with_weights: bool, check: Callable[[Path], object]) -> Path:
-    """`check` sees the folder before the large files are fetched, and may raise StartupError."""
-    from huggingface_hub import constants, errors
-
-    try:
-        check(folder := _fetch(name, revision, _DESCRIPTIONS))
-        return _fetch(name, revision, [*_DESCRIPTIONS, _WEIGHTS]) if with_weights else folder
-    except StartupError:
-        raise
-    except errors.GatedRepoError:
-        advice = f"{name} is gated: accept its terms at huggingface.co/{name}, then run `hf auth login`."
-    except errors.RevisionNotFoundError:
-        advice = f"{name} has no revision {revision!r}; check --revision."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        advice = f"{name!r} is neither a folder nor a model on the Hugging Face hub; check its spelling."
-    except Exception as error:  # the hub, its HTTP client and its native downloader each have their own
-        code, cause = _error_number(error), str(error).strip().partition("\n")[0] or type(error).__name__
-        if code in (errno.ENOSPC, errno.EDQUOT):
-            raise StartupError(
-                f"There is no room to download {name} into {constants.HF_HUB_CACHE} ({os.strerror(code)}); "
-                "free some, or set HF_HOME to a folder on another disk."
-            ) from None
-        if cached := _cached(name, revision, with_weights):
-            logger.warning(f"{name} could not be brought up to date ({cause}), so its copy in {cached} is used.")
-            return cached
-        if code in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR):
-            advice = f"{name} cannot be downloaded ({cause}); set HF_HOME to a folder that you may write to."
-        else:
-            advice = f"{name!r} is not a folder and could not be downloaded ({cause}); "
-            advice += "check its spelling and the network."
-    raise StartupError(advice)
+    return fetch(name, revision, lambda listing: select_checkpoint(name, listing, with_weights), check)[0]
 
 
 def how_to_replace(path: Path) -> str:
     """The hub takes a file in its cache for whole, so a damaged one is fetched again only by force."""
-    if found := re.search(r"/models--([^/]+)/snapshots/([^/]+)/(.+)", path.as_posix()):
-        name, revision, file = found.groups()
-        return f"run `hf download {name.replace('--', '/')} {file} --revision {revision} --force-download`"
+    if origin := origin_of(path):
+        name, commit, file = origin
+        return f"run `{shlex.join(['hf', 'download', name, file, '--revision', commit, '--force-download'])}`"
     return "download or copy it again"
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _whole_selection(snapshot: Path, listing: Collection[str], select: Select) -> Selection | None:
+    with suppress(StartupError):
+        selection = select(listing)
+        if all(os.path.isfile(snapshot / path) for path in selection.files):
+            return selection
+    return None
+
+
+def _download(
+    name: str, revision: str | None, select: Select, check: Callable[[Path], object]
+) -> tuple[Path, Selection]:
+    from huggingface_hub import HfApi, constants
+
+    info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    commit = str(info.sha)
+    listing = [sibling.rfilename for sibling in info.siblings or ()]
+    selection = select(listing)
+    if selection.descriptions:
+        check(_download_files(name, commit, selection.descriptions))
+    snapshot = _download_files(name, commit, selection.files)
+    CachedRepository(name).move_ref(revision, commit)  # only now, so that a failed update leaves the old copy in use
+    return snapshot, selection
+
+
+def _download_files(name: str, commit: str, paths: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
     from tqdm.auto import tqdm
 
-    class Patient(tqdm):
-        """Shows only once there is something to wait for, so a model that is already here starts quietly."""
+    class DelayedBar(tqdm):
+        """Shows only once there is something to wait for."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options["delay"] = 1
@@ -72,24 +97,56 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
             if self.format_dict["elapsed"] >= 1:
                 super().display(*args, **options)
 
-    return Path(
-        snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=["onnx/*"], tqdm_class=Patient
+    patterns = [glob.escape(path) for path in paths]
+    folder = snapshot_download(
+        name, revision=commit, cache_dir=cache_root(), allow_patterns=patterns, tqdm_class=DelayedBar
+    )
+    return Path(folder)
+
+
+def _older_copy(name: str, revision: str | None, select: Select, error: Exception) -> tuple[Path, Selection]:
+    """After a failed download: the newest whole copy in the cache."""
+    from huggingface_hub import errors
+
+    cache = CachedRepository(name)
+    for snapshot in cache.snapshots(revision):
+        present = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if os.path.isfile(path)]
+        essential = filter(_ESSENTIAL.fullmatch, cache.listing(snapshot) or ())
+        if selection := _whole_selection(snapshot, sorted({*present, *essential}), select):
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                logger.warning(
+                    f"{name} could not be brought up to date ({_cause(error)}), so its copy in {snapshot} is used."
+                )
+            return snapshot, selection
+    raise StartupError(_advice(name, revision, error)) from None
+
+
+def _advice(name: str, revision: str | None, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated: accept its terms at huggingface.co/{name}, then run `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision!r}; check --revision."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"{name!r} is neither a folder nor a model on the Hugging Face hub; check its spelling."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{cache_root()} lacks the files of {name} that were asked for, and HF_HUB_OFFLINE forbids a download."
+    code = _error_number(error)
+    if code in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            f"There is no room to download {name} into {cache_root()} ({os.strerror(code)}); "
+            "free some, or set HF_HOME to a folder on another disk."
         )
+    if code in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR):
+        return f"{name} cannot be downloaded ({_cause(error)}); set HF_HOME to a folder that you may write to."
+    return (
+        f"{name!r} is not a folder and could not be downloaded ({_cause(error)}); check its spelling and the network."
     )
 
 
-def _cached(name: str, revision: str | None, with_weights: bool) -> Path | None:
-    """A copy that may be older than the hub's, or lack files that the program that fetched it had no use for."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-    except OSError:
-        return None
-    if isinstance(config, str) and (not with_weights or any(Path(config).parent.glob(_WEIGHTS))):
-        return Path(config).parent
-    return None
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _error_number(error: Exception) -> int | None:
