@@ -81,7 +81,7 @@ def test_deterministic_bits_are_the_same_alone_and_eager_as_batched_in_graphs_or
     request = make_request(PROMPT[:3], max_tokens=2, temperature=1)
     (alone,) = run(gpu_engine(folder, enforce_eager=True, **settings), request)
     assert run(gpu_engine(folder, **settings), make_request(PROMPT[5:], "other", max_tokens=2), request)[1] == alone
-    monkeypatch.setattr(backend, "choose_offloaded", lambda weights, *_: {each for each in weights if not each.is_table})
+    monkeypatch.setattr(backend, "choose_offloaded", lambda weights, *_: {w for w in weights if not w.is_table})
     assert run(gpu_engine(folder, **settings), request) == [alone]
 
 
