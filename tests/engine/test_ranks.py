@@ -97,6 +97,17 @@ def test_quantized_ranks_stay_near_and_keep_their_bits(tmp_path_factory, tmp_pat
         assert np.median(np.abs(logprobs(got) - logprobs(expected))) < 0.1
 
 
+def test_ranks_agree_with_one_over_torch_distributed(tmp_path_factory):
+    folder, request = (
+        small_checkpoint(tmp_path_factory, "qwen3"),
+        make_request(PROMPTS[1], prompt_logprobs=1, max_tokens=2),
+    )
+    with closing(make_engine(folder, tensor_parallel_size=2, device="reference", dtype="float32")) as engine:
+        (got,) = run(engine, request)
+    (expected,) = run(make_engine(folder, dtype="float32"), request)
+    assert np.abs(logprobs(got) - logprobs(expected)).max() < EXACT
+
+
 def test_a_size_that_does_not_divide_the_heads_is_refused(tmp_path_factory):
     folder, before = small_checkpoint(tmp_path_factory, "qwen3"), set(psutil.Process().children())
     with pytest.raises(StartupError, match=r"3 does not divide the model's 8 attention heads.*one of 1, 2, 4, 8\."):
@@ -134,9 +145,12 @@ def test_one_rank_needs_neither_torch_nor_another_process(tmp_path_factory):
         assert (followers, has_torch) == ([], False)
 
 
-def test_ranks_use_only_loopback_and_none_outlives_a_killed_worker(tmp_path_factory):
-    with worker(small_checkpoint(tmp_path_factory, "qwen3"), 2) as (leader, (follower,), _):
-        assert {each.laddr.ip for rank in (leader, follower) for each in rank.net_connections()} == {"127.0.0.1"}
+def test_ranks_need_no_torch_port_or_named_file_and_none_outlives_a_killed_worker(tmp_path_factory):
+    with worker(small_checkpoint(tmp_path_factory, "qwen3"), 2) as (leader, (follower,), has_torch):
+        assert not has_torch
+        for rank in (leader, follower):
+            assert not rank.net_connections()
+            assert not [each.path for each in rank.memory_maps() if each.path.startswith("/dev/shm")]
         leader.kill()
         assert has_ended(follower)
 

@@ -11,7 +11,7 @@ from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster import messages
 from whimbrel.cluster.dynamo.publisher import Publisher, dump_hashes, wants_hash_dump
 from whimbrel.cluster.generation import Generation
-from whimbrel.cluster.link import make_room_for_sockets
+from whimbrel.cluster.link import raise_socket_limits
 from whimbrel.cluster.messages import Abort, Add, Report, Start
 from whimbrel.cluster.placement import LocalPlacement, Placement
 from whimbrel.cluster.router import Demand, Router, WorkModel
@@ -46,7 +46,7 @@ class Cluster:
         self.num_failovers = 0  # requests that were placed again after their worker's loss
         self._added_adapters: dict[str, AdapterInfo] = {}
         self._owner_pid = os.getpid()
-        make_room_for_sockets(zmq.Context.instance(), 5 * settings.num_workers)
+        raise_socket_limits(zmq.Context.instance(), 5 * settings.num_workers)
         self._placement = _placement(engine, settings)
         self._workers = [Supervisor(index, self._placement, settings) for index in range(settings.num_workers)]
         self._requests_of = [WorkerRequests() for _ in self._workers]

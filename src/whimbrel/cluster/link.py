@@ -8,13 +8,13 @@ from typing import Any
 import zmq
 
 from whimbrel.cluster import messages
-from whimbrel.cluster.messages import Endpoint, Reply
+from whimbrel.cluster.messages import Endpoint, WorkerMessage
 
 _SPARE_SOCKETS = 500
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
-def make_room_for_sockets(context: zmq.Context[Any], num_sockets: int) -> None:
+def raise_socket_limits(context: zmq.Context[Any], num_sockets: int) -> None:
     """By default ZeroMQ allows 1,023 sockets, and a process about as many descriptors, of which a socket takes two."""
     context.set(zmq.MAX_SOCKETS, max(int(context.get(zmq.MAX_SOCKETS)), num_sockets + _SPARE_SOCKETS))
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -24,10 +24,10 @@ def make_room_for_sockets(context: zmq.Context[Any], num_sockets: int) -> None:
 
 
 class Link:
-    """Sends never block, and replies reach a callback in order, with no task or future a message."""
+    """Sends never block, and messages reach a callback in order, with no task or future a message."""
 
-    def __init__(self, endpoint: Endpoint, on_reply: Callable[[Reply], None]) -> None:
-        self._on_reply = on_reply
+    def __init__(self, endpoint: Endpoint, on_message: Callable[[WorkerMessage], None]) -> None:
+        self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         self._socket = context.socket(zmq.DEALER)
@@ -49,12 +49,12 @@ class Link:
     def send(self, *frames: Any) -> None:
         self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
         # The descriptor signals edges, and a send may swallow one.
-        if self._has_reply():
+        if self._has_message():
             self._loop.call_soon(self.drain)
 
     def drain(self) -> None:
-        while not self._socket.closed and self._has_reply():
-            self._on_reply(messages.decode_reply(self._socket.recv()))
+        while not self._socket.closed and self._has_message():
+            self._on_message(messages.decode_worker_message(self._socket.recv()))
 
     def close(self) -> None:
         if not self._socket.closed:
@@ -68,5 +68,5 @@ class Link:
         if self._monitor.poll(0):
             self.broken.set()
 
-    def _has_reply(self) -> bool:
+    def _has_message(self) -> bool:
         return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]

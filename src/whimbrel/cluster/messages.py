@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.core.arrays import ArrayLayout, decode_array, encode_array
 from whimbrel.core.events import CacheEvent, EngineLoad
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Request
 from whimbrel.core.settings import EngineSettings
@@ -38,7 +39,7 @@ class Abort(Struct, frozen=True, tag=True):
 
 class Media(Struct, frozen=True, tag=True):
     digest: str
-    layouts: list[tuple[str, str, tuple[int, ...]]]  # name, dtype and shape of each frame that follows
+    layouts: dict[str, ArrayLayout]  # of the frames that follow, by their tensors' names
 
 
 class Ping(Struct, frozen=True, tag=True):
@@ -72,7 +73,7 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 Command: TypeAlias = Start | Add | Abort | Media | Ping
-Reply: TypeAlias = Ready | StartFailed | Report
+WorkerMessage: TypeAlias = Ready | StartFailed | Report
 
 
 def _plain(value: Any) -> Any:
@@ -83,19 +84,15 @@ def _plain(value: Any) -> Any:
 
 encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 decode_command = msgspec.msgpack.Decoder(Command).decode
-decode_reply = msgspec.msgpack.Decoder(Reply).decode
+decode_worker_message = msgspec.msgpack.Decoder(WorkerMessage).decode
 
 
 def media_frames(digest: str, tensors: MediaTensors) -> list[Any]:
-    layouts = [(name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()]
-    return [encode(Media(digest, layouts)), *(tensor.ravel().view(np.uint8).data for tensor in tensors.values())]
+    encoded = {name: encode_array(tensor) for name, tensor in tensors.items()}
+    head = Media(digest, {name: layout for name, (layout, _) in encoded.items()})
+    return [encode(head), *(content for _, content in encoded.values())]
 
 
 def media_tensors(media: Media, buffers: list[memoryview]) -> MediaTensors:
-    if any(dtype == "bfloat16" for _, dtype, _ in media.layouts):
-        import ml_dtypes  # noqa: F401  (teaches numpy the name)
-
-    return {
-        name: np.require(np.frombuffer(buffer, dtype).reshape(shape), requirements=["ALIGNED", "WRITEABLE"])
-        for (name, dtype, shape), buffer in zip(media.layouts, buffers, strict=True)
-    }
+    layouts = media.layouts.items()
+    return {name: decode_array(layout, buffer) for (name, layout), buffer in zip(layouts, buffers, strict=True)}

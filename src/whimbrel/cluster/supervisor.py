@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, Protocol, TypeAlias
 
 from whimbrel.cluster import messages
 from whimbrel.cluster.link import Link
-from whimbrel.cluster.messages import Ping, Ready, Reply, Report, Start, StartFailed
+from whimbrel.cluster.messages import Ping, Ready, Report, Start, StartFailed, WorkerMessage
 from whimbrel.cluster.placement import Placement, ProcessEnded
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.events import EngineLoad
@@ -109,7 +109,7 @@ class Supervisor:
             if not self._is_spawned:
                 self._process, self._is_spawned = self._placement.spawn(self.id), True
             endpoint, start = await self._process.prepare(start)
-            self._link = Link(endpoint, lambda reply: self._receive(reply, listener))
+            self._link = Link(endpoint, lambda message: self._receive(message, listener))
             self.send(messages.encode(start))
             return await self._watch(self._link)
         except ProcessEnded as end:
@@ -146,14 +146,14 @@ class Supervisor:
                 self.ping()
         return self._refusal
 
-    def _receive(self, reply: Reply, listener: Listener) -> None:
+    def _receive(self, message: WorkerMessage, listener: Listener) -> None:
         self._silent_seconds = 0.0
-        match reply:
+        match message:
             case Report():
-                self.load = reply.load
-                listener.on_report(self, reply)
+                self.load = message.load
+                listener.on_report(self, message)
             case Ready():
-                self.state, self.info, self.load, self.num_failed_starts = "ready", reply.info, reply.load, 0
+                self.state, self.info, self.load, self.num_failed_starts = "ready", message.info, message.load, 0
                 listener.on_ready(self)
             case StartFailed():
-                self._refusal = reply.cause
+                self._refusal = message.cause

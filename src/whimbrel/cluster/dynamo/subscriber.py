@@ -12,7 +12,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from whimbrel.cluster.dynamo import wire
 from whimbrel.cluster.dynamo.directory import Directory
-from whimbrel.cluster.link import make_room_for_sockets
+from whimbrel.cluster.link import raise_socket_limits
 from whimbrel.cluster.settings import RouterSettings
 
 logger = logging.getLogger("whimbrel.cluster")
@@ -25,7 +25,7 @@ _REPLAY_TIMEOUT_MILLISECONDS = 2000
 @asynccontextmanager
 async def following(directory: Directory, settings: RouterSettings) -> AsyncIterator[None]:
     """Keep the directory up to date."""
-    make_room_for_sockets(zmq.asyncio.Context.instance(), 7 * settings.num_workers)
+    raise_socket_limits(zmq.asyncio.Context.instance(), 7 * settings.num_workers)
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(Subscriber(directory, each, settings).run()) for each in range(settings.num_workers)]
         yield

@@ -4,45 +4,46 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from typing import IO
 
 from whimbrel.checkpoints.adapters import read_again
+from whimbrel.core.arrays import decode_array
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.engine.executor import ModelExecutor
 from whimbrel.engine.parallel import messages
+from whimbrel.engine.parallel.groups import open_group
 from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend
 from whimbrel.system.processes import wait_until_orphaned
 
 
 def follow(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
-    from whimbrel.engine.parallel.collectives import (
-        Collectives,  # torch takes seconds, and by now the leader is being watched
-    )
-
     if not isinstance(load := messages.receive(incoming), messages.Load):
         return
     try:
         ops = open_backend(load.settings, load.rank)
-        process_group = Collectives(load.rank, load.settings.tensor_parallel_size, ops.device)
-        rank = ModelExecutor(ops, load_model(load.checkpoint, load.settings, ops, process_group))
+        process_group = open_group(load.rank, load.channels, ops.device)
+        executor = ModelExecutor(ops, load_model(load.checkpoint, load.settings, ops, process_group))
     except WhimbrelError as error:
-        messages.send(messages.Reply(str(error)), outgoing)
+        messages.send(messages.FollowerStatus(str(error)), outgoing)
         return
-    messages.send(messages.Reply(), outgoing)
+    messages.send(messages.FollowerStatus(), outgoing)
     process_group.is_in_step = True
-    while order := messages.receive(incoming):
-        match order:
+    while command := messages.receive(incoming):
+        match command:
             case messages.Run(task, arrays, scales):
-                rank.run(task, [each.unpack() for each in arrays], {key: each.unpack() for key, each in scales.items()})
-            case messages.Connect(rendezvous_file):
-                process_group.connect(rendezvous_file)
+                columns = {digest: decode_array(*each) for digest, each in scales.items()}
+                executor.run(task, [decode_array(*each) for each in arrays], columns)
+            case messages.Connect():
+                process_group.connect()
             case messages.Measure(max_step_tokens):
-                messages.send(messages.Reply(free_memory_bytes=rank.free_memory_bytes(max_step_tokens)), outgoing)
+                num_free = executor.free_memory_bytes(max_step_tokens)
+                messages.send(messages.FollowerStatus(free_memory_bytes=num_free), outgoing)
             case messages.Allocate(num_blocks, block_size):
-                rank.allocate(num_blocks, block_size)
+                executor.allocate(num_blocks, block_size)
             case messages.Attach(adapter):
-                rank.attach(read_again(adapter))
+                executor.attach(read_again(adapter))
 
 
 def _exit_with_leader(leader_pid: int) -> None:
@@ -56,5 +57,6 @@ if __name__ == "__main__":
     threading.Thread(target=_exit_with_leader, args=(int(sys.argv[1]),), daemon=True).start()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing a library prints is taken for a reply
-    follow(sys.stdin.buffer, replies)
+    with suppress(BrokenPipeError):  # another rank has ended, and rank 0 reports that
+        follow(sys.stdin.buffer, replies)
     os._exit(0)  # taking a process group down in good order would wait for ranks that are gone

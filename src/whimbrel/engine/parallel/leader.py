@@ -4,7 +4,6 @@ import logging
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -16,10 +15,13 @@ import numpy as np
 
 from whimbrel.checkpoints.adapters import Adapter
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.core.arrays import encode_array
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.executor import ModelExecutor, Task
 from whimbrel.engine.parallel import messages
+from whimbrel.engine.parallel.collectives import Channels
+from whimbrel.engine.parallel.groups import open_group
 from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend
 from whimbrel.ops.interface import Tensor
@@ -32,24 +34,36 @@ logger = logging.getLogger(__name__)
 class Followers:
     """The processes of ranks 1 and up."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        self.channels = Channels.open(size)
         self.processes: list[subprocess.Popen[bytes]] = []
         self._inputs: list[IO[bytes]] = []
         self._is_ending = False
 
-    def start(self, load: messages.Load) -> None:
+    def start(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         command = [sys.executable, "-P", "-m", "whimbrel.engine.parallel.follower", str(os.getpid())]
-        pipe = subprocess.PIPE
-        self.processes.append(subprocess.Popen(command, env=child_environment(), stdin=pipe, stdout=pipe))
-        self._inputs.append(cast(IO[bytes], self.processes[-1].stdin))
-        with suppress(BrokenPipeError):  # `replies` says so
-            messages.send(load, self._inputs[-1])
+        try:
+            for rank in range(1, settings.tensor_parallel_size):
+                process = subprocess.Popen(
+                    command,
+                    env=child_environment(),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    pass_fds=self.channels.used_by(rank),
+                )
+                self.processes.append(process)
+                self._inputs.append(cast(IO[bytes], process.stdin))
+        finally:
+            self.channels.close_all_but(0)
+        for rank, stream in enumerate(self._inputs, 1):
+            with suppress(BrokenPipeError):  # `replies` says so
+                messages.send(messages.Load(checkpoint, settings, rank, self.channels), stream)
 
-    def replies(self) -> list[messages.Reply]:
+    def replies(self) -> list[messages.FollowerStatus]:
         replies = []
         for rank, process in enumerate(self.processes, 1):
             reply = messages.receive(cast(IO[bytes], process.stdout))
-            if not isinstance(reply, messages.Reply):
+            if not isinstance(reply, messages.FollowerStatus):
                 raise StartupError(f"Rank {rank} ended with status {process.wait()} while the model was loading.")
             if reply.failure:
                 raise StartupError(reply.failure)
@@ -61,8 +75,8 @@ class Followers:
         for rank, process in enumerate(self.processes, 1):
             threading.Thread(target=self._exit_with, args=(rank, process), daemon=True).start()
 
-    def send(self, order: messages.Message) -> None:
-        messages.send(order, *self._inputs)
+    def send(self, command: messages.Message) -> None:
+        messages.send(command, *self._inputs)
 
     def end(self) -> None:
         self._is_ending = True
@@ -71,6 +85,11 @@ class Followers:
         for process in self.processes:
             with suppress(BrokenPipeError), process:  # closes its pipes and waits for it
                 pass
+
+    def close(self) -> None:
+        self.end()
+        for descriptor in self.channels.used_by(0):
+            os.close(descriptor)
 
     def _exit_with(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
@@ -90,21 +109,16 @@ class Leader(ModelExecutor):
             max_cpu_memory=settings.max_cpu_memory and settings.max_cpu_memory // size,
         )
         ops = open_backend(settings)
-        self.followers = Followers()
-        self._end_followers = weakref.finalize(self, self.followers.end)
+        self.followers = Followers(size)
+        self._end_followers = weakref.finalize(self, self.followers.close)
         try:
-            for rank in range(1, size):
-                self.followers.start(messages.Load(checkpoint, settings, rank))
-            from whimbrel.engine.parallel.collectives import Collectives  # every rank imports torch at the same time
-
-            self.process_group = Collectives(0, size, ops.device)
+            self.followers.start(checkpoint, settings)
+            self.process_group = open_group(0, self.followers.channels, ops.device)
             super().__init__(ops, load_model(checkpoint, settings, ops, self.process_group))
             self.followers.replies()
             self.followers.watch()
-            with tempfile.TemporaryDirectory(prefix="whimbrel-") as folder:  # which only this user can enter
-                rendezvous_file = os.path.join(folder, "rendezvous")
-                self.followers.send(messages.Connect(rendezvous_file))
-                self.process_group.connect(rendezvous_file)
+            self.followers.send(messages.Connect())
+            self.process_group.connect()
         except BaseException:
             self.close()
             raise
@@ -114,7 +128,7 @@ class Leader(ModelExecutor):
         with self._together(messages.Measure(max_step_tokens)):
             own = super().free_memory_bytes(max_step_tokens)
         least = min(own, *(reply.free_memory_bytes for reply in self.followers.replies()))
-        if self.process_group.on_gpu:
+        if self.ops.device.startswith("cuda"):
             return least
         # All draw on one memory, and each has set aside about as much for its weights.
         machine = free_memory_bytes()
@@ -129,18 +143,16 @@ class Leader(ModelExecutor):
         self.followers.send(messages.Attach(adapter.info))
 
     def run(self, task: Task, arrays: list[np.ndarray], scales: dict[str, np.ndarray]) -> Tensor:
-        pack = messages.Array.of
-        with self._together(
-            messages.Run(task, [*map(pack, arrays)], {key: pack(each) for key, each in scales.items()})
-        ):
+        columns = {digest: encode_array(each) for digest, each in scales.items()}
+        with self._together(messages.Run(task, [encode_array(each) for each in arrays], columns)):
             return super().run(task, arrays, scales)
 
     def close(self) -> None:
         self._end_followers()
 
     @contextmanager
-    def _together(self, order: messages.Message) -> Iterator[None]:
-        self.followers.send(order)
+    def _together(self, command: messages.Message) -> Iterator[None]:
+        self.followers.send(command)
         self.process_group.is_in_step = True
         try:
             yield

@@ -3,26 +3,28 @@
 from typing import IO, TypeAlias
 
 import msgspec
-import numpy as np
 from msgspec import Struct
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.core.arrays import ArrayLayout
 from whimbrel.core.request import AdapterInfo
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.executor import Task
+from whimbrel.engine.parallel.collectives import Channels
 
 
 class Load(Struct, frozen=True, tag=True):
     checkpoint: Checkpoint
     settings: EngineSettings
     rank: int
+    channels: Channels
 
 
 class Measure(Struct, frozen=True, tag=True):
     max_step_tokens: int
 
 
-class Reply(Struct, frozen=True, tag=True):
+class FollowerStatus(Struct, frozen=True, tag=True):
     """A follower's answer to `Load` and to `Measure`. It answers nothing else."""
 
     failure: str | None = None
@@ -30,7 +32,7 @@ class Reply(Struct, frozen=True, tag=True):
 
 
 class Connect(Struct, frozen=True, tag=True):
-    rendezvous_file: str
+    """Every rank has loaded its share."""
 
 
 class Allocate(Struct, frozen=True, tag=True):
@@ -42,26 +44,13 @@ class Attach(Struct, frozen=True, tag=True):
     adapter: AdapterInfo
 
 
-class Array(Struct, frozen=True, array_like=True):
-    dtype: str
-    shape: tuple[int, ...]
-    content: bytearray
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Array":
-        return cls(array.dtype.str, array.shape, bytearray(array.tobytes()))
-
-    def unpack(self) -> np.ndarray:
-        return np.frombuffer(self.content, self.dtype).reshape(self.shape)
-
-
 class Run(Struct, frozen=True, tag=True):
     task: Task
-    arrays: list[Array]
-    scales: dict[str, Array]
+    arrays: list[tuple[ArrayLayout, memoryview]]
+    scales: dict[str, tuple[ArrayLayout, memoryview]]
 
 
-Message: TypeAlias = Load | Measure | Reply | Connect | Allocate | Attach | Run
+Message: TypeAlias = Load | Measure | FollowerStatus | Connect | Allocate | Attach | Run
 _DECODER = msgspec.msgpack.Decoder(Message)
 
 
