@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from whimbrel.checkpoints.checkpoint import fault_in, listed, read_json
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.errors import StartupError
 
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
@@ -29,6 +30,16 @@ class Weights(Protocol):
     def read(self, name: str, start: int, end: int) -> np.ndarray:
         """Elements [start, end) of the flattened tensor."""
 
+    def matrix(self, name: str, shape: tuple[int, ...], num_row_dims: int = 1) -> Matrix:
+        """Claim the tensor. Its first `num_row_dims` dimensions make the rows, and the others are flattened."""
+        float_type = self.claim(name, shape)
+        width = math.prod(shape[num_row_dims:])
+
+        def read(start: int, end: int) -> np.ndarray:
+            return self.read(name, start * width, end * width).reshape(-1, width)
+
+        return Matrix(name, math.prod(shape[:num_row_dims]), width, read, float_type)
+
     def ignore(self, suffix: str = "", prefix: str = "") -> None:
         """Count as used the tensors whose names begin and end so."""
 
@@ -43,7 +54,7 @@ class _Entry:
     offset: int
 
 
-class SafetensorsWeights:
+class SafetensorsWeights(Weights):
     """The safetensors library maps a whole file, which stays resident as it is read; this reads what is asked."""
 
     def __init__(self, folder: Path) -> None:
@@ -90,7 +101,7 @@ class SafetensorsWeights:
             )
 
 
-class DummyWeights:
+class DummyWeights(Weights):
     """Random weights of any name and shape, which cost what real ones cost."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.lora import Adapters
 from whimbrel.models.layers.sharding import ProcessGroup
 from whimbrel.models.model import Model
-from whimbrel.ops.interface import Ops, Origin, Precision
+from whimbrel.ops.interface import Ops, Origin
 from whimbrel.system.cache_folder import content_digest
 
 
@@ -23,7 +23,7 @@ from whimbrel.system.cache_folder import content_digest
 class LoadedModel:
     model: Model
     cache_groups: list[CacheGroup]
-    precision: Precision
+    precision: str
     adapters: Adapters
 
 
@@ -37,7 +37,7 @@ def load_model(
     )
     weights.ignore("rotary_emb.inv_freq")  # old checkpoints store what the config implies
     adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
-    builder = LayerBuilder(ops, weights, settings, settings.quantization, adapters, process_group)
+    builder = LayerBuilder(ops, weights, settings, adapters, process_group)
     model = _build(checkpoint, builder)
     weights.check_all_claimed()
     origin = Origin(

@@ -10,7 +10,11 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checka
 
 import numpy as np
 
+from whimbrel.checkpoints.matrix import Matrix
+
 Precision: TypeAlias = Literal["float32", "float16", "bfloat16", "int8", "int4"]
+Format: TypeAlias = Precision | Literal["stored"]
+"""How a backend holds a matrix. "stored" keeps each matrix's own values, packed where its checkpoint quantized it."""
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "tanh"]
 
 Tensor: TypeAlias = Any
@@ -25,21 +29,11 @@ LOGPROB_FLOOR = -9999.0
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A weight matrix that has not been read yet, so that a backend may pack it piecewise or not at all."""
-
-    name: str  # with the checkpoint's content, this identifies the values
-    num_outputs: int
-    num_inputs: int
-    read: Callable[[int, int], np.ndarray]  # rows [start, end), in any float type
-
-
-@dataclass(frozen=True)
 class Origin:
     """Where a model's weights come from, for a backend that keeps them on disk between starts."""
 
     label: str
-    precision: Precision
+    precision: str
     content_digest: Callable[[], str]
     folder: str | None = None  # where to keep them, if not in Whimbrel's cache
     max_resident_bytes: int | None = None  # the rest are mapped only while an op reads them
@@ -75,18 +69,18 @@ class Ops(Protocol):
 
     # Loading
 
-    def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
+    def load_linear(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Handle:
         """With a gate, `linear` gives activation(gate x) * (matrix x)."""
 
-    def load_head(self, matrix: Matrix, precision: Precision) -> Handle:
+    def load_head(self, matrix: Matrix, precision: Format) -> Handle:
         """A linear layer whose largest outputs matter most."""
 
     def load_experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Precision
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
     ) -> Handle: ...
 
-    def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
-        """`precision` is a float type: a lookup reads too little to gain from quantizing."""
+    def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
+        """`precision` is a float type, or "stored"."""
 
     def finish_loading(self, origin: Origin | None) -> None:
         """Make every handle usable."""

@@ -9,7 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from whimbrel.core.errors import StartupError
-from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Handle, Matrix, Origin, Precision, SamplingRow, Scores
+from whimbrel.ops.interface import (
+    LOGPROB_FLOOR,
+    Activation,
+    Format,
+    Handle,
+    Matrix,
+    Origin,
+    SamplingRow,
+    Scores,
+)
 from whimbrel.system.machine import free_memory_bytes
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,21 +39,21 @@ class ReferenceOps:
     num_spare_rows = 8
     max_logit_rows = 64
 
-    def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
+    def load_linear(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Handle:
         return self.load_embedding(matrix, precision), gate and self.load_embedding(gate, precision)
 
-    def load_head(self, matrix: Matrix, precision: Precision) -> Handle:
+    def load_head(self, matrix: Matrix, precision: Format) -> Handle:
         return self.load_linear(matrix, precision)
 
     def load_experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Precision
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
     ) -> Handle:
         return [
             (self.load_linear(up, precision, gate), self.load_linear(down, precision))
             for gate, up, down in zip(gates, ups, downs, strict=True)
         ]
 
-    def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
+    def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
         if precision in ("int8", "int4"):
             raise StartupError("--device reference does not quantize; leave out --quantization.")
         return torch.from_numpy(matrix.read(0, matrix.num_outputs).astype(np.float32))

@@ -45,7 +45,7 @@ class Head:
 
 @dataclass(frozen=True)
 class FusedLinear:
-    """Several projections of one input, as one product for each precision."""
+    """Several projections of one input, as one product for each format."""
 
     products: tuple[tuple[Linear, tuple[int, ...]], ...]  # each with the widths of its projections
 
@@ -75,13 +75,15 @@ class Embedding:
 
 @dataclass(frozen=True)
 class ShardedEmbedding(Embedding):
-    """A rank's table has its own rows and then one of zeros, which all other ids look up."""
+    """A rank's table has only its own rows. For all other ids it adds zeros."""
 
     own_rows: Tensor  # [ids, 1]
+    is_own: Tensor  # [ids, 1]: 1 or 0
     all_reduce: Collective
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return self.ops.call_host(self.all_reduce, super().__call__(self.ops.take_rows(self.own_rows, ids)))
+        rows = super().__call__(self.ops.take_rows(self.own_rows, ids))
+        return self.ops.call_host(self.all_reduce, rows * self.ops.take_rows(self.is_own, ids))
 
 
 @dataclass(frozen=True)

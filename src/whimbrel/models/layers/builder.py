@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import cast
+from itertools import groupby
 
 import numpy as np
 
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.checkpoints.weights import Weights
 from whimbrel.core.settings import EngineSettings
 from whimbrel.models.batch import CacheGroup, CacheSpec
@@ -23,9 +24,10 @@ from whimbrel.models.layers.basic import (
     RMSNorm,
     ShardedEmbedding,
 )
+from whimbrel.models.layers.formats import Role, format_for
 from whimbrel.models.layers.lora import Adapters, Projection
 from whimbrel.models.layers.sharding import ProcessGroup, Shard, as_shard, even_shards, head_shards, shard_matrix
-from whimbrel.ops.interface import Activation, Matrix, Ops, Precision, Tensor
+from whimbrel.ops.interface import Activation, Format, Ops, Tensor
 
 
 @dataclass(frozen=True)
@@ -35,39 +37,33 @@ class LayerBuilder:
     ops: Ops
     weights: Weights
     settings: EngineSettings
-    quantization: str | None
     adapters: Adapters
     process_group: ProcessGroup | None = None  # of tensor parallelism
     prefix: str = ""
+    role: Role = "decoder"
     # Shared by all levels of one model.
     layers_of_spec: Counter[CacheSpec] = field(default_factory=Counter)
-    elements_of_type: Counter[str] = field(default_factory=Counter)
+    weights_in_format: Counter[str] = field(default_factory=Counter)
 
     def __truediv__(self, name: str | int) -> "LayerBuilder":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def for_tower(self) -> "LayerBuilder":
         """Encoders stay at 8 bits or more, and whole: rank 0 runs them alone."""
-        return replace(self, quantization=self.quantization and "int8", process_group=None)
+        return replace(self, role="tower", process_group=None)
 
     def unquantized(self) -> "LayerBuilder":
         """For small layers that decide much, such as a router."""
-        return replace(self, quantization=None)
+        return replace(self, role="sensitive")
 
     @property
     def cache_groups(self) -> list[CacheGroup]:
         return [CacheGroup(kind, count) for kind, count in self.layers_of_spec.items()]
 
     @property
-    def precision(self) -> Precision:
-        """Follows the type that most of the weights named so far are stored in."""
-        return cast(Precision, self.quantization or self._float_precision)
-
-    @property
-    def _float_precision(self) -> Precision:
-        if self.settings.dtype != "auto":
-            return cast(Precision, self.settings.dtype)
-        return "float16" if self.elements_of_type.most_common(1)[0][0] == "float16" else "bfloat16"
+    def precision(self) -> str:
+        """What to call the model's format: the one that was asked for, or else that of most weights."""
+        return self.settings.quantization or self.weights_in_format.most_common(1)[0][0]
 
     # Tensors
 
@@ -83,17 +79,15 @@ class LayerBuilder:
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         """Dimensions after the first are flattened, so a patch convolution is a matrix too."""
-        name, width = self.prefix + name, math.prod(shape[1:])
-        self.elements_of_type[self.weights.claim(name, shape)] += math.prod(shape)
-        return Matrix(
-            name,
-            shape[0],
-            width,
-            lambda start, end: self.weights.read(name, start * width, end * width).reshape(-1, width),
-        )
+        return self.weights.matrix(self.prefix + name, shape)
 
-    # Sharding. A linear layer takes a share in place of a width. With a share of its outputs it gives only those;
-    # with a share of its inputs it takes only those, and gives the sum over all ranks.
+    def expert_matrices(self, name: str, num_experts: int, num_outputs: int, num_inputs: int) -> list[Matrix]:
+        """Of a tensor that holds every expert's."""
+        shape = num_experts, num_outputs, num_inputs
+        return self.weights.matrix(self.prefix + name, shape, num_row_dims=2).split_rows(num_experts)
+
+    # Sharding. A linear layer takes a shard in place of a width. With a shard of its outputs it gives only those;
+    # with a shard of its inputs it takes only those, and gives the sum over all ranks.
 
     def shard(self, width: int) -> Shard:
         return (
@@ -116,20 +110,28 @@ class LayerBuilder:
         bias: bool = False,
         activation: Activation | None = None,
     ) -> Linear:
-        return self._product(as_shard(num_inputs), {name: num_outputs}, bias, activation)
+        inputs = as_shard(num_inputs)
+        return self._product(inputs, {name: self._projection(name, inputs, num_outputs)}, bias, activation)
 
     def fused_linear(self, num_inputs: int, bias: bool = False, **widths: int | Shard) -> FusedLinear:
-        runs = [(self, widths)]
-        *others, last = widths.items()
-        if self.quantization == "int4" and others and last[0] == "v_proj":
-            # Weight for weight, rounding the values costs five times what the MLP's does, and there are few of them.
-            runs = [(self, dict(others)), (replace(self, quantization="int8"), dict([last]))]
-        return FusedLinear(
-            tuple(
-                (builder._product(as_shard(num_inputs), run, bias), tuple(len(as_shard(w)) for w in run.values()))
-                for builder, run in runs
-            )
-        )
+        """Neighbouring projections of one format make one product."""
+        inputs = as_shard(num_inputs)
+        projections = {name: self._projection(name, inputs, width) for name, width in widths.items()}
+        builders = dict.fromkeys(widths, self)
+        if self.role == "decoder" and "v_proj" in widths:
+            builders["v_proj"] = replace(self, role="values")
+
+        def kind_of(name: str) -> object:
+            matrix = projections[name].matrix
+            chosen = format_for(builders[name].role, self.settings, matrix)
+            return matrix.quantized.key if matrix.quantized and chosen == "stored" else chosen
+
+        products = []
+        for _, names in groupby(projections, kind_of):
+            run = {name: projections[name] for name in names}
+            linear = builders[next(iter(run))]._product(inputs, run, bias)
+            products.append((linear, tuple(len(each.outputs) for each in run.values())))
+        return FusedLinear(tuple(products))
 
     def gated_linear(
         self, gate: str, up: str, num_inputs: int, num_outputs: int | Shard, activation: Activation
@@ -150,12 +152,14 @@ class LayerBuilder:
     ) -> Linear:
         """For weights that are not a module's as they stand, and so are neither sharded nor adapted."""
         bias_row = None if bias is None else self.ops.upload(bias[None])
-        return Linear(self.ops, self.ops.load_linear(matrix, self.precision, gate), bias_row, activation)
+        chosen = self._format(matrix, gate) if gate else self._format(matrix)
+        return Linear(self.ops, self.ops.load_linear(matrix, chosen, gate), bias_row, activation)
 
     def head(self, name: str, num_inputs: int, vocab_size: int) -> Head:
         inputs, outputs = as_shard(num_inputs), self.shard(vocab_size)
         projection = self._projection(name, inputs, outputs)._replace(module="lm_head")  # even if its weight is tied
-        weight = self.ops.load_head(shard_matrix(projection.matrix, inputs, outputs), self.precision)
+        matrix = shard_matrix(projection.matrix, inputs, outputs)
+        weight = self.ops.load_head(matrix, self._format(matrix))
         process_group = self.process_group
         join = (
             partial(process_group.join, [len(shard) for shard in even_shards(vocab_size, process_group)])
@@ -167,23 +171,24 @@ class LayerBuilder:
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
     ) -> Experts:
-        """Each rank has a share of every expert, so all have the same work whichever are chosen."""
+        """Each rank has a shard of every expert, so all have the same work whichever are chosen."""
         width, inner = ups[0].num_inputs, self.shard(ups[0].num_outputs)
         gates, ups = ([shard_matrix(matrix, width, inner) for matrix in matrices] for matrices in (gates, ups))
         downs = [shard_matrix(down, inner, down.num_outputs) for down in downs]
-        weights = self.ops.load_experts(gates, ups, downs, self.precision)
+        weights = self.ops.load_experts(gates, ups, downs, self._format(*gates, *ups, *downs))
         return Experts(self.ops, weights, activation, self.process_group.all_reduce if self.process_group else None)
 
     def embedding(self, name: str, num_rows: int, width: int) -> Embedding:
-        matrix = self.matrix(f"{name}.weight", num_rows, width)
-        if not self.process_group:
-            return Embedding(self.ops, self.ops.load_embedding(matrix, self._float_precision))
         shard = self.shard(num_rows)
-        zeros = Matrix("zeros", 1, width, lambda start, end: np.zeros((1, width), np.float32))
-        table = self.ops.load_embedding(stacked([shard_matrix(matrix, width, shard), zeros]), self._float_precision)
-        own_rows = np.full((num_rows, 1), len(shard), np.int32)
+        matrix = self.matrix(f"{name}.weight", num_rows, width).rows(shard.start, shard.end)
+        table = self.ops.load_embedding(matrix, format_for("table", self.settings, matrix))
+        if not self.process_group:
+            return Embedding(self.ops, table)
+        own_rows, is_own = np.zeros((num_rows, 1), np.int32), np.zeros((num_rows, 1), np.float32)
         own_rows[shard.span, 0] = np.arange(len(shard))
-        return ShardedEmbedding(self.ops, table, self.ops.upload(own_rows), self.process_group.all_reduce)
+        is_own[shard.span] = 1
+        upload = self.ops.upload
+        return ShardedEmbedding(self.ops, table, upload(own_rows), upload(is_own), self.process_group.all_reduce)
 
     def rms_norm(self, name: str, width: int, eps: float) -> RMSNorm:
         return RMSNorm(self.ops, self.row(f"{name}.weight", width), eps)
@@ -198,16 +203,22 @@ class LayerBuilder:
         self.layers_of_spec[kind] += 1
         return KVCache(self.ops, list(self.layers_of_spec).index(kind), self.layers_of_spec[kind] - 1)
 
+    def _format(self, *matrices: Matrix) -> Format:
+        chosen = format_for(self.role, self.settings, *matrices)
+        for matrix in matrices:
+            name = matrix.quantized.encoding.name if matrix.quantized and chosen == "stored" else chosen
+            self.weights_in_format[name] += matrix.num_outputs * matrix.num_inputs
+        return chosen
+
     def _projection(self, name: str, inputs: Shard, num_outputs: int | Shard) -> Projection:
         outputs = as_shard(num_outputs)
         return Projection(self.prefix + name, self.matrix(f"{name}.weight", outputs.total, inputs.total), outputs)
 
     def _product(
-        self, inputs: Shard, widths: Mapping[str, int | Shard], has_bias: bool, activation: Activation | None = None
+        self, inputs: Shard, projections: Mapping[str, Projection], has_bias: bool, activation: Activation | None = None
     ) -> Linear:
         assert not (inputs.process_group and activation), "an activation would come before the sum over ranks"
-        projections = {name: self._projection(name, inputs, width) for name, width in widths.items()}
-        matrix = stacked([shard_matrix(each.matrix, inputs, each.outputs) for each in projections.values()])
+        matrix = Matrix.stack([shard_matrix(each.matrix, inputs, each.outputs) for each in projections.values()])
         biases = [
             self.array(f"{name}.bias", each.outputs.total)[each.outputs.span]
             for name, each in projections.items()
@@ -219,20 +230,3 @@ class LayerBuilder:
             lora_target=self.adapters.lora_target(inputs, list(projections.values())),
             collective=inputs.process_group.all_reduce if inputs.process_group else None,
         )
-
-
-def stacked(matrices: Sequence[Matrix]) -> Matrix:
-    """The rows of several matrices, one after another."""
-    if len(matrices) == 1:
-        return matrices[0]
-
-    def read(start: int, end: int) -> np.ndarray:
-        pieces, first = [], 0
-        for matrix in matrices:
-            if (low := max(start - first, 0)) < (high := min(end - first, matrix.num_outputs)):
-                pieces.append(matrix.read(low, high))
-            first += matrix.num_outputs
-        return np.concatenate(pieces, dtype=pieces[0].dtype if len({p.dtype for p in pieces}) == 1 else np.float32)
-
-    name = "+".join(matrix.name for matrix in matrices)
-    return Matrix(name, sum(matrix.num_outputs for matrix in matrices), matrices[0].num_inputs, read)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.errors import StartupError
-from whimbrel.ops.interface import Matrix
 
 
 class ProcessGroup(Protocol):
@@ -72,11 +72,4 @@ def head_shards(num_heads: int, num_kv_heads: int, head_dim: int, process_group:
 
 def shard_matrix(matrix: Matrix, inputs: int | Shard, outputs: int | Shard) -> Matrix:
     columns, rows = as_shard(inputs), as_shard(outputs)
-    if (len(rows), len(columns)) == (matrix.num_outputs, matrix.num_inputs):
-        return matrix
-    return Matrix(
-        f"{matrix.name}[{rows.start}:{rows.end},{columns.start}:{columns.end}]",
-        len(rows),
-        len(columns),
-        lambda start, end: matrix.read(rows.start + start, rows.start + end)[:, columns.span],
-    )
+    return matrix.rows(rows.start, rows.end).columns(columns.start, columns.end)

@@ -12,10 +12,10 @@ import numpy as np
 from whimbrel.ops.cpu.memory import fresh_memory
 from whimbrel.ops.cpu.native import chosen_instruction_set, load_core
 from whimbrel.ops.cpu.pack_file import Pack, attach_entries
-from whimbrel.ops.cpu.packing import FLOAT_TYPES, Entry, Packer
+from whimbrel.ops.cpu.packing import Entry, Packer
 from whimbrel.ops.cpu.recording import Recording
 from whimbrel.ops.cpu.self_check import check_kernels
-from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Handle, Matrix, Origin, Precision, SamplingRow, Scores
+from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Format, Handle, Matrix, Origin, SamplingRow, Scores
 from whimbrel.ops.trace import Op, Operator, Trace, TracedTensor, Tracer
 from whimbrel.system.machine import free_memory_bytes, usable_threads
 
@@ -56,22 +56,22 @@ class CpuOps:
 
     # Loading
 
-    def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
+    def load_linear(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Handle:
         return self._enter(self.packer.weight(matrix, precision, gate)), None
 
-    def load_head(self, matrix: Matrix, precision: Precision) -> Handle:
-        exact = None if precision in FLOAT_TYPES else self.load_embedding(matrix, "bfloat16")
+    def load_head(self, matrix: Matrix, precision: Format) -> Handle:
+        exact = self.load_embedding(matrix, "bfloat16") if precision in ("int8", "int4") else None
         return self._enter(self.packer.weight(matrix, precision)), exact
 
     def load_experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Precision
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
     ) -> Handle:
         return (
             [self._enter(self.packer.weight(up, precision, gate)) for gate, up in zip(gates, ups, strict=True)],
             [self._enter(self.packer.weight(down, precision)) for down in downs],
         )
 
-    def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
+    def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
         return self._enter(self.packer.table(matrix, precision))
 
     def finish_loading(self, origin: Origin | None) -> None:

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import xxhash
 
-from whimbrel.ops.interface import Matrix, Precision
+from whimbrel.ops.interface import Format, Matrix, Precision
 
 # Raise this with any change to the bytes that this file or csrc/formats/quantize.cpp makes.
 LAYOUT_VERSION = 1
@@ -36,7 +36,8 @@ class Packer:
     def __init__(self, core: ModuleType, pool: Any) -> None:
         self.core, self.pool = core, pool
 
-    def table(self, matrix: Matrix, precision: Precision) -> Entry:
+    def table(self, matrix: Matrix, precision: Format) -> Entry:
+        precision = "float32" if precision == "stored" else precision
         handle = self.core.Table(self.core.Precision[precision], matrix.num_outputs, matrix.num_inputs)
 
         def pieces() -> Iterator[np.ndarray]:
@@ -44,7 +45,8 @@ class Packer:
 
         return Entry(f"table {precision} {_describe(matrix)}", handle, pieces, is_streamed=False)
 
-    def weight(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Entry:
+    def weight(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Entry:
+        precision = "float32" if precision == "stored" else precision
         handle = self.core.Weight(
             self.core.Precision[precision], matrix.num_outputs, matrix.num_inputs, gate is not None
         )

@@ -17,7 +17,7 @@ from whimbrel.ops.cuda.kernels import attention, experts, norms, products, rotar
 from whimbrel.ops.cuda.kernels.rows import finish, put_rows, take_rows
 from whimbrel.ops.cuda.recording import Recording, launch
 from whimbrel.ops.cuda.weights import Weight, choose_offloaded
-from whimbrel.ops.interface import Activation, Handle, Matrix, Origin, Precision, SamplingRow, Scores
+from whimbrel.ops.interface import Activation, Format, Handle, Matrix, Origin, SamplingRow, Scores
 from whimbrel.ops.trace import Op, Operator, TracedTensor, Tracer
 
 _BITS = {"int8": 8, "int4": 4}
@@ -54,24 +54,24 @@ class CudaOps:
 
     # Loading
 
-    def load_linear(self, matrix: Matrix, precision: Precision, gate: Matrix | None = None) -> Handle:
+    def load_linear(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Handle:
         return self._enter([gate, matrix] if gate else [matrix], precision), gate is not None
 
-    def load_head(self, matrix: Matrix, precision: Precision) -> Handle:
+    def load_head(self, matrix: Matrix, precision: Format) -> Handle:
         return self.load_linear(matrix, "int8" if precision == "int4" else precision)
 
     def load_experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Precision
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
     ) -> Handle:
         pairs = [matrix for pair in zip(gates, ups, strict=True) for matrix in pair]
         return self._enter(pairs, precision, len(downs)), self._enter(downs, precision, len(downs))
 
-    def load_embedding(self, matrix: Matrix, precision: Precision) -> Handle:
+    def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
         weight = self._enter([matrix], precision)
         weight.is_table = True
         return weight
 
-    def _enter(self, sources: Sequence[Matrix], precision: Precision, num_matrices: int = 1) -> Weight:
+    def _enter(self, sources: Sequence[Matrix], precision: Format, num_matrices: int = 1) -> Weight:
         if precision == "float16":
             self._dtype = self._dtype or torch.float16
         weight = Weight(sources, self.dtype, _BITS.get(precision, 0), num_matrices)

@@ -1,0 +1,1 @@
+"""How quantized checkpoints store their weights, each translated without loss into `blocks.Blocks`."""
