@@ -1,9 +1,11 @@
+import gc
 import json
 import os
 import shutil
 import sys
 from contextlib import contextmanager
 from functools import partial
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -13,9 +15,9 @@ from tests.driving import answer, make_engine
 from tests.models import tiny_minicpm, tiny_penguinvl
 from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
-from whimbrel.ops.cpu import pack_file
+from whimbrel.ops.cpu import pack_file, pack_store
 from whimbrel.ops.cpu.packing import Packer
-from whimbrel.system import cache_folder
+from whimbrel.system import cache_folder, progress
 
 
 @pytest.fixture
@@ -29,18 +31,38 @@ def ask(folder, quantization="int8", **settings):
 
 
 def packs():
-    return sorted(pack_file.pack_folder().glob("*.pack"))
+    return sorted(pack_store.pack_folder().glob("*.pack"))
 
 
-def test_a_second_start_neither_packs_nor_hashes_the_checkpoint(folder, monkeypatch):
+def test_no_start_hashes_the_checkpoint_or_reads_its_pack_back_and_a_second_does_not_pack(folder, monkeypatch):
+    monkeypatch.setattr(pack_store, "matches_digest", None)
     first = ask(folder)
-    monkeypatch.setattr(pack_file, "_write", None)
     monkeypatch.setattr(cache_folder, "file_digest", None)
+    monkeypatch.setattr(pack_file, "_write", None)
     assert ask(folder) == first
+
+
+def test_a_pack_that_may_not_have_reached_the_disk_is_read_once_after_a_reboot(folder, monkeypatch):
+    ask(folder)
+    checks = Mock(wraps=pack_store.matches_digest)
+    monkeypatch.setattr(pack_store, "matches_digest", checks)
+    monkeypatch.setattr(pack_store, "_boot_id", lambda: "another boot")
+    ask(folder)
+    ask(folder)
+    assert checks.call_count == 1
+
+
+def test_a_first_start_shows_a_progress_bar_and_a_second_does_not(folder, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_LEAST_BYTES", 2**20)
+    ask(folder)
+    assert "Packing weights: 100%" in capsys.readouterr().err
+    ask(folder)
+    assert capsys.readouterr().err == ""
 
 
 def test_a_pack_is_named_by_content_precision_and_layout(folder, tmp_path, monkeypatch):
     first = ask(folder)
+    cache_folder.content_digest([folder / "model.safetensors"])  # as a server does once it is idle
     assert ask(shutil.copytree(folder, tmp_path / "copy")) == first and len(packs()) == 1
     assert ask(folder, "int4") != first and len(packs()) == 2
     monkeypatch.setattr(pack_file, "LAYOUT_VERSION", 999)
@@ -67,7 +89,9 @@ DAMAGE = {
 def test_a_damaged_pack_is_made_again(folder, damage):
     first, [pack] = ask(folder), packs()
     whole = pack.read_bytes()
+    facts = pack.stat()
     pack.write_bytes(DAMAGE[damage](whole))
+    os.utime(pack, ns=(facts.st_atime_ns, facts.st_mtime_ns))
     assert ask(folder) == first and pack.read_bytes() == whole
 
 
@@ -80,7 +104,7 @@ def test_an_interrupted_start_leaves_no_pack(folder, monkeypatch):
     monkeypatch.setenv("WHIMBREL_ISA", "portable")  # no self-check, which packs too
     with pytest.raises(KeyboardInterrupt):
         ask(folder)
-    assert len([path for path in pack_file.pack_folder().iterdir() if path.suffix != ".lock"]) == 1
+    assert len(packs()) == 1 and not list(pack_store.pack_folder().glob("*.partial"))
 
 
 def test_an_unusable_cache_folder_costs_a_warning_and_no_bit(folder, monkeypatch, caplog):
@@ -105,7 +129,7 @@ def test_a_disk_that_fills_up_while_packing_costs_a_warning_and_keeps_nothing(fo
     with files_limited_to(2**22):
         first = ask(folder)
     assert "cannot be kept" in caplog.text
-    assert [path for path in pack_file.pack_folder().iterdir() if path.suffix != ".lock"] == []
+    assert [path for path in pack_store.pack_folder().iterdir() if path.suffix != ".lock"] == []
     assert ask(folder) == first
 
 
@@ -123,27 +147,33 @@ def test_half_a_note_is_never_believed(folder):
     assert cache_folder.disk_cached("question", lambda: b"asked again") == b"asked again"
 
 
-def test_a_second_start_writes_nothing_so_both_folders_may_be_read_only(folder, tmp_path, caplog):
+def test_a_second_start_notes_only_its_use_so_both_folders_may_be_read_only(folder, tmp_path, caplog):
     first = ask(folder)
+    cache_folder.content_digest([folder / "model.safetensors"])
     modes = {path: path.stat().st_mode for path in tmp_path.rglob("*")}
     for path in modes:
         path.chmod(0o555)
-    ask(folder)  # the weights have a new change time, and root may note their digest again
-    stamps = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    ask(folder)  # every file has a new change time, and root may note that
+
+    def stamps():
+        files = (path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".stamp")
+        return {path: path.stat().st_mtime_ns for path in files}
+
+    before = stamps()
     try:
         assert ask(folder) == first and caplog.text == ""
-        assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == stamps
+        assert stamps() == before
     finally:
         for path, mode in modes.items():
             path.chmod(mode)
 
 
-# The name and digest of packs that users have stored. If the bytes must change, raise LAYOUT_VERSION.
+# The digests of packs that users have stored. If the bytes must change, raise LAYOUT_VERSION.
 STORED = {
-    ("minicpm", None): ("6c70ae3b6e65a26ffdf0905c5d4fefa9", "08cbb20bbe4463114cda9fc60bfbf3b0"),
-    ("minicpm", "int8"): ("dce39e180ef2c7b1e0d505ff48c72cf6", "6ad2c303d50c3a8897d13714d8b8f536"),
-    ("minicpm", "int4"): ("68ec5bbb1f7e4181a110550ce547f2b9", "feff555837ee26011a858711bd456504"),
-    ("penguinvl", "int4"): ("1787bbdffc26c2db3793e692c145f385", "74bfb6049c530f1025c9bbcb9ec8bc0b"),
+    ("minicpm", None): "08cbb20bbe4463114cda9fc60bfbf3b0",
+    ("minicpm", "int8"): "6ad2c303d50c3a8897d13714d8b8f536",
+    ("minicpm", "int4"): "feff555837ee26011a858711bd456504",
+    ("penguinvl", "int4"): "74bfb6049c530f1025c9bbcb9ec8bc0b",
 }
 
 
@@ -152,9 +182,9 @@ def test_the_stored_format_has_not_changed(tmp_path, monkeypatch, family, quanti
     monkeypatch.setenv("WHIMBREL_CACHE_DIR", str(tmp_path / "cache"))
     write = {"minicpm": partial(tiny_minicpm.write, "o4.5"), "penguinvl": tiny_penguinvl.write}[family]
     ask(write(tmp_path), quantization)
-    name, digest = STORED[family, quantization]
-    content = (tmp_path / "cache" / "packs" / f"{name}.pack").read_bytes()
-    assert json.loads(content[:4096]).items() >= {"name": name, "digest": digest, "layout": 1}.items()
+    digest, [pack] = STORED[family, quantization], packs()
+    content = pack.read_bytes()
+    assert json.loads(content[:4096]).items() >= {"name": pack.stem, "digest": digest, "layout": 1}.items()
     assert xxhash.xxh3_128_hexdigest(content[4096:]) == digest
 
 
@@ -176,10 +206,71 @@ def test_weights_past_the_memory_budget_are_read_from_the_offload_folder_with_th
     assert mapping.rss <= 2**20 < pack.stat().st_size
 
 
+def sized_pack(name, num_bytes, last_used):
+    """As the first release left them: no stamp beside it."""
+    path = pack_store.pack_folder() / f"{name}.pack"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(json.dumps({"name": name, "model": name, "precision": "int8"}).encode().ljust(num_bytes))
+    os.utime(path, (last_used, last_used))
+    return path
+
+
+def test_a_full_cache_loses_its_least_recently_used_packs_but_none_that_is_mapped(folder, monkeypatch):
+    running = make_engine(folder, quantization="int4")
+    [mapped] = packs()
+    os.utime(mapped.with_suffix(".stamp"), (1, 1))
+    ask(folder)
+    [used] = set(packs()) - {mapped}
+    os.utime(used.with_suffix(".stamp"), (2, 2))
+    oldest, older, newer = (sized_pack(f"at-{second}", 2**20, second) for second in (3, 4, 5))
+    ask(folder)
+    gc.collect()
+    num_stored = sum(path.stat().st_size for path in packs())
+    monkeypatch.setenv("WHIMBREL_CACHE_SIZE", str(num_stored))
+    pack_store.make_space(2**20 + 1)
+    assert [path.exists() for path in (mapped, used, oldest, older, newer)] == [True, True, False, False, True]
+    running.close()
+
+
+def test_a_model_past_the_cap_costs_a_warning_and_no_other_pack(folder, monkeypatch, caplog):
+    other = sized_pack("other", 5000, 1)
+    monkeypatch.setenv("WHIMBREL_CACHE_SIZE", "1MiB")
+    ask(folder)
+    assert packs() == [other] and "do not fit under WHIMBREL_CACHE_SIZE" in caplog.text
+
+
+def test_the_default_cap_gives_way_to_the_model_that_is_starting(folder, monkeypatch):
+    other = sized_pack("other", 5000, 1)
+    monkeypatch.setattr(pack_store, "_DEFAULT_SHARE_OF_DISK", 0)
+    ask(folder)
+    assert len(packs()) == 1 and not other.exists()
+
+
+def test_a_cache_that_is_off_is_never_made(folder, monkeypatch, caplog):
+    monkeypatch.setenv("WHIMBREL_CACHE_SIZE", "off")
+    first = ask(folder)
+    assert not cache_folder.cache_folder().exists() and caplog.text == ""
+    monkeypatch.setenv("WHIMBREL_CACHE_SIZE", "plenty")
+    with pytest.raises(StartupError, match="WHIMBREL_CACHE_SIZE must be a size"):
+        ask(folder)
+    monkeypatch.delenv("WHIMBREL_CACHE_SIZE")
+    assert ask(folder) == first
+
+
+def test_the_cache_command_verifies(folder, capsys):
+    ask(folder)
+    whole = packs()
+    sized_pack("without-a-digest", 5000, 1)
+    assert main(["cache", "verify"]) == 0
+    assert packs() == whole and "1 of 2 packs" in capsys.readouterr().out
+
+
 def test_the_cache_command_lists_and_clears(folder, capsys):
     engine = make_engine(folder, quantization="int4")
     first = answer(engine, [5, 6, 7])
+    sized_pack("older-release", 5000, 1)
     assert main(["cache"]) == 0
-    assert f"int4     {folder}" in capsys.readouterr().out
+    listed = capsys.readouterr().out
+    assert f"int4     {folder}" in listed and "int8     older-release" in listed
     assert main(["cache", "clear"]) == 0 and packs() == []
     assert answer(engine, [5, 6, 7]) == first

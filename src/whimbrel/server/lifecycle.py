@@ -4,7 +4,6 @@ import asyncio
 import gc
 import signal
 import socket
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -87,11 +86,7 @@ class Server(uvicorn.Server):
         """SIGTERM drains. Ctrl-C, or a second signal, stops at once."""
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            stop = partial(self._stop, at_once=number == signal.SIGINT)
-            if sys.platform == "win32":
-                signal.signal(number, lambda *_, stop=stop: loop.call_soon_threadsafe(stop))
-            else:
-                loop.add_signal_handler(number, stop)
+            loop.add_signal_handler(number, partial(self._stop, at_once=number == signal.SIGINT))
         yield
 
     def _stop(self, at_once: bool) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import sys
 import threading
 from contextlib import suppress
@@ -51,13 +52,10 @@ def _shaped(shape: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        limits = {resource.RLIMIT_CPU: _MAX_PROCESSOR_SECONDS, resource.RLIMIT_DATA: _MAX_MEMORY_BYTES}
-        for kind, limit in (limits | {resource.RLIMIT_CORE: 0}).items():
-            with suppress(ValueError, OSError):  # a tighter one is in force, or the system has none
-                resource.setrlimit(kind, (limit, limit))
+    limits = {resource.RLIMIT_CPU: _MAX_PROCESSOR_SECONDS, resource.RLIMIT_DATA: _MAX_MEMORY_BYTES}
+    for kind, limit in (limits | {resource.RLIMIT_CORE: 0}).items():
+        with suppress(ValueError, OSError):  # a tighter one is in force, or the system has none
+            resource.setrlimit(kind, (limit, limit))
     question = json.load(sys.stdin)
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=lambda: print(json.dumps(verdict(**question)))).start()
