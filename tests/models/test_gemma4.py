@@ -305,7 +305,7 @@ def test_ids_made_by_transformers_are_taken_as_they_are(folder, prepare, referen
     [
         ("text_config", {"use_bidirectional_attention": "all"}, "cannot generate text"),
         ("text_config", {"num_kv_shared_layers": 6}, "none of them has its own"),
-        ("audio_config", {"attention_context_right": 2}, "attention_context_right 0"),
+        ("audio_config", {"attention_context_right": 2}, "attention_context_right 2, which must be 0"),
     ],
 )
 def test_a_config_that_would_run_wrongly_is_refused(folder, tmp_path, section, change, message):

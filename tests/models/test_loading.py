@@ -79,19 +79,10 @@ FAULTS = {
     f"{NORM} is I8": lambda folder: edit_weights(folder, {NORM: torch.ones(96, dtype=torch.int8)}),
     "no finite logit": lambda folder: edit_weights(folder, {NORM: torch.full((96,), torch.nan)}),
     "already quantized": lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
-    "RoPE .*dynamic": lambda folder: edit_config(
-        folder, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    ),
-    "rope_theta .*NaN.*, which must be a finite number": lambda folder: edit_config(
+    "rope_theta nan, which must be a finite number": lambda folder: edit_config(
         folder, rope_parameters={"rope_type": "default", "rope_theta": float("nan")}
     ),
-    "rope_theta '1e4', which must be a finite number without quotes": lambda folder: edit_config(
-        folder, rope_parameters={"rope_type": "default", "rope_theta": "1e4"}
-    ),
-    "max_position_embeddings 0, which leaves no room": lambda folder: edit_config(folder, max_position_embeddings=0),
-    r"config\.json does not fit .*TypeError.*rope\.py": lambda folder: edit_config(
-        folder, rope_parameters={"rope_type": "default", "rope_theta": [1e4]}
-    ),
+    "max_position_embeddings 0, which must be": lambda folder: edit_config(folder, max_position_embeddings=0),
     r"cut short: [\d,]+ bytes in place of": rewrite(WEIGHTS, lambda data: data[:-1]),
     "cut short in its header, at 100 bytes": rewrite(WEIGHTS, lambda data: data[:100]),
     "too long": rewrite(WEIGHTS, lambda data: data[:50000] + data[40000:]),

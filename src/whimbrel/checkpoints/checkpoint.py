@@ -4,23 +4,23 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
-from whimbrel.checkpoints.families import Family, family_of
+from whimbrel.checkpoints.configs.decoder import DecoderConfig, ModelConfig
+from whimbrel.checkpoints.configs.section import SectionT, read_section
+from whimbrel.checkpoints.families import FAMILIES, Family, family_of
 from whimbrel.checkpoints.hub import download, how_to_replace
 from whimbrel.core.errors import StartupError
-from whimbrel.system.cache_folder import disk_cached
 
 
 class Checkpoint(Struct, frozen=True):
-    """Plain data, so that a worker needs neither the hub nor transformers to build the model."""
+    """Plain data, so that a worker does not need the hub to build the model."""
 
     folder: str
-    config: dict[str, Any]  # with transformers' defaults filled in
+    config: dict[str, Any]  # config.json as it stands
     generation_config: dict[str, Any]
 
     @property
@@ -28,8 +28,32 @@ class Checkpoint(Struct, frozen=True):
         return family_of(self.config)
 
     @property
+    def config_file(self) -> Path:
+        return Path(self.folder, "config.json")
+
+    @property
+    def typed_config(self) -> ModelConfig:
+        return self.config_as(self.family.config_class())
+
+    def config_as(self, kind: type[SectionT]) -> SectionT:
+        """For code that knows its family. `kind` is the family's config class, or one that it derives from."""
+        own_kind = self.family.config_class()
+        assert issubclass(own_kind, kind)
+        return read_section(own_kind, self.config, self.config_file)
+
+    @property
+    def text_config(self) -> DecoderConfig:
+        return self.typed_config.decoder
+
+    @property
+    def filled_config(self) -> dict[str, Any]:
+        """The typed config as a dict, for estimates that look for the same keys in every family."""
+        return to_builtins(self.typed_config) if self.config.get("model_type") in FAMILIES else self.config
+
+    @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        for source in (self.generation_config, self.config, self.config.get("text_config") or {}):
+        filled = self.filled_config
+        for source in (self.generation_config, self.config, filled.get("text_config") or filled):
             if (ids := source.get("eos_token_id")) is not None:
                 return tuple(ids) if isinstance(ids, list) else (ids,)
         return ()
@@ -45,11 +69,10 @@ def open_checkpoint(model: str, revision: str | None = None, with_weights: bool 
     if not is_folder:
         folder = download(model, revision, with_weights, lambda folder: family_of(read_json(folder / "config.json")))
     config = read_json(folder / "config.json")
-    if family_of(config).in_transformers:
-        config = _with_defaults(config, folder)
     generation_file = folder / "generation_config.json"
     generation_config = read_json(generation_file) if os.path.lexists(generation_file) else {}
     checkpoint = Checkpoint(str(folder.resolve()), config, generation_config)
+    _ = checkpoint.typed_config  # a bad value stops the start here, before there is a worker
     if strays := [repr(each) for each in checkpoint.eos_token_ids if not isinstance(each, int)]:
         file = generation_file if generation_config.get("eos_token_id") is not None else folder / "config.json"
         raise StartupError(f"eos_token_id in {file} must be a token id or a list of them, not {listed(strays)}.")
@@ -90,20 +113,3 @@ def fault_in(path: Path, cause: Exception | str) -> str:
 def listed(names: Iterable[str]) -> str:
     ordered = sorted(names)
     return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
-
-
-def _with_defaults(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    if isinstance(text := config.get("text_config"), dict) and "attn_temperature_tuning" in text:
-        # Llama 4 was published with 4 for true, which transformers has since come to refuse.
-        config = config | {"text_config": text | {"attn_temperature_tuning": bool(text["attn_temperature_tuning"])}}
-
-    def ask_transformers() -> bytes:
-        from transformers import CONFIG_MAPPING
-
-        try:
-            return CONFIG_MAPPING[config["model_type"]].from_dict(config).to_json_string(use_diff=False).encode()
-        except Exception as error:  # each config class rejects values in a way of its own
-            raise StartupError(f"{folder / 'config.json'} is not a valid config: {error}") from None
-
-    # Asking imports torch, which takes seconds and 600 MB that a text model has no other use for.
-    return json.loads(disk_cached(f"config {version('transformers')} {json.dumps(config)}", ask_transformers))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from whimbrel.checkpoints.configs.decoder import ModelConfig
 from whimbrel.core.errors import StartupError
 from whimbrel.core.request import Modality
 
@@ -13,9 +14,12 @@ class Family:
     """Classes are named and not imported, since the front end and the worker each need only their own."""
 
     model: str  # "module:Class" under whimbrel.models.families
+    config: str  # "module:Class" under whimbrel.checkpoints.configs
     processor: str | None = None  # "module:Class" under whimbrel.prompts.processors
     modalities: tuple[Modality, ...] = ()
-    in_transformers: bool = True  # if not, config.json is read as it stands
+
+    def config_class(self) -> type[ModelConfig]:
+        return _find("whimbrel.checkpoints.configs", self.config)
 
     def model_class(self) -> Any:
         return _find("whimbrel.models.families", self.model)
@@ -24,24 +28,30 @@ class Family:
         return self.processor and _find("whimbrel.prompts.processors", self.processor)
 
 
+_IMAGES: tuple[Modality, ...] = ("image",)
+_PICTURES: tuple[Modality, ...] = ("image", "video")
+_ALL_MEDIA: tuple[Modality, ...] = ("image", "audio", "video")
+
 FAMILIES = {
-    "llama": Family("llama:Llama"),
-    "qwen2": Family("qwen:Qwen2"),
-    "qwen3": Family("qwen:Qwen3"),
-    "qwen3_moe": Family("qwen:Qwen3Moe"),
-    "idefics3": Family("idefics3:Idefics3", "idefics3:Idefics3Processor", ("image",)),
-    "smolvlm": Family("idefics3:Idefics3", "smolvlm:SmolVLMProcessor", ("image", "video")),
-    "qwen2_vl": Family("qwen2_vl:Qwen2VL", "qwen2_vl:Qwen2VLProcessor", ("image", "video")),
-    "qwen2_5_vl": Family("qwen2_vl:Qwen25VL", "qwen2_vl:Qwen2VLProcessor", ("image", "video")),
-    "gemma4": Family("gemma4.model:Gemma4", "gemma4:Gemma4Processor", ("image", "audio", "video")),
+    "llama": Family("llama:Llama", "llama:LlamaConfig"),
+    "qwen2": Family("qwen:Qwen2", "qwen:Qwen2Config"),
+    "qwen3": Family("qwen:Qwen3", "qwen:Qwen3Config"),
+    "qwen3_moe": Family("qwen:Qwen3Moe", "qwen:Qwen3MoeConfig"),
+    "idefics3": Family("idefics3:Idefics3", "idefics3:Idefics3Config", "idefics3:Idefics3Processor", _IMAGES),
+    "smolvlm": Family("idefics3:Idefics3", "idefics3:Idefics3Config", "smolvlm:SmolVLMProcessor", _PICTURES),
+    "qwen2_vl": Family("qwen2_vl:Qwen2VL", "qwen2_vl:Qwen2VLConfig", "qwen2_vl:Qwen2VLProcessor", _PICTURES),
+    "qwen2_5_vl": Family("qwen2_vl:Qwen25VL", "qwen2_vl:Qwen25VLConfig", "qwen2_vl:Qwen2VLProcessor", _PICTURES),
+    "gemma4": Family("gemma4.model:Gemma4", "gemma4:Gemma4Config", "gemma4:Gemma4Processor", _ALL_MEDIA),
     "gemma4_unified": Family(
-        "gemma4.model:Gemma4Unified", "gemma4:Gemma4UnifiedProcessor", ("image", "audio", "video")
+        "gemma4.model:Gemma4Unified", "gemma4:Gemma4UnifiedConfig", "gemma4:Gemma4UnifiedProcessor", _ALL_MEDIA
     ),
-    "llama4": Family("llama4:Llama4", "llama4:Llama4Processor", ("image",)),
-    "mllama": Family("mllama:Mllama", "mllama:MllamaProcessor", ("image",)),
-    "minicpmv": Family("minicpm:MiniCPM", "minicpm:MiniCPMProcessor", ("image", "video"), False),
-    "minicpmo": Family("minicpm:MiniCPM", "minicpm:MiniCPMProcessor", ("image", "audio", "video"), False),
-    "penguinvl_qwen3": Family("penguinvl:PenguinVL", "penguinvl:PenguinVLProcessor", ("image", "video"), False),
+    "llama4": Family("llama4:Llama4", "llama4:Llama4Config", "llama4:Llama4Processor", _IMAGES),
+    "mllama": Family("mllama:Mllama", "mllama:MllamaConfig", "mllama:MllamaProcessor", _IMAGES),
+    "minicpmv": Family("minicpm:MiniCPM", "minicpm:MiniCPMConfig", "minicpm:MiniCPMProcessor", _PICTURES),
+    "minicpmo": Family("minicpm:MiniCPM", "minicpm:MiniCPMConfig", "minicpm:MiniCPMProcessor", _ALL_MEDIA),
+    "penguinvl_qwen3": Family(
+        "penguinvl:PenguinVL", "penguinvl:PenguinVLConfig", "penguinvl:PenguinVLProcessor", _PICTURES
+    ),
 }
 
 

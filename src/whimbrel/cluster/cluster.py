@@ -64,7 +64,7 @@ class Cluster:
     async def start(self, checkpoint: Checkpoint) -> EngineInfo:
         """Wait until every worker is ready. Raises StartupError."""
         self._started = asyncio.get_running_loop().create_future()
-        self._router.model = WorkModel.of(checkpoint.config)
+        self._router.model = WorkModel.of(checkpoint.filled_config)
         start = Start(
             checkpoint, self.engine_settings, wants_events=self._routes_by_cache or self.publisher is not None
         )

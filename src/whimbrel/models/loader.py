@@ -1,6 +1,5 @@
 """Build a checkpoint's model on a backend."""
 
-import traceback
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,6 @@ from whimbrel.checkpoints.weights import DummyWeights, SafetensorsWeights, Weigh
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.models.batch import CacheGroup
-from whimbrel.models.config import Config
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.lora import Adapters
 from whimbrel.models.layers.sharding import ProcessGroup
@@ -38,7 +36,7 @@ def load_model(
     weights.ignore("rotary_emb.inv_freq")  # old checkpoints store what the config implies
     adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
     builder = LayerBuilder(ops, weights, settings, adapters, process_group)
-    model = _build(checkpoint, builder)
+    model = checkpoint.family.model_class()(builder, checkpoint.typed_config)
     weights.check_all_claimed()
     origin = Origin(
         checkpoint.folder,
@@ -49,17 +47,3 @@ def load_model(
     )
     ops.finish_loading(origin if weights.files else None)
     return LoadedModel(model, builder.cache_groups, builder.precision, adapters)
-
-
-def _build(checkpoint: Checkpoint, builder: LayerBuilder) -> Model:
-    model_class = checkpoint.family.model_class()
-    try:
-        return model_class(builder, Config(checkpoint.config))
-    except StartupError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise StartupError(
-            f"A value in {Path(checkpoint.folder, 'config.json')} does not fit its architecture: {error!r} in "
-            f"`{place.line}` ({Path(place.filename).name}, line {place.lineno})."
-        ) from error

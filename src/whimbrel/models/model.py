@@ -18,7 +18,7 @@ It returns the item's rows, float32 [num_rows, width].
 
 
 class Model(ABC):
-    """Built as `Family(parts, config)`, which names every weight that it will use."""
+    """Built as `Family(builder, config)`, which names every weight that it will use."""
 
     vocab_size: int
     hidden_size: int

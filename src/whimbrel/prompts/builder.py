@@ -41,8 +41,7 @@ class PromptBuilder:
     def __init__(self, checkpoint: Checkpoint, settings: PromptSettings, *, trusted: bool = False) -> None:
         """`trusted` is for the offline door, whose caller may name any local file."""
         self._settings = settings
-        text_config = checkpoint.config.get("text_config") or checkpoint.config
-        self._context_tokens: int = text_config.get("max_position_embeddings") or 2**17
+        self._context_tokens = checkpoint.text_config.max_position_embeddings
         self.modalities: tuple[Modality, ...] = checkpoint.family.modalities
         self._tokenizer = CheckpointTokenizer(checkpoint) if has_tokenizer(checkpoint) else None
         # A `tokenizers.Tokenizer`; None if the folder has none, and then prompts of token ids still work.

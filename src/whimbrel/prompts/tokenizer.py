@@ -44,10 +44,10 @@ class CheckpointTokenizer:
 
     @cached_property
     def in_transformers(self) -> Any:
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+        from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedTokenizerFast
 
         # A family that transformers lacks names a class of its own, whose code is never run.
-        maker = AutoTokenizer if self._checkpoint.family.in_transformers else PreTrainedTokenizerFast
+        maker = AutoTokenizer if self._checkpoint.config["model_type"] in CONFIG_MAPPING else PreTrainedTokenizerFast
         try:
             return maker.from_pretrained(self._checkpoint.folder, trust_remote_code=False)
         except Exception as error:  # each file format fails in a way of its own

@@ -28,7 +28,7 @@ class Job:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        return self.checkpoint.config.get("text_config") or self.checkpoint.config
+        return self.checkpoint.filled_config.get("text_config") or self.checkpoint.filled_config
 
     def prompts(self) -> list[list[int]]:
         rng, highest = Random(self.bench.seed), min(_HIGHEST_TOKEN_ID, self.text_config["vocab_size"] - 1)

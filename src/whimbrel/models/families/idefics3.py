@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from whimbrel.core.errors import StartupError
+from whimbrel.checkpoints.configs.idefics3 import Idefics3Config
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.config import Config
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.families.siglip import Siglip
 from whimbrel.models.layers.builder import LayerBuilder
@@ -13,10 +12,8 @@ from whimbrel.models.model import Encoding
 
 
 class Idefics3(Llama):
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
-        if (text_type := config.text_config.model_type) != "llama":
-            raise StartupError(f"This {config.model_type} has a {text_type} language model; only llama is supported.")
-        super().__init__(builder, config.text_config, "model.text_model", tied=config.get("tie_word_embeddings", False))
+    def __init__(self, builder: LayerBuilder, config: Idefics3Config) -> None:
+        super().__init__(builder, config.text_config, "model.text_model", tied=config.tie_word_embeddings)
         tower = (builder / "model").for_tower()
         self.scale_factor = config.scale_factor
         self.vision_model = Siglip(tower / "vision_model", config.vision_config)

@@ -1,19 +1,23 @@
 """Llama, and the decoder that other families vary by overriding `make_...`."""
 
+from typing import Generic, TypeVar
+
+from whimbrel.checkpoints.configs.llama import LlamaConfig
 from whimbrel.models.batch import Batch
-from whimbrel.models.config import Config
 from whimbrel.models.layers.builder import LayerBuilder
-from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention, head_dim_of
+from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention
 from whimbrel.models.layers.rope import Rope, stretched_positions
 from whimbrel.models.model import Model
 from whimbrel.ops.interface import Tensor
 
+ConfigT = TypeVar("ConfigT", bound=LlamaConfig)
 
-class Llama(Model):
+
+class Llama(Model, Generic[ConfigT]):
     def __init__(
         self,
         builder: LayerBuilder,
-        config: Config,
+        config: ConfigT,
         body: str = "model",
         head: str = "lm_head",
         tied: bool | None = None,
@@ -28,23 +32,23 @@ class Llama(Model):
             self.make_layer(builder / body / "layers" / i, config, i) for i in range(config.num_hidden_layers)
         ]
         self.norm = (builder / body).rms_norm("norm", self.hidden_size, config.rms_norm_eps)
-        if (config.get("tie_word_embeddings") if tied is None else tied) and not builder.has(f"{head}.weight"):
+        if (config.tie_word_embeddings if tied is None else tied) and not builder.has(f"{head}.weight"):
             head = f"{body}.embed_tokens"
         self.lm_head = builder.head(head, self.hidden_size, self.vocab_size)
 
-    def make_rope(self, config: Config) -> Rope:
-        return Rope.from_config(self.ops, config.rope_parameters, head_dim_of(config))
+    def make_rope(self, config: ConfigT) -> Rope:
+        return Rope.from_config(self.ops, config.rope_parameters, config.head_dim)
 
-    def make_layer(self, builder: LayerBuilder, config: Config, index: int) -> DecoderLayer:
+    def make_layer(self, builder: LayerBuilder, config: ConfigT, index: int) -> DecoderLayer:
         attention = self.make_attention(builder / "self_attn", config, index)
         return DecoderLayer(builder, config, attention, self.make_mlp(builder / "mlp", config, index))
 
-    def make_attention(self, builder: LayerBuilder, config: Config, index: int) -> SelfAttention:
-        bias = config.get("attention_bias", False)
+    def make_attention(self, builder: LayerBuilder, config: ConfigT, index: int) -> SelfAttention:
+        bias = config.attention_bias
         return SelfAttention(builder, config, qkv_bias=bias, out_bias=bias, qk_norm=False)
 
-    def make_mlp(self, builder: LayerBuilder, config: Config, index: int) -> FeedForward:
-        return GatedMLP(builder, config.hidden_size, config.intermediate_size, config.activation())
+    def make_mlp(self, builder: LayerBuilder, config: ConfigT, index: int) -> FeedForward:
+        return GatedMLP(builder, config.hidden_size, config.intermediate_size, config.hidden_act)
 
     def embed(self, batch: Batch) -> Tensor:
         return self.ops.put_rows(self.embed_tokens(batch.token_ids), batch.media_targets, batch.media_rows)

@@ -5,13 +5,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from whimbrel.core.errors import StartupError
+from whimbrel.checkpoints.configs.llama4 import Llama4Config, Llama4TextConfig, Llama4VisionConfig
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.batch import Batch
-from whimbrel.models.config import Config
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.layers.builder import LayerBuilder
-from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention, head_dim_of
+from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, seeing_all
 from whimbrel.models.layers.pixels import leveled, patchify, pixel_shuffle
 from whimbrel.models.layers.rope import Rope, Rotation, plain_frequencies, rope_frequencies
@@ -19,29 +18,30 @@ from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Matrix, Tensor
 
 
-class Llama4(Llama):
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+class Llama4(Llama[Llama4TextConfig]):
+    def __init__(self, builder: LayerBuilder, config: Llama4Config) -> None:
         text = config.text_config
         self.query_scales = _query_scales(builder, text) if text.attn_temperature_tuning else None
         self.expert_reader = ExpertReader()
         super().__init__(builder, text, "language_model.model", "language_model.lm_head")
         del self.expert_reader  # so that what it holds is freed when loading ends
-        tower, vision = builder.for_tower(), config.vision_config
-        self.vision_model = Llama4Vision(tower / "vision_model", vision)
-        self.projector = tower.linear("multi_modal_projector.linear_1", vision.vision_output_dim, self.hidden_size)
+        if vision := config.vision_config:
+            tower, width = builder.for_tower(), vision.vision_output_dim
+            self.vision_model = Llama4Vision(tower / "vision_model", vision)
+            self.projector = tower.linear("multi_modal_projector.linear_1", width, self.hidden_size)
 
-    def make_rope(self, config: Config) -> Rope:
-        frequencies, scale = rope_frequencies(config.rope_parameters, head_dim_of(config))
+    def make_rope(self, config: Llama4TextConfig) -> Rope:
+        frequencies, scale = rope_frequencies(config.rope_parameters, config.head_dim)
         return Rope(self.ops, frequencies.repeat(2)[None], 1, scale)
 
-    def make_layer(self, builder: LayerBuilder, config: Config, index: int) -> DecoderLayer:
+    def make_layer(self, builder: LayerBuilder, config: Llama4TextConfig, index: int) -> DecoderLayer:
         attention = Llama4Attention(builder / "self_attn", config, index, self.query_scales)
         return DecoderLayer(builder, config, attention, self.make_mlp(builder / "feed_forward", config, index))
 
-    def make_mlp(self, builder: LayerBuilder, config: Config, index: int) -> FeedForward:
+    def make_mlp(self, builder: LayerBuilder, config: Llama4TextConfig, index: int) -> FeedForward:
         if index in config.moe_layers:
             return MixtureOfExperts(builder, config, self.expert_reader)
-        return GatedMLP(builder, config.hidden_size, config.intermediate_size_mlp, config.activation())
+        return GatedMLP(builder, config.hidden_size, config.intermediate_size_mlp, config.hidden_act)
 
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         rows = []
@@ -51,7 +51,7 @@ class Llama4(Llama):
         return np.concatenate(rows)
 
 
-def _query_scales(builder: LayerBuilder, config: Config) -> Tensor:
+def _query_scales(builder: LayerBuilder, config: Llama4TextConfig) -> Tensor:
     """[positions, 1]: queries of the layers without RoPE grow in steps, so that long contexts stay in focus."""
     count = min(config.max_position_embeddings, builder.settings.max_model_len or 2**31)
     steps = np.arange(1, count + 1, dtype=np.float32) // config.floor_scale
@@ -59,13 +59,15 @@ def _query_scales(builder: LayerBuilder, config: Config) -> Tensor:
 
 
 class Llama4Attention(SelfAttention):
-    def __init__(self, builder: LayerBuilder, config: Config, index: int, query_scales: Tensor | None) -> None:
+    def __init__(
+        self, builder: LayerBuilder, config: Llama4TextConfig, index: int, query_scales: Tensor | None
+    ) -> None:
         chunk = config.attention_chunk_size if config.layer_types[index] == "chunked_attention" else None
         bias = config.attention_bias
         super().__init__(builder, config, qkv_bias=bias, out_bias=bias, qk_norm=False, chunk=chunk)
         self.ops, self.query_scales = builder.ops, query_scales
-        self.uses_rope = config.no_rope_layers[index]  # despite its name, the list marks the layers that have RoPE
-        self.qk_norm = builder.weightless_norm(head_dim_of(config), config.rms_norm_eps) if config.use_qk_norm else None
+        self.uses_rope = config.no_rope_layers[index]
+        self.qk_norm = builder.weightless_norm(config.head_dim, config.rms_norm_eps) if config.use_qk_norm else None
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
         queries, keys, values = self.qkv_proj(hidden)
@@ -105,9 +107,7 @@ class ExpertReader:
 class MixtureOfExperts:
     """A shared expert, plus the best other one, whose input is scaled by the sigmoid of its logit."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, reader: ExpertReader) -> None:
-        if (top_k := config.num_experts_per_tok) != 1:
-            raise StartupError(f"config.json has num_experts_per_tok {top_k}; for Llama 4 only 1 is supported.")
+    def __init__(self, builder: LayerBuilder, config: Llama4TextConfig, reader: ExpertReader) -> None:
         width, inner_width, count = config.hidden_size, config.intermediate_size, config.num_local_experts
         gate_up = builder.matrix("experts.gate_up_proj", count, width, 2 * inner_width)
         down = builder.matrix("experts.down_proj", count, inner_width, width)
@@ -117,9 +117,9 @@ class MixtureOfExperts:
             reader.matrices(gate_up, width, range(inner_width)),
             reader.matrices(gate_up, width, range(inner_width, 2 * inner_width)),
             reader.matrices(down, inner_width, range(width)),
-            config.activation(),
+            config.hidden_act,
         )
-        self.shared_expert = GatedMLP(builder / "shared_expert", width, inner_width, config.activation())
+        self.shared_expert = GatedMLP(builder / "shared_expert", width, inner_width, config.hidden_act)
         # The chosen logit is the sum of a row whose other logits are zeroed.
         self.one_hot = self.ops.upload(np.eye(count, dtype=np.float32))
         ones = Matrix("ones", 1, count, lambda start, end: np.ones((end - start, count), np.float32))
@@ -132,7 +132,7 @@ class MixtureOfExperts:
         return self.experts(hidden * score, ids, whole_shares) + self.shared_expert(hidden)
 
 
-def _vision_layer(builder: LayerBuilder, config: Config, rope: Rope) -> EncoderLayer:
+def _vision_layer(builder: LayerBuilder, config: Llama4VisionConfig, rope: Rope) -> EncoderLayer:
     width = config.hidden_size
     return EncoderLayer(
         builder.ops,
@@ -149,7 +149,7 @@ def _vision_layer(builder: LayerBuilder, config: Config, rope: Rope) -> EncoderL
 class Llama4Vision:
     """A tile's rows are its patches in reading order, and then the class token."""
 
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Llama4VisionConfig) -> None:
         self.ops, self.patch_size, width = builder.ops, config.patch_size, config.hidden_size
         side, factor = config.image_size // self.patch_size, round(1 / config.pixel_shuffle_ratio)
         self.num_rows = side**2 + 1

@@ -1,28 +1,23 @@
 """MiniCPM-V 2.6, 4.0 and 4.5, and MiniCPM-o: SigLIP views, each resampled to a fixed number of tokens."""
 
-import math
 from collections.abc import Generator
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
-from whimbrel.core.errors import StartupError
+from whimbrel.checkpoints.configs.minicpm import MiniCPMConfig
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.config import Config
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.families.minicpm_audio import AudioTower
 from whimbrel.models.families.siglip import Siglip
-from whimbrel.models.flat_config import decoder_config, with_defaults
 from whimbrel.models.layers.builder import LayerBuilder
-from whimbrel.models.layers.decoder import SelfAttention, head_dim_of
+from whimbrel.models.layers.decoder import SelfAttention
 from whimbrel.models.layers.encoder import seeing_all
 from whimbrel.models.layers.pixels import scaled
-from whimbrel.models.layers.rope import Rope, plain_frequencies
+from whimbrel.models.layers.rope import plain_frequencies
 from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Matrix, Tensor
-
-_DECODERS = {"2.6": "qwen2", "4.0": "llama", "4.5": "qwen3"}
-_SIGLIP_DEFAULTS = {"num_channels": 3, "layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh"}
 
 
 class ViewEncoder(Siglip):
@@ -66,53 +61,29 @@ class Resampler:
         return self.ops.download(self.proj(self.ln_post(self.out_proj(mixed))))
 
 
-class MiniCPM(Llama):
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
-        version = str(config.get("version"))
-        if version not in _DECODERS:
-            raise StartupError(f"This is MiniCPM version {version}; supported are {', '.join(_DECODERS)}.")
-        if config.get("scale_emb", 1) != 1:
-            raise StartupError("config.json has scale_emb, which only the unsupported MiniCPM-V 2.0 and older use.")
-        self.decoder = _DECODERS[version]
-        text_config = decoder_config(config, head_dim=128 if self.decoder == "qwen3" else None)
-        super().__init__(builder, text_config, "llm.model", "llm.lm_head")
-        rope = text_config.rope_parameters
-        if rope.rope_type == "longrope" and rope.long_factor != rope.short_factor:
-            # Past this length every earlier key would turn at other rates, and no cache could hold.
-            self.max_positions = min(self.max_positions, rope.original_max_position_embeddings)
-
+class MiniCPM(Llama[MiniCPMConfig]):
+    def __init__(self, builder: LayerBuilder, config: MiniCPMConfig) -> None:
+        super().__init__(builder, config, "llm.model", "llm.lm_head")
         tower = builder.for_tower()
         builder.weights.ignore(prefix="tts.")  # MiniCPM-o's voice
-        if config.get("init_vision", True):
-            vision = with_defaults(config.vision_config, **_SIGLIP_DEFAULTS)
-            num_layers = vision.num_hidden_layers - config.get("drop_vision_last_layer", True)
-            self.vpm = ViewEncoder(tower / "vpm", Config(vision.values | {"num_hidden_layers": num_layers}))
-            num_queries = config.get("query_num", 64)
-            self.resampler = Resampler(tower / "resampler", vision.hidden_size, self.hidden_size, num_queries)
+        if config.init_vision and (vision := config.vision_config):
+            num_layers = vision.num_hidden_layers - config.drop_vision_last_layer
+            self.vpm = ViewEncoder(tower / "vpm", structs.replace(vision, num_hidden_layers=num_layers))
+            self.resampler = Resampler(tower / "resampler", vision.hidden_size, self.hidden_size, config.query_num)
         else:
             builder.weights.ignore(prefix="vpm.")
             builder.weights.ignore(prefix="resampler.")
-        if config.model_type == "minicpmo" and config.get("init_audio", True):
+        if config.has_audio:
             self.audio_tower = AudioTower(tower, config)
         else:
             builder.weights.ignore(prefix="apm.")
             builder.weights.ignore(prefix="audio_projection_layer.")
 
-    def make_rope(self, config: Config) -> Rope:
-        rope, head_dim = config.rope_parameters, head_dim_of(config)
-        if rope.rope_type != "longrope":
-            return super().make_rope(config)
-        original = rope.original_max_position_embeddings
-        stretch = max(1, rope.get("factor", config.max_position_embeddings / original))
-        scale = rope.get("attention_factor", math.sqrt(1 + math.log(stretch, original)))
-        frequencies = plain_frequencies(rope.rope_theta, head_dim) / np.array(rope.short_factor, np.float32)
-        return Rope(self.ops, np.tile(frequencies, 2)[None], head_dim // 2, scale)
-
-    def make_attention(self, builder: LayerBuilder, config: Config, index: int) -> SelfAttention:
-        if self.decoder == "qwen2":
+    def make_attention(self, builder: LayerBuilder, config: MiniCPMConfig, index: int) -> SelfAttention:
+        if config.version == "2.6":
             return SelfAttention(builder, config, qkv_bias=True, out_bias=False, qk_norm=False)
-        bias = config.get("attention_bias", False)
-        return SelfAttention(builder, config, qkv_bias=bias, out_bias=bias, qk_norm=self.decoder == "qwen3")
+        bias = config.attention_bias
+        return SelfAttention(builder, config, qkv_bias=bias, out_bias=bias, qk_norm=config.version == "4.5")
 
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         if modality == "audio":

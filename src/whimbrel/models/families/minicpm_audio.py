@@ -3,19 +3,17 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from whimbrel.models.config import Config
-from whimbrel.models.flat_config import with_defaults
+from whimbrel.checkpoints.configs.minicpm import MiniCPMConfig, WhisperConfig
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution
 from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Tensor
 
-_WHISPER_DEFAULTS = {"num_mel_bins": 80, "max_source_positions": 1500, "activation_function": "gelu"}
 _ROWS_A_SECOND = 50
 _EPS = 1e-5
 
 
-def _whisper_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
+def _whisper_layer(builder: LayerBuilder, config: WhisperConfig) -> EncoderLayer:
     width = config.d_model
     qv_proj = (builder / "self_attn").fused_linear(width, True, q_proj=width, v_proj=width)
     k_proj = builder.linear("self_attn.k_proj", width, width)  # it alone has no bias
@@ -31,16 +29,17 @@ def _whisper_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
         qkv_proj=qkv_proj,
         out_proj=builder.linear("self_attn.out_proj", width, width, bias=True),
         norm2=builder.layer_norm("final_layer_norm", width, _EPS),
-        mlp=MLP(builder, width, config.encoder_ffn_dim, config.activation("activation_function")),
+        mlp=MLP(builder, width, config.encoder_ffn_dim, config.activation_function),
     )
 
 
 class AudioTower:
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
-        audio = with_defaults(config.audio_config, **_WHISPER_DEFAULTS)
+    def __init__(self, builder: LayerBuilder, config: MiniCPMConfig) -> None:
+        assert config.audio_config and config.audio_pool_step
+        audio = config.audio_config
         apm, width, text_width = builder / "apm", audio.d_model, config.hidden_size
         self.ops, self.pool_step = builder.ops, config.audio_pool_step
-        seconds = config.get("audio_chunk_length", 1.0)
+        seconds = config.audio_chunk_length
         self.chunk_rows = int(seconds * _ROWS_A_SECOND) if seconds > 0 else audio.max_source_positions
         self.conv1 = convolution(apm / "conv1", width, audio.num_mel_bins, 3, bias=True, activation="gelu")
         self.conv2 = convolution(apm / "conv2", width, width, 3, bias=True, activation="gelu")

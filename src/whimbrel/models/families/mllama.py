@@ -6,11 +6,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from whimbrel.checkpoints.configs.mllama import MllamaConfig, MllamaTextConfig, MllamaVisionConfig
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.batch import Batch, CacheSpec, GroupBatch
-from whimbrel.models.config import Config
 from whimbrel.models.layers.builder import LayerBuilder
-from whimbrel.models.layers.decoder import DecoderLayer, GatedMLP, SelfAttention, head_dim_of
+from whimbrel.models.layers.decoder import DecoderLayer, GatedMLP, SelfAttention
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution
 from whimbrel.models.layers.pixels import leveled, patchify
 from whimbrel.models.layers.rope import Rope
@@ -22,7 +22,7 @@ _INPUT_ONLY_TOKENS = 8  # <|image|> is the first: they have embeddings, but no r
 
 
 class Mllama(Model):
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: MllamaConfig) -> None:
         # The published checkpoints have the first names; some fine-tunes have those of transformers' modules.
         if builder.has("model.language_model.norm.weight"):
             body, head, tower = builder / "model.language_model", "lm_head", (builder / "model").for_tower()
@@ -32,7 +32,7 @@ class Mllama(Model):
         self.ops, self.hidden_size, self.max_positions = builder.ops, text.hidden_size, text.max_position_embeddings
         self.vocab_size = text.vocab_size + _INPUT_ONLY_TOKENS
         self.embed_tokens = body.embedding("embed_tokens", self.vocab_size, self.hidden_size)
-        self.rope = Rope.from_config(self.ops, text.rope_parameters, head_dim_of(text))
+        self.rope = Rope.from_config(self.ops, text.rope_parameters, text.head_dim)
         self.vision_model = MllamaVision(tower / "vision_model", vision)
         self.projector = tower.linear("multi_modal_projector", vision.vision_output_dim, self.hidden_size, bias=True)
         max_rows = _MAX_IMAGES_IN_A_ROW * vision.max_num_tiles * self.vision_model.rows_per_tile
@@ -98,9 +98,9 @@ class SharedEncoding:
         return self.rows
 
 
-def _self_attention_layer(builder: LayerBuilder, config: Config) -> DecoderLayer:
+def _self_attention_layer(builder: LayerBuilder, config: MllamaTextConfig) -> DecoderLayer:
     attention = SelfAttention(builder / "self_attn", config, qkv_bias=False, out_bias=False, qk_norm=False)
-    mlp = GatedMLP(builder / "mlp", config.hidden_size, config.intermediate_size, config.activation())
+    mlp = GatedMLP(builder / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act)
     return DecoderLayer(builder, config, attention, mlp)
 
 
@@ -111,8 +111,8 @@ def _gate(builder: LayerBuilder, name: str) -> float:
 class CrossAttentionLayer:
     """It leaves a token unchanged that has no image before it."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, max_rows: int) -> None:
-        width, head_dim, eps = config.hidden_size, head_dim_of(config), config.rms_norm_eps
+    def __init__(self, builder: LayerBuilder, config: MllamaTextConfig, max_rows: int) -> None:
+        width, head_dim, eps = config.hidden_size, config.head_dim, config.rms_norm_eps
         attention = builder / "cross_attn"
         q, kv = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
         self.ops, self.scale = builder.ops, head_dim**-0.5
@@ -125,7 +125,7 @@ class CrossAttentionLayer:
         self.cache = builder.kv_cache(CacheSpec(len(kv) // head_dim, head_dim, "media", max_rows))
         self.attention_gate = _gate(builder, "cross_attn_attn_gate")
         self.post_attention_layernorm = builder.rms_norm("post_attention_layernorm", width, eps)
-        self.mlp = GatedMLP(builder / "mlp", width, config.intermediate_size, config.activation())
+        self.mlp = GatedMLP(builder / "mlp", width, config.intermediate_size, config.hidden_act)
         gates = np.full((max_rows + 1, 1), _gate(builder, "cross_attn_mlp_gate"), np.float32)
         gates[0] = 0
         self.mlp_gate_by_rows_seen = self.ops.upload(gates)
@@ -142,7 +142,7 @@ class CrossAttentionLayer:
         return hidden + self.mlp(self.post_attention_layernorm(hidden)) * gate
 
 
-def _vision_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
+def _vision_layer(builder: LayerBuilder, config: MllamaVisionConfig) -> EncoderLayer:
     width = config.hidden_size
     return EncoderLayer(
         builder.ops,
@@ -151,11 +151,11 @@ def _vision_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
         qkv_proj=(builder / "self_attn").fused_linear(width, q_proj=width, k_proj=width, v_proj=width),
         out_proj=builder.linear("self_attn.o_proj", width, width),
         norm2=builder.layer_norm("post_attention_layernorm", width, config.norm_eps),
-        mlp=MLP(builder / "mlp", width, config.intermediate_size, config.activation()),
+        mlp=MLP(builder / "mlp", width, config.intermediate_size, config.hidden_act),
     )
 
 
-def _gated_vision_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
+def _gated_vision_layer(builder: LayerBuilder, config: MllamaVisionConfig) -> EncoderLayer:
     layer, gate_attn, gate_ffn = _vision_layer(builder, config), _gate(builder, "gate_attn"), _gate(builder, "gate_ffn")
     return replace(layer, out_proj=lambda x: layer.out_proj(x) * gate_attn, mlp=lambda x: layer.mlp(x) * gate_ffn)
 
@@ -163,7 +163,7 @@ def _gated_vision_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
 class ShapeEmbedding:
     """For each arrangement of tiles, `num_rows` rows, behind a gate."""
 
-    def __init__(self, builder: LayerBuilder, name: str, config: Config, num_rows: int) -> None:
+    def __init__(self, builder: LayerBuilder, name: str, config: MllamaVisionConfig, num_rows: int) -> None:
         self.ops, self.width, self.gate = builder.ops, config.hidden_size, _gate(builder, "gate")
         self.table = builder.embedding(name, len(config.supported_aspect_ratios) + 1, num_rows * self.width)
 
@@ -180,7 +180,7 @@ class MllamaVision:
     trained with a mask that hides this padding only from itself, so it has to be computed.
     """
 
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: MllamaVisionConfig) -> None:
         self.ops, self.patch_size, width = builder.ops, config.patch_size, config.hidden_size
         self.max_tiles, self.rows_per_tile = config.max_num_tiles, (config.image_size // self.patch_size) ** 2 + 1
         kernel = (config.num_channels, self.patch_size, self.patch_size)

@@ -4,11 +4,9 @@ from collections.abc import Generator
 
 import numpy as np
 
-from whimbrel.core.errors import StartupError
+from whimbrel.checkpoints.configs.penguinvl import PenguinEncoderConfig, PenguinVLConfig
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.config import Config
 from whimbrel.models.families.qwen import Qwen3
-from whimbrel.models.flat_config import decoder_config
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import GatedMLP
 from whimbrel.models.layers.encoder import convolution, seeing_all
@@ -24,11 +22,11 @@ _ROWS_A_TURN = 1024
 class VisionLayer:
     """In two halves, so that the queries can come in pieces once all keys and values are known."""
 
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: PenguinEncoderConfig) -> None:
         width, inner_width, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
         self.ops, self.head_dim = builder.ops, config.head_dim
         q_width, self.kv_width = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
-        attention, bias = builder / "self_attn", config.get("attention_bias", False)
+        attention, bias = builder / "self_attn", config.attention_bias
         self.input_layernorm = builder.rms_norm("input_layernorm", width, eps)
         self.q_proj = attention.linear("q_proj", width, q_width, bias)
         self.kv_proj = attention.fused_linear(width, bias, k_proj=self.kv_width, v_proj=self.kv_width)
@@ -36,7 +34,7 @@ class VisionLayer:
         self.k_norm = attention.rms_norm("k_norm", self.head_dim, eps)
         self.o_proj = attention.linear("o_proj", q_width, width, bias)
         self.post_attention_layernorm = builder.rms_norm("post_attention_layernorm", width, eps)
-        self.mlp = GatedMLP(builder / "mlp", width, inner_width, config.activation())
+        self.mlp = GatedMLP(builder / "mlp", width, inner_width, config.hidden_act)
 
     def keys_and_values(self, hidden: Tensor, angles: Tensor) -> Tensor:
         keys, values = self.kv_proj(self.input_layernorm(hidden))
@@ -54,7 +52,7 @@ class VisionLayer:
 
 
 class Encoder:
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: PenguinEncoderConfig) -> None:
         self.ops, self.width, self.patch_size = builder.ops, config.hidden_size, config.patch_size
         kernel = (config.num_channels, self.patch_size, self.patch_size)
         self.patch_embedding = convolution(builder / "embeddings.patch_embedding", self.width, *kernel, bias=True)
@@ -87,17 +85,14 @@ class Encoder:
         return np.concatenate([download(self.norm(x)) for x in hidden]).reshape(*grid.shape[:2], -1)
 
 
-class PenguinVL(Qwen3):
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
-        if (kind := config.get("vision_projector_type", "mlp2x_gelu")) != "mlp2x_gelu":
-            raise StartupError(f"config.json has vision_projector_type {kind!r}; only mlp2x_gelu is supported.")
-        super().__init__(builder, decoder_config(config, head_dim=128))
+class PenguinVL(Qwen3[PenguinVLConfig]):
+    def __init__(self, builder: LayerBuilder, config: PenguinVLConfig) -> None:
+        super().__init__(builder, config)
         tower = (builder / "model").for_tower()
-        vision_config = decoder_config(config.vision_encoder_config, head_dim=128, num_channels=3, patch_size=14)
         # The authors' trainer keeps the encoder one level deeper than their published checkpoints do.
         is_wrapped = tower.has("vision_encoder.vision_encoder.encoder.norm.weight")
         name = "vision_encoder.vision_encoder" if is_wrapped else "vision_encoder"
-        self.vision_encoder = Encoder(tower / name, vision_config)
+        self.vision_encoder = Encoder(tower / name, config.vision_encoder_config)
         readout, width = tower / "vision_projector.readout", self.hidden_size
         self.readout_in = readout.linear("0", self.vision_encoder.width, width, bias=True, activation="gelu")
         self.readout_out = readout.linear("2", width, width, bias=True)

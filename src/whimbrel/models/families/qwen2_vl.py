@@ -4,12 +4,15 @@ from functools import partial
 
 import numpy as np
 
-from whimbrel.core.errors import StartupError
+from whimbrel.checkpoints.configs.qwen2_vl import (
+    Qwen2VLConfig,
+    Qwen2VLTextConfig,
+    Qwen2VLVisionConfig,
+    Qwen25VLVisionConfig,
+)
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.config import Config
 from whimbrel.models.families.qwen import Qwen2
 from whimbrel.models.layers.builder import LayerBuilder
-from whimbrel.models.layers.decoder import head_dim_of
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, Step, convolution
 from whimbrel.models.layers.pixels import leveled
 from whimbrel.models.layers.rope import Rope, plain_frequencies, rope_frequencies
@@ -21,8 +24,8 @@ _EPS = 1e-6
 class Qwen2Vision:
     """Patches see their whole frame. A frame here is `temporal_patch_size` frames of a clip, or one image repeated."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, out_width: int) -> None:
-        self.ops, self.config = builder.ops, config
+    def __init__(self, builder: LayerBuilder, config: Qwen2VLVisionConfig, out_width: int) -> None:
+        self.ops, self.config, self.width = builder.ops, config, config.width
         self.patch_size, self.merge_size = config.patch_size, config.spatial_merge_size
         self.frames_per_step = config.temporal_patch_size
         self.head_dim = self.width // config.num_heads
@@ -36,10 +39,6 @@ class Qwen2Vision:
         self.ln_q = self.make_norm(builder, "merger.ln_q")
         self.fc1 = builder.linear("merger.mlp.0", self.merged_width, self.merged_width, bias=True, activation="gelu")
         self.fc2 = builder.linear("merger.mlp.2", self.merged_width, out_width, bias=True)
-
-    @property
-    def width(self) -> int:
-        return self.config.embed_dim
 
     def make_block(self, builder: LayerBuilder) -> EncoderLayer:
         qkv = builder.linear("attn.qkv", self.width, 3 * self.width, bias=True)
@@ -58,7 +57,7 @@ class Qwen2Vision:
         return builder.layer_norm(name, self.width, _EPS)
 
     def make_mlp(self, builder: LayerBuilder) -> Step:
-        return MLP(builder, self.width, int(self.width * self.config.mlp_ratio), self.config.activation())
+        return MLP(builder, self.width, int(self.width * self.config.mlp_ratio), self.config.hidden_act)
 
     def windows(self, rows: int, columns: int) -> np.ndarray:
         """For each token of a grid, in reading order, the number of its window."""
@@ -91,16 +90,14 @@ class Qwen2Vision:
 class Qwen25Vision(Qwen2Vision):
     """In most blocks, patches see only their window."""
 
-    @property
-    def width(self) -> int:
-        return self.config.hidden_size
+    config: Qwen25VLVisionConfig
 
     def make_norm(self, builder: LayerBuilder, name: str) -> Step:
         return builder.rms_norm(name, self.width, _EPS)
 
     def make_mlp(self, builder: LayerBuilder) -> Step:
         inner_width = self.config.intermediate_size
-        gate_proj = builder.linear("gate_proj", self.width, inner_width, bias=True, activation=self.config.activation())
+        gate_proj = builder.linear("gate_proj", self.width, inner_width, bias=True, activation=self.config.hidden_act)
         up_proj = builder.linear("up_proj", self.width, inner_width, bias=True)
         down_proj = builder.linear("down_proj", inner_width, self.width, bias=True)
         return lambda hidden: down_proj(gate_proj(hidden) * up_proj(hidden))
@@ -113,23 +110,23 @@ class Qwen25Vision(Qwen2Vision):
         return block in self.config.fullatt_block_indexes
 
 
-class Qwen2VL(Qwen2):
+class Qwen2VL(Qwen2[Qwen2VLTextConfig]):
     num_position_axes = 3  # time, row, column
     tower_class = Qwen2Vision
 
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Qwen2VLConfig) -> None:
         # The published checkpoints have the flat names; some fine-tunes have those of transformers' modules.
         is_nested = builder.has("model.language_model.norm.weight")
         body = "model.language_model" if is_nested else "model"
-        super().__init__(builder, config.text_config, body, tied=config.get("tie_word_embeddings", False))
+        tied = config.tie_word_embeddings or config.text_config.tie_word_embeddings
+        super().__init__(builder, config.text_config, body, tied=tied)
         tower = builder / ("model.visual" if is_nested else "visual")
-        self.visual = self.tower_class(tower.for_tower(), config.vision_config, self.hidden_size)
+        if config.vision_config:
+            self.visual = self.tower_class(tower.for_tower(), config.vision_config, self.hidden_size)
 
-    def make_rope(self, config: Config) -> Rope:
+    def make_rope(self, config: Qwen2VLTextConfig) -> Rope:
         """Each section of the frequencies turns with one axis."""
-        head_dim, sections = head_dim_of(config), config.rope_parameters.get("mrope_section", [16, 24, 24])
-        if sum(sections) != head_dim // 2:
-            raise StartupError(f"config.json has mrope_section {sections}, which must add up to {head_dim // 2}.")
+        head_dim, sections = config.head_dim, config.rope_parameters.mrope_section
         frequencies, scale = rope_frequencies(config.rope_parameters, head_dim)
         axis_of_frequency = np.repeat(np.arange(len(sections)) % 3, sections)
         return Rope(self.ops, np.tile(np.eye(3)[:, axis_of_frequency] * frequencies, 2), head_dim // 2, scale)

@@ -4,14 +4,14 @@ from collections.abc import Generator
 
 import numpy as np
 
-from whimbrel.models.config import Config
+from whimbrel.checkpoints.configs.siglip import SiglipConfig
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution, seeing_all
 from whimbrel.models.layers.pixels import patchify
 from whimbrel.ops.interface import Tensor
 
 
-def siglip_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
+def siglip_layer(builder: LayerBuilder, config: SiglipConfig) -> EncoderLayer:
     width, eps = config.hidden_size, config.layer_norm_eps
     return EncoderLayer(
         builder.ops,
@@ -20,12 +20,12 @@ def siglip_layer(builder: LayerBuilder, config: Config) -> EncoderLayer:
         qkv_proj=(builder / "self_attn").fused_linear(width, True, q_proj=width, k_proj=width, v_proj=width),
         out_proj=builder.linear("self_attn.out_proj", width, width, bias=True),
         norm2=builder.layer_norm("layer_norm2", width, eps),
-        mlp=MLP(builder / "mlp", width, config.intermediate_size, config.activation()),
+        mlp=MLP(builder / "mlp", width, config.intermediate_size, config.hidden_act),
     )
 
 
 class Siglip:
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: SiglipConfig) -> None:
         width, self.patch_size = config.hidden_size, config.patch_size
         self.ops, self.side = builder.ops, config.image_size // self.patch_size
         embeddings, kernel = builder / "embeddings", (config.num_channels, self.patch_size, self.patch_size)

@@ -3,17 +3,13 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from whimbrel.checkpoints.configs.decoder import DecoderConfig
 from whimbrel.models.batch import Batch, CacheSpec, Keeps
-from whimbrel.models.config import Config
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.rope import Rotation
 from whimbrel.ops.interface import Activation, Tensor
 
 FeedForward: TypeAlias = Callable[[Tensor], Tensor]
-
-
-def head_dim_of(config: Config) -> int:
-    return config.get("head_dim") or config.hidden_size // config.num_attention_heads
 
 
 class SelfAttention:
@@ -22,7 +18,7 @@ class SelfAttention:
     def __init__(
         self,
         builder: LayerBuilder,
-        config: Config,
+        config: DecoderConfig,
         *,
         qkv_bias: bool,
         out_bias: bool,
@@ -30,7 +26,7 @@ class SelfAttention:
         window: int | None = None,
         chunk: int | None = None,
     ) -> None:
-        width, head_dim = config.hidden_size, head_dim_of(config)
+        width, head_dim = config.hidden_size, config.head_dim
         q, kv = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
         self.qkv_proj = builder.fused_linear(width, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
         self.o_proj = builder.linear("o_proj", q, width, out_bias)
@@ -59,7 +55,9 @@ class GatedMLP:
 
 
 class DecoderLayer:
-    def __init__(self, builder: LayerBuilder, config: Config, self_attn: SelfAttention, mlp: FeedForward) -> None:
+    def __init__(
+        self, builder: LayerBuilder, config: DecoderConfig, self_attn: SelfAttention, mlp: FeedForward
+    ) -> None:
         self.self_attn, self.mlp = self_attn, mlp
         self.input_layernorm = builder.rms_norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = builder.rms_norm(

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from whimbrel.core.errors import StartupError
-from whimbrel.models.config import Config
+from whimbrel.checkpoints.configs.rope import RopeConfig
 from whimbrel.ops.interface import Ops, Tensor
 
 
@@ -30,21 +29,18 @@ class Rope:
         self.frequencies = ops.upload(frequencies.astype(np.float32))
 
     @classmethod
-    def from_config(cls, ops: Ops, parameters: Config, head_dim: int) -> "Rope":
+    def from_config(cls, ops: Ops, rope: RopeConfig, head_dim: int) -> "Rope":
         """One position a token, and element i turns with i + head_dim / 2."""
-        frequencies, scale = rope_frequencies(parameters, head_dim)
+        frequencies, scale = rope_frequencies(rope, head_dim)
         return cls(ops, np.tile(frequencies, 2)[None], head_dim // 2, scale)
 
     def __call__(self, positions: Tensor) -> Rotation:
         return Rotation(self.ops, self.ops.rotation(positions, self.frequencies, self.scale), self.pair_distance)
 
 
-def rope_frequencies(parameters: Config, head_dim: int) -> tuple[np.ndarray, float]:
+def rope_frequencies(rope: RopeConfig, head_dim: int) -> tuple[np.ndarray, float]:
     """The head_dim / 2 frequencies, and the factor on cosines and sines."""
-    kind = parameters.get("rope_type", "default")
-    if kind not in _STRETCHES or parameters.get("partial_rotary_factor", 1) != 1:
-        raise StartupError(f"The RoPE {parameters.values} is not supported; its types are {', '.join(_STRETCHES)}.")
-    return _STRETCHES[kind](plain_frequencies(parameters.rope_theta, head_dim), parameters)
+    return _STRETCHES[rope.rope_type](plain_frequencies(rope.rope_theta, head_dim), rope)
 
 
 def plain_frequencies(theta: float, head_dim: int) -> np.ndarray:
@@ -53,11 +49,14 @@ def plain_frequencies(theta: float, head_dim: int) -> np.ndarray:
     return 1 / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
 
 
-def stretched_positions(parameters: Config, max_positions: int) -> int:
-    """Users turn YaRN on by adding it to config.json, and seldom raise max_position_embeddings to match."""
-    if parameters.get("rope_type") != "yarn":
-        return max_positions
-    return max(max_positions, int(parameters.factor * parameters.original_max_position_embeddings))
+def stretched_positions(rope: RopeConfig, max_positions: int) -> int:
+    if rope.rope_type == "yarn":
+        # Users turn YaRN on by adding it to config.json, and seldom raise max_position_embeddings to match.
+        return max(max_positions, int(min(rope.factor * rope.original_max_position_embeddings, 2**31 - 1)))
+    if rope.rope_type == "longrope" and rope.long_factor != rope.short_factor:
+        # Past this length every earlier key would turn at other rates, and no cache could hold.
+        return min(max_positions, rope.original_max_position_embeddings)
+    return max_positions
 
 
 def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
@@ -65,34 +64,47 @@ def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.nda
     return frequencies * (1 - share) + frequencies / factor * share
 
 
-def _llama3(frequencies: np.ndarray, parameters: Config) -> tuple[np.ndarray, float]:
-    turns = parameters.original_max_position_embeddings * frequencies / (2 * math.pi)
-    low, high = parameters.low_freq_factor, parameters.high_freq_factor
+def _llama3(frequencies: np.ndarray, rope: RopeConfig) -> tuple[np.ndarray, float]:
+    turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+    low, high = rope.low_freq_factor, rope.high_freq_factor
     share = (high - turns) / (high - low) if high != low else (turns < low).astype(np.float32)
-    return _slowed(frequencies, parameters.factor, share), 1.0
+    return _slowed(frequencies, rope.factor, share), 1.0
 
 
-def _yarn(frequencies: np.ndarray, parameters: Config) -> tuple[np.ndarray, float]:
+def _yarn(frequencies: np.ndarray, rope: RopeConfig) -> tuple[np.ndarray, float]:
     def index_with(turns: float) -> float:
-        wavelengths = parameters.original_max_position_embeddings / (2 * math.pi * turns)
-        return len(frequencies) * math.log(wavelengths, parameters.rope_theta)
+        wavelengths = rope.original_max_position_embeddings / (2 * math.pi * turns)
+        return len(frequencies) * math.log(wavelengths, rope.rope_theta)
 
     def warmth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(parameters.factor, 1))
+        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
 
-    fast, slow = index_with(parameters.get("beta_fast") or 32), index_with(parameters.get("beta_slow") or 1)
-    if parameters.get("truncate", True):
+    fast, slow = index_with(rope.beta_fast or 32), index_with(rope.beta_slow or 1)
+    if rope.truncate:
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * len(frequencies) - 1)
     share = (np.arange(len(frequencies), dtype=np.float32) - fast) / (slow - fast or 0.001)
-    above, below = parameters.get("mscale"), parameters.get("mscale_all_dim")
-    scale = parameters.get("attention_factor", warmth(above) / warmth(below) if above and below else warmth(1))
-    return _slowed(frequencies, parameters.factor, share), scale
+    scale = warmth(rope.mscale) / warmth(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else warmth(1)
+    return _slowed(frequencies, rope.factor, share), rope.attention_factor or scale
 
 
-_STRETCHES: dict[str, Callable[[np.ndarray, Config], tuple[np.ndarray, float]]] = {
+def _longrope(frequencies: np.ndarray, rope: RopeConfig) -> tuple[np.ndarray, float]:
+    scale = math.sqrt(1 + math.log(max(1, rope.factor), max(2, rope.original_max_position_embeddings)))
+    return frequencies / np.array(rope.short_factor, np.float32), rope.attention_factor or scale
+
+
+def _proportional(frequencies: np.ndarray, rope: RopeConfig) -> tuple[np.ndarray, float]:
+    frequencies = frequencies / rope.factor
+    frequencies[int(min(1, rope.partial_rotary_factor) * len(frequencies)) :] = 0  # the slow pairs stand still
+    return frequencies, 1.0
+
+
+_STRETCHES: dict[str, Callable[[np.ndarray, RopeConfig], tuple[np.ndarray, float]]] = {
     "default": lambda frequencies, _: (frequencies, 1.0),
-    "linear": lambda frequencies, parameters: (frequencies / parameters.factor, 1.0),
+    "linear": lambda frequencies, rope: (frequencies / rope.factor, 1.0),
+    "divisors": lambda frequencies, rope: (frequencies / np.array(rope.divisors, np.float32), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
 }

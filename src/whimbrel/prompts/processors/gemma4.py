@@ -55,16 +55,16 @@ class Gemma4Processor(Processor):
         config = self.read_config("processor_config.json")
         if not config:
             raise StartupError(f"{checkpoint.folder} has no processor_config.json; copy it from the original model.")
-        self._has_spans = checkpoint.config["text_config"].get("use_bidirectional_attention") == "vision"
+        self._has_spans = checkpoint.filled_config["text_config"].get("use_bidirectional_attention") == "vision"
         placeholders: dict[Modality, str] = {}
-        if checkpoint.config.get("vision_config"):
+        if checkpoint.filled_config.get("vision_config"):
             placeholders |= {"image": "<|image|>", "video": "<|video|>"}
             video = {"max_soft_tokens": _BUDGETS[0], "num_frames": 32} | config.get("video_processor", {})
             pixel_class = getattr(transformers, self.pixel_class)
             self._images = pixel_class.from_dict(config.get("image_processor", {}))
             self._frames = pixel_class.from_dict(video)  # a frame is treated as an image is, with numbers of its own
             self.default_max_frames = video["num_frames"]
-        if checkpoint.config.get("audio_config"):
+        if checkpoint.filled_config.get("audio_config"):
             placeholders["audio"] = "<|audio|>"
             self._features = getattr(transformers, self.feature_class).from_dict(config.get("feature_extractor", {}))
             self.sample_rate = self._features.sampling_rate

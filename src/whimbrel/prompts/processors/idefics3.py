@@ -42,8 +42,8 @@ class Idefics3Processor(Processor):
         self.config = self.image_config()
         self._images = Idefics3ImageProcessor.from_dict(self.config)
         self.side = self._images.max_image_size["longest_edge"]
-        patches = self.side // checkpoint.config["vision_config"]["patch_size"]
-        self.rows_per_tile = patches**2 // checkpoint.config["scale_factor"] ** 2
+        patches = self.side // checkpoint.filled_config["vision_config"]["patch_size"]
+        self.rows_per_tile = patches**2 // checkpoint.filled_config["scale_factor"] ** 2
         self.image_id = text.token_id(IMAGE)
         self.whole_view = f"{BORDER}<global-img>{IMAGE * self.rows_per_tile}{BORDER}"
 

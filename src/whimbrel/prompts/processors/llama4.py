@@ -33,7 +33,7 @@ class Llama4Processor(Processor):
         super().__init__(checkpoint, text)
         self._images = Llama4ImageProcessor.from_dict(self.image_config())
         self._levels = levels_of(self._images)
-        vision = checkpoint.config["vision_config"]
+        vision = checkpoint.filled_config["vision_config"]
         self.rows_per_tile = round(vision["image_size"] // vision["patch_size"] * vision["pixel_shuffle_ratio"]) ** 2
         self.patch_id = text.token_id(PATCH)
 

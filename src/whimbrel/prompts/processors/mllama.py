@@ -33,9 +33,9 @@ class MllamaProcessor(Processor):
         super().__init__(checkpoint, text)
         self._images = MllamaImageProcessor.from_dict(self.image_config())
         self._levels = levels_of(self._images)
-        vision = checkpoint.config["vision_config"]
+        vision = checkpoint.filled_config["vision_config"]
         self.rows_per_tile = (vision["image_size"] // vision["patch_size"]) ** 2 + 1
-        self.shapes: list[list[int]] = vision["supported_aspect_ratios"]  # ids count from 1
+        self.shapes = vision["supported_aspect_ratios"]  # ids count from 1
         self.image_id = text.token_id(IMAGE)
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
@@ -47,7 +47,7 @@ class MllamaProcessor(Processor):
             max_tiles = min(max_tiles, most // self.rows_per_tile)
         pixels, shape = images.resize(images.process_image(image)[None], images.size, max_tiles, images.resample)
         tiles = split_to_tiles(images.pad(pixels, images.size, shape), *shape)[0].numpy()
-        tensors = {"tiles": tiles, "shape": np.array([self.shapes.index(list(shape)) + 1], np.int32)}
+        tensors = {"tiles": tiles, "shape": np.array([self.shapes.index(tuple(shape)) + 1], np.int32)}
         return ProcessedItem([self.image_id], tensors, self.image_id, len(tiles) * self.rows_per_tile)
 
     def finish(self, prepared: PreparedPrompt, items: Sequence[ProcessedItem]) -> PreparedPrompt:

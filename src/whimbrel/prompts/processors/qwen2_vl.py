@@ -58,11 +58,13 @@ class Qwen2VLProcessor(Processor):
         }
         self._levels = {modality: levels_of(settings) for modality, settings in self._settings.items()}
         self._ids = {modality: text.token_id(mark) for modality, mark in self.placeholders.items()}
-        vision = checkpoint.config["vision_config"]
+        vision = checkpoint.filled_config["vision_config"]
         self.side = vision["patch_size"] * vision["spatial_merge_size"]  # of a token, in pixels
         self.frames_per_step = vision["temporal_patch_size"]
-        self.positions_per_second = vision["tokens_per_second"] if checkpoint.config["model_type"] != "qwen2_vl" else 0
-        self.context_tokens = checkpoint.config["text_config"]["max_position_embeddings"]
+        self.positions_per_second = (
+            vision["tokens_per_second"] if checkpoint.filled_config["model_type"] != "qwen2_vl" else 0
+        )
+        self.context_tokens = checkpoint.filled_config["text_config"]["max_position_embeddings"]
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
         most = options.get("max_image_tokens", math.inf)

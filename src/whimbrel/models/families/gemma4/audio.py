@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from whimbrel.core.errors import StartupError
+from whimbrel.checkpoints.configs.gemma4 import Gemma4AudioConfig, Gemma4UnifiedAudioConfig
 from whimbrel.core.request import MediaTensors
-from whimbrel.models.config import Config
 from whimbrel.models.families.gemma4.blocks import ClippedLinear, MediaEmbedder, sum_of_runs
 from whimbrel.models.layers.basic import LayerNorm
 from whimbrel.models.layers.builder import LayerBuilder
@@ -39,7 +38,7 @@ class HalvingConvolution:
 
 
 class ClampedNorm:
-    def __init__(self, builder: LayerBuilder, name: str, config: Config, eps: float = _EPS) -> None:
+    def __init__(self, builder: LayerBuilder, name: str, config: Gemma4AudioConfig, eps: float = _EPS) -> None:
         self.ops, self.limit = builder.ops, config.gradient_clipping  # it holds in inference too, despite its name
         self.norm = builder.rms_norm(name, config.hidden_size, eps)
 
@@ -48,9 +47,9 @@ class ClampedNorm:
 
 
 class AudioFeedForward:
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4AudioConfig) -> None:
         width, is_clipped = config.hidden_size, config.use_clipped_linears
-        self.ops, self.activation, self.residual_weight = builder.ops, config.activation(), config.residual_weight
+        self.ops, self.activation, self.residual_weight = builder.ops, config.hidden_act, config.residual_weight
         self.pre_layer_norm = ClampedNorm(builder, "pre_layer_norm", config)
         self.ffw_layer_1 = ClippedLinear(builder / "ffw_layer_1", width, 4 * width, is_clipped)
         self.ffw_layer_2 = ClippedLinear(builder / "ffw_layer_2", 4 * width, width, is_clipped)
@@ -64,14 +63,9 @@ class AudioFeedForward:
 class LocalAttention:
     """A frame sees itself and a few before it, each key shifted by an embedding of its distance."""
 
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4AudioConfig) -> None:
         width, self.num_heads = config.hidden_size, config.num_attention_heads
         self.ops, self.window, self.cap = builder.ops, config.attention_context_left - 1, config.attention_logit_cap
-        if config.attention_context_right or config.attention_chunk_size != self.window:
-            raise StartupError(
-                "The audio_config must have attention_context_right 0, and attention_context_left one more than "
-                "attention_chunk_size, as the published ones do."
-            )
         self.q_proj, self.k_proj, self.v_proj, self.post = (
             ClippedLinear(builder / name, width, width, config.use_clipped_linears)
             for name in ("q_proj", "k_proj", "v_proj", "post")
@@ -105,8 +99,8 @@ class LocalAttention:
 
 
 class LightConvolution:
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
-        self.ops, self.activation = builder.ops, config.activation()
+    def __init__(self, builder: LayerBuilder, config: Gemma4AudioConfig) -> None:
+        self.ops, self.activation = builder.ops, config.hidden_act
         width, size = self.width, self.size = config.hidden_size, config.conv_kernel_size
         self.pre_layer_norm = builder.rms_norm("pre_layer_norm", width, config.rms_norm_eps)
         self.linear_start = ClippedLinear(builder / "linear_start", width, 2 * width, config.use_clipped_linears)
@@ -122,7 +116,7 @@ class LightConvolution:
 
 
 class ConformerLayer:
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4AudioConfig) -> None:
         self.feed_forward1 = builder.ops.record(AudioFeedForward(builder / "feed_forward1", config))
         self.norm_pre_attn = ClampedNorm(builder, "norm_pre_attn", config)
         self.self_attn = LocalAttention(builder / "self_attn", config)
@@ -148,7 +142,7 @@ class ConformerLayer:
 class AudioTower:
     """Four log-mel frames become one token."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, text_width: int) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4AudioConfig, text_width: int) -> None:
         tower, self.ops, self.num_taps = builder / "audio_tower", builder.ops, config.conv_kernel_size
         width, eps, (first, second) = config.hidden_size, config.rms_norm_eps, config.subsampling_conv_channels
         subsample = (tower / "subsample_conv_projection").unquantized()
@@ -177,7 +171,7 @@ class AudioTower:
 class SampleEmbedder:
     """The unified model has no encoder: a run of raw samples becomes one token."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, text_width: int) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4UnifiedAudioConfig, text_width: int) -> None:
         self.ops = builder.ops
         self.embed_audio = MediaEmbedder(
             builder / "embed_audio", config.audio_embed_dim, text_width, config.rms_norm_eps

@@ -7,18 +7,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from whimbrel.core.errors import StartupError
+from whimbrel.checkpoints.configs.gemma4 import BaseGemma4Config, Gemma4Config, Gemma4TextConfig, Gemma4UnifiedConfig
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.batch import Batch, CacheSpec
-from whimbrel.models.config import Config
 from whimbrel.models.families.gemma4.audio import AudioTower, SampleEmbedder
 from whimbrel.models.families.gemma4.vision import PixelEmbedder, VisionTower
 from whimbrel.models.layers.basic import KVCache, RMSNorm
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import GatedMLP
-from whimbrel.models.layers.rope import Rope, Rotation, plain_frequencies
+from whimbrel.models.layers.rope import Rope, Rotation
 from whimbrel.models.model import Encoding, Model
-from whimbrel.ops.interface import Matrix, Ops, Tensor
+from whimbrel.ops.interface import Matrix, Tensor
 
 Tower: TypeAlias = Callable[[MediaTensors], Encoding]
 
@@ -28,7 +27,7 @@ _MAX_IMAGE_TOKENS = 1120
 class Attention:
     """Queries, keys and values are all normed, and scores are not scaled."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, is_sliding: bool) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4TextConfig, is_sliding: bool) -> None:
         width, head_dim = config.hidden_size, config.head_dim
         q, kv = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
         widths = {"q_proj": q, "k_proj": kv}
@@ -54,7 +53,7 @@ class Attention:
 class SharedAttention:
     """Has only queries, and reads the keys and values of an earlier layer."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, cache: KVCache) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4TextConfig, cache: KVCache) -> None:
         width = config.hidden_size
         q, _ = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
         self.q_proj = builder.linear("q_proj", width, q, config.attention_bias)
@@ -71,7 +70,7 @@ class SharedAttention:
 class ExpertBlock:
     """Experts that work beside the dense MLP, not in its place."""
 
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4TextConfig) -> None:
         width, inner_width, count = config.hidden_size, config.moe_intermediate_size, config.num_experts
         self.ops, self.top_k, eps = builder.ops, config.top_k_experts, config.rms_norm_eps
         self.router_norm = RMSNorm(
@@ -81,7 +80,7 @@ class ExpertBlock:
         self.per_expert_scale = self.ops.upload(builder.array("router.per_expert_scale", count)[:, None])
         gates_and_ups = _unstacked(builder, "experts.gate_up_proj", (count, 2 * inner_width, width), inner_width)
         downs = _unstacked(builder, "experts.down_proj", (count, width, inner_width), width)
-        activation = config.activation("hidden_activation")
+        activation = config.hidden_activation
         self.experts = builder.experts(gates_and_ups[::2], gates_and_ups[1::2], downs, activation)
         self.post_feedforward_layernorm_1 = builder.rms_norm("post_feedforward_layernorm_1", width, eps)
         self.pre_feedforward_layernorm_2 = builder.rms_norm("pre_feedforward_layernorm_2", width, eps)
@@ -97,7 +96,7 @@ class ExpertBlock:
 class PerLayerEmbeddings:
     """A narrow embedding of each token for each layer: [tokens, layers * width]."""
 
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4TextConfig) -> None:
         self.width, self.hidden_size = config.hidden_size_per_layer_input, config.hidden_size
         self.widths = [self.width] * config.num_hidden_layers
         num_tokens = max(config.vocab_size_per_layer_input, config.vocab_size)
@@ -113,9 +112,9 @@ class PerLayerEmbeddings:
 
 
 class PerLayerInput:
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4TextConfig) -> None:
         width, narrow = config.hidden_size, config.hidden_size_per_layer_input
-        activation = config.activation("hidden_activation")
+        activation = config.hidden_activation
         self.per_layer_input_gate = builder.linear("per_layer_input_gate", width, narrow, activation=activation)
         self.per_layer_projection = builder.linear("per_layer_projection", narrow, width)
         self.post_per_layer_input_norm = builder.rms_norm("post_per_layer_input_norm", width, config.rms_norm_eps)
@@ -125,7 +124,9 @@ class PerLayerInput:
 
 
 class Gemma4Layer:
-    def __init__(self, builder: LayerBuilder, config: Config, layer_type: str, shared_cache: KVCache | None) -> None:
+    def __init__(
+        self, builder: LayerBuilder, config: Gemma4TextConfig, layer_type: str, shared_cache: KVCache | None
+    ) -> None:
         width, eps, self.layer_type = config.hidden_size, config.rms_norm_eps, layer_type
         self.input_layernorm = builder.rms_norm("input_layernorm", width, eps)
         self.self_attn = (
@@ -136,10 +137,10 @@ class Gemma4Layer:
         self.post_attention_layernorm = builder.rms_norm("post_attention_layernorm", width, eps)
         self.pre_feedforward_layernorm = builder.rms_norm("pre_feedforward_layernorm", width, eps)
         inner_width = config.intermediate_size * (2 if shared_cache and config.use_double_wide_mlp else 1)
-        self.mlp = GatedMLP(builder / "mlp", width, inner_width, config.activation("hidden_activation"))
-        self.expert_block = ExpertBlock(builder, config) if config.get("enable_moe_block") else None
+        self.mlp = GatedMLP(builder / "mlp", width, inner_width, config.hidden_activation)
+        self.expert_block = ExpertBlock(builder, config) if config.enable_moe_block else None
         self.post_feedforward_layernorm = builder.rms_norm("post_feedforward_layernorm", width, eps)
-        self.per_layer_input = PerLayerInput(builder, config) if config.get("hidden_size_per_layer_input") else None
+        self.per_layer_input = PerLayerInput(builder, config) if config.hidden_size_per_layer_input else None
         self.layer_scalar = builder.row("layer_scalar", 1)
 
     def attend(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:  # [tokens, width]
@@ -155,42 +156,31 @@ class Gemma4Layer:
         return hidden * self.layer_scalar
 
 
-class Gemma4(Model):
-    vision_class: type[VisionTower | PixelEmbedder] = VisionTower
-    audio_class: type[AudioTower | SampleEmbedder] = AudioTower
-
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+class Gemma4Decoder(Model):
+    def __init__(self, builder: LayerBuilder, config: BaseGemma4Config) -> None:
         self.ops, text, body = builder.ops, config.text_config, builder / "model.language_model"
         self.vocab_size, self.hidden_size = text.vocab_size, text.hidden_size
         self.max_positions = text.max_position_embeddings
         self.max_span_tokens = _MAX_IMAGE_TOKENS if _sees_whole_images(text) else 0
         self.text_ids = self.ops.upload(_text_ids(config))
         self.embed_tokens = body.embedding("embed_tokens", self.vocab_size, self.hidden_size)
-        self.per_layer = PerLayerEmbeddings(body, text) if text.get("hidden_size_per_layer_input") else None
+        self.per_layer = PerLayerEmbeddings(body, text) if text.hidden_size_per_layer_input else None
         self.num_writing_layers = text.num_hidden_layers - text.num_kv_shared_layers
         self.layers: list[Gemma4Layer] = []
         self.ropes: dict[str, Rope] = {}
         caches: dict[str, KVCache] = {}  # the latest of each type
-        for index, layer_type in enumerate(text.layer_types):
-            own, is_shared = _layer_config(text, index), index >= self.num_writing_layers
-            if is_shared and layer_type not in caches:
-                raise StartupError(f"config.json shares the KV of {layer_type} layers, but none of them has its own.")
+        for index, layer_type in enumerate(text.layer_types[: text.num_hidden_layers]):
+            own, is_shared = text.of_layer(index), index >= self.num_writing_layers
             layer = Gemma4Layer(body / "layers" / index, own, layer_type, caches[layer_type] if is_shared else None)
             self.layers.append(layer)
             caches[layer_type] = layer.self_attn.cache
-            self.ropes[layer_type] = _rope(self.ops, getattr(text.rope_parameters, layer_type), own.head_dim)
+            self.ropes[layer_type] = Rope.from_config(self.ops, text.rope_parameters[layer_type], own.head_dim)
         self.norm = body.rms_norm("norm", self.hidden_size, text.rms_norm_eps)
-        is_tied = config.get("tie_word_embeddings") and not builder.has("lm_head.weight")
+        is_tied = config.tie_word_embeddings and not builder.has("lm_head.weight")
         head = "model.language_model.embed_tokens" if is_tied else "lm_head"
         self.lm_head = builder.head(head, self.hidden_size, self.vocab_size)
-        self.logit_cap = text.get("final_logit_softcapping")
-
+        self.logit_cap = text.final_logit_softcapping
         self.towers: dict[Modality, Tower] = {}
-        tower = (builder / "model").for_tower()
-        if vision := config.get("vision_config"):
-            self.towers["image"] = self.towers["video"] = self.vision_class(tower, vision, self.hidden_size)
-        if audio := config.get("audio_config"):
-            self.towers["audio"] = self.audio_class(tower, audio, self.hidden_size)
 
     def forward(self, batch: Batch) -> Tensor:
         ops = self.ops
@@ -225,38 +215,37 @@ class Gemma4(Model):
         return self.towers[modality](tensors) if modality in self.towers else super().encode(modality, tensors)
 
 
-class Gemma4Unified(Gemma4):
-    vision_class = PixelEmbedder
-    audio_class = SampleEmbedder
+class Gemma4(Gemma4Decoder):
+    def __init__(self, builder: LayerBuilder, config: Gemma4Config) -> None:
+        super().__init__(builder, config)
+        tower = (builder / "model").for_tower()
+        if config.vision_config:
+            self.towers["image"] = self.towers["video"] = VisionTower(tower, config.vision_config, self.hidden_size)
+        if config.audio_config:
+            self.towers["audio"] = AudioTower(tower, config.audio_config, self.hidden_size)
 
 
-def _sees_whole_images(config: Config) -> bool:
+class Gemma4Unified(Gemma4Decoder):
+    def __init__(self, builder: LayerBuilder, config: Gemma4UnifiedConfig) -> None:
+        super().__init__(builder, config)
+        tower = (builder / "model").for_tower()
+        if config.vision_config:
+            self.towers["image"] = self.towers["video"] = PixelEmbedder(tower, config.vision_config, self.hidden_size)
+        if config.audio_config:
+            self.towers["audio"] = SampleEmbedder(tower, config.audio_config, self.hidden_size)
+
+
+def _sees_whole_images(config: Gemma4TextConfig) -> bool:
     """If so, in the sliding layers only, and looking back no further than their window."""
-    if (mode := config.get("use_bidirectional_attention")) == "all":
-        raise StartupError("config.json has use_bidirectional_attention 'all', so this model cannot generate text.")
-    return mode == "vision"
+    return config.use_bidirectional_attention == "vision"
 
 
-def _layer_config(config: Config, index: int) -> Config:
-    """Full-attention layers have larger and fewer heads."""
-    overrides = {int(key): values for key, values in (config.values.get("per_layer_config") or {}).items()}
-    return Config(config.values | overrides.get(index, {}))
-
-
-def _text_ids(config: Config) -> np.ndarray:
+def _text_ids(config: BaseGemma4Config) -> np.ndarray:
     """The id that each token is looked up by: a media placeholder counts as padding."""
     ids = np.arange(config.text_config.vocab_size, dtype=np.int32)
-    placeholders = [config.get(f"{modality}_token_id", -1) for modality in ("image", "audio", "video")]
-    ids[np.isin(ids, placeholders)] = config.text_config.pad_token_id
+    placeholders = (config.image_token_id, config.audio_token_id, config.video_token_id)
+    ids[np.isin(ids, [each for each in placeholders if each is not None])] = config.text_config.pad_token_id
     return ids[:, None]
-
-
-def _rope(ops: Ops, parameters: Config, head_dim: int) -> Rope:
-    if parameters.get("rope_type") != "proportional":
-        return Rope.from_config(ops, parameters, head_dim)
-    frequencies = plain_frequencies(parameters.rope_theta, head_dim) / parameters.get("factor", 1)
-    frequencies[int(parameters.get("partial_rotary_factor", 1) * head_dim // 2) :] = 0  # the slow pairs stand still
-    return Rope(ops, np.tile(frequencies, 2)[None], head_dim // 2)
 
 
 def _unstacked(builder: LayerBuilder, name: str, shape: tuple[int, int, int], num_rows: int) -> list[Matrix]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from whimbrel.checkpoints.configs.gemma4 import Gemma4UnifiedVisionConfig, Gemma4VisionConfig
 from whimbrel.core.request import MediaTensors
-from whimbrel.models.config import Config
 from whimbrel.models.families.gemma4.blocks import ClippedLinear, MediaEmbedder, sum_of_runs
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import seeing_all
@@ -28,9 +28,9 @@ class PositionTable:
 
 
 class VisionLayer:
-    def __init__(self, builder: LayerBuilder, config: Config) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4VisionConfig) -> None:
         width, inner_width, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        self.ops, self.head_dim, self.activation = builder.ops, config.head_dim, config.activation("hidden_activation")
+        self.ops, self.head_dim, self.activation = builder.ops, config.head_dim, config.hidden_activation
         q_width, kv_width = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
 
         def linear(name: str, num_inputs: int, num_outputs: int) -> ClippedLinear:
@@ -64,7 +64,7 @@ class VisionLayer:
 class VisionTower:
     """Takes a picture at its own aspect ratio, and averages each square of patches into one token."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, text_width: int) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4VisionConfig, text_width: int) -> None:
         tower, self.ops = builder / "vision_tower", builder.ops
         self.width, self.pool_side = config.hidden_size, config.pooling_kernel_size
         embedder = (tower / "patch_embedder").unquantized()
@@ -109,7 +109,7 @@ class VisionTower:
 class PixelEmbedder:
     """The unified model has no encoder: one large patch becomes one token, and the decoder does the seeing."""
 
-    def __init__(self, builder: LayerBuilder, config: Config, text_width: int) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4UnifiedVisionConfig, text_width: int) -> None:
         own, projection = builder / "vision_embedder", builder / "embed_vision"
         if projection.has("patch_dense.weight"):  # saved under transformers' module names
             own, projection = projection, projection / "multimodal_embedder"
