@@ -59,7 +59,7 @@ class SafetensorsWeights(Weights):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.files = _weight_files(folder)
+        self.files = weight_files(folder)
         if not self.files:
             raise StartupError(f"{folder} has no .safetensors file; other weight formats are not read.")
         self.entries = {name: entry for file in self.files for name, entry in _read_header(file).items()}
@@ -131,7 +131,7 @@ class DummyWeights(Weights):
         """No tensor exists until it is claimed."""
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if whole.exists():
         return [whole]
