@@ -1,16 +1,19 @@
 """Which tokens a request's grammar allows next. That follows from the grammar and the output so far alone."""
 
+import threading
+import weakref
 from array import array
-from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cached_property, lru_cache
-from itertools import takewhile
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
 from whimbrel.core.request import EngineInfo
+from whimbrel.engine.sampling.forced_text import MAX_FORCED_BYTES, ByteVocabulary, ForcedText
 from whimbrel.engine.speculation.lookup import Drafter
 
 if TYPE_CHECKING:
@@ -18,9 +21,9 @@ if TYPE_CHECKING:
 
     from whimbrel.engine.sequence import Sequence
 
-_MAX_FORCED_BYTES = 8192
-_MAX_KEPT_GRAMMARS = 32
+_NUM_COMPILERS = 4
 _IDLE_WAIT_SECONDS = 0.01  # an engine with nothing to run looks at its socket this often while it compiles
+_TOO_MUCH_FORCED = f"The grammar dictates more than {MAX_FORCED_BYTES} bytes in a row; put fixed text in the prompt."
 
 
 class Allowed(NamedTuple):
@@ -28,11 +31,16 @@ class Allowed(NamedTuple):
     must_end: bool  # only EOS is left
 
 
+class CompiledGrammar(NamedTuple):
+    matcher: "LLMatcher"
+    forced_text: ForcedText
+
+
 class GrammarState(Drafter):
     """One sequence's place in its grammar. It also guesses: what the grammar forces is a sure guess."""
 
-    def __init__(self, start: "LLMatcher | str", num_prompt_tokens: int, info: EngineInfo) -> None:
-        """`start` is never advanced. A string in its place says why the grammar cannot be used."""
+    def __init__(self, start: "CompiledGrammar | str", num_prompt_tokens: int, info: EngineInfo) -> None:
+        """`start` becomes this sequence's own. A string in its place says why the grammar cannot be used."""
         super().__init__()
         self._nothing = Allowed(np.zeros(-(-info.vocab_size // 32), np.int32), False)
         self._eos_token_ids = info.eos_token_ids
@@ -40,7 +48,7 @@ class GrammarState(Drafter):
         self._allowed: list[Allowed] = []
         self.failure = start if isinstance(start, str) else None
         if not isinstance(start, str):
-            self._matcher = start.deep_copy()
+            self._matcher, self._forced_text = start
 
     def propose(self, token_ids: "array[int]", limit: int) -> list[int]:
         if self.failure or limit <= 0:
@@ -50,8 +58,19 @@ class GrammarState(Drafter):
             return []
         if forced := self._matcher.compute_ff_tokens():
             return forced[:limit]
-        draft = super().propose(token_ids, limit)
-        return draft and draft[: self._matcher.validate_tokens(draft)]
+        return self.usable(super().propose(token_ids, limit))
+
+    def usable(self, draft: list[int]) -> list[int]:
+        """The first guesses, as far as the grammar takes them and can be asked what follows."""
+        if not draft:
+            return []
+        draft = draft[: self._matcher.validate_tokens(draft)]
+        ahead = self._forced_text.copy()
+        for place, guess in enumerate(draft):
+            ahead.consume(guess)
+            if ahead.is_too_long():
+                return draft[:place]
+        return draft
 
     def allowed(self, token_ids: "array[int]", draft: list[int], num_guesses: int) -> Allowed:
         """What may follow the tokens and the first guesses. A step asks for 0 guesses first."""
@@ -78,70 +97,118 @@ class GrammarState(Drafter):
         return allowed
 
     def _catch_up(self, token_ids: "array[int]") -> None:
-        if self._num_read < len(token_ids):
-            self._matcher.consume_tokens(token_ids[self._num_read :].tolist())
+        if new_ids := token_ids[self._num_read :].tolist():
+            self._matcher.consume_tokens(new_ids)
             self._num_read = len(token_ids)
-        # Every mask tokenizes all the text that is forced, on the thread that everyone's steps run on.
-        if len(self._matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
-            self.failure = (
-                f"The grammar dictates more than {_MAX_FORCED_BYTES} bytes in a row; put fixed text in the prompt."
-            )
+        for token_id in new_ids:
+            self._forced_text.consume(token_id)
+        if self._forced_text.is_too_long():
+            self.failure = _TOO_MUCH_FORCED
 
     def _next(self, matcher: "LLMatcher") -> Allowed:
         mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
         return self._nothing if matcher.is_error() else Allowed(mask, matcher.is_stopped())
 
 
-class Grammars:
-    """Sequences wait here while a thread compiles their grammars, so that no step does."""
+class GrammarCompiler:
+    """Compiles for each sequence anew.
 
-    def __init__(self, folder: str, info: EngineInfo) -> None:
-        self._folder, self._info = folder, info
-        self._compiled = lru_cache(_MAX_KEPT_GRAMMARS)(self._compile)
-        self._thread = ThreadPoolExecutor(1, "whimbrel-grammar")  # it starts on first use
-        self.pending: OrderedDict[str, tuple[Sequence, Future[GrammarState]]] = OrderedDict()  # in the thread's order
+    Copies of a matcher share a lexer, which grows with every answer and has a limit. So with a cache of matchers,
+    earlier answers could use up a grammar.
+    """
 
-    def add(self, sequence: "Sequence") -> None:
-        self.pending[sequence.request.request_id] = sequence, self._thread.submit(self._guide, sequence)
+    def __init__(self, tokenizer: "LLTokenizer") -> None:
+        self._tokenizer = tokenizer
+        self._bytes = ByteVocabulary(tokenizer)
 
-    def remove(self, request_id: str) -> None:
-        if entry := self.pending.pop(request_id, None):
-            entry[1].cancel()
-
-    def take_ready(self, is_idle: bool) -> list["Sequence"]:
-        if is_idle:
-            wait([next(iter(self.pending.values()))[1]], _IDLE_WAIT_SECONDS)
-        ready = list(takewhile(lambda entry: entry[1].done(), self.pending.values()))
-        for sequence, grammar_state in ready:
-            sequence.drafter = sequence.grammar_state = grammar_state.result()
-            del self.pending[sequence.request.request_id]
-        return [sequence for sequence, _ in ready]
-
-    def _guide(self, sequence: "Sequence") -> GrammarState:
-        shape = sequence.request.sampling.structured_outputs
-        assert shape and shape.grammar, "the front end turns every shape into Lark"
-        return GrammarState(self._compiled(shape.grammar), sequence.num_prompt_tokens, self._info)
-
-    def _compile(self, lark: str) -> "LLMatcher | str":
+    def compile(self, lark: str) -> CompiledGrammar | str:
         from llguidance import LLMatcher, LLParserLimits
 
-        if isinstance(self._tokenizer, str):
-            return self._tokenizer
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
-        return _sentence(matcher.get_error()) if matcher.is_error() else matcher
+        if matcher.is_error():
+            return _sentence(matcher.get_error())
+        forced_text = ForcedText(lark, self._bytes, limits)
+        return _TOO_MUCH_FORCED if forced_text.is_too_long() else CompiledGrammar(matcher, forced_text)
 
-    @cached_property
-    def _tokenizer(self) -> "LLTokenizer | str":
-        from llguidance import LLTokenizer
 
+class Grammars:
+    """Sequences wait here while threads compile their grammars, so that no step does.
+
+    Grammars take turns, a sequence each, so the many answers of one request keep no other request waiting.
+    """
+
+    def __init__(self, folder: str, info: EngineInfo) -> None:
+        self._info = info
+        self._threads = ThreadPoolExecutor(_NUM_COMPILERS, "whimbrel-grammar")  # they start on first use
+        self.pending: dict[str, Sequence] = {}
+        self._ready: SimpleQueue[tuple[Sequence, GrammarState]] = SimpleQueue()
+        self._queues: dict[str, deque[Sequence]] = {}  # by grammar; each has one task in `_threads`
+        self._queues_lock = threading.Lock()
+        self._compiler: GrammarCompiler | None = None
+        self._compiler_lock = threading.Lock()
+        # It is read on first need, but opened now: by then the folder may have been moved or replaced.
+        self._tokenizer_file: BinaryIO | None = None
+        with suppress(OSError):
+            self._tokenizer_file = Path(folder, "tokenizer.json").open("rb")  # noqa: SIM115
+            weakref.finalize(self, self._tokenizer_file.close)
+
+    def add(self, sequence: "Sequence") -> None:
+        shape = sequence.request.sampling.structured_outputs
+        assert shape and shape.grammar, "the front end turns every shape into Lark"
+        self.pending[sequence.request.request_id] = sequence
+        with self._queues_lock:
+            if shape.grammar not in self._queues:
+                self._queues[shape.grammar] = deque()
+                self._threads.submit(self._take_turn, shape.grammar)
+            self._queues[shape.grammar].append(sequence)
+
+    def remove(self, request_id: str) -> None:
+        self.pending.pop(request_id, None)
+
+    def take_ready(self, is_idle: bool) -> list["Sequence"]:
+        ready: list[Sequence] = []
+        with suppress(Empty):
+            while True:
+                sequence, grammar_state = self._ready.get(is_idle and not ready, _IDLE_WAIT_SECONDS)
+                if self._is_pending(sequence):
+                    sequence.drafter = sequence.grammar_state = grammar_state
+                    del self.pending[sequence.request.request_id]
+                    ready.append(sequence)
+        return ready
+
+    def _is_pending(self, sequence: "Sequence") -> bool:
+        return self.pending.get(sequence.request.request_id) is sequence
+
+    def _take_turn(self, lark: str) -> None:
+        with self._queues_lock:
+            sequence = self._queues[lark].popleft()
+        if self._is_pending(sequence):
+            self._ready.put((sequence, GrammarState(self._compile(lark), sequence.num_prompt_tokens, self._info)))
+        with self._queues_lock:
+            if self._queues[lark]:
+                self._threads.submit(self._take_turn, lark)
+            else:
+                del self._queues[lark]
+
+    def _compile(self, lark: str) -> CompiledGrammar | str:
         if not self._info.eos_token_ids:
             return "Structured output needs an EOS token, and the model's config names none."
         try:
-            text = Path(self._folder, "tokenizer.json").read_text("utf-8")
-            return LLTokenizer(text, self._info.vocab_size, list(self._info.eos_token_ids))
-        except (OSError, ValueError) as error:
+            with self._compiler_lock:
+                self._compiler = self._compiler or GrammarCompiler(self._read_tokenizer())
+        except Exception as error:  # not remembered: the next request tries again
             return f"Structured output needs the model's tokenizer.json, which cannot be used: {error}"
+        return self._compiler.compile(lark)
+
+    def _read_tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        if self._tokenizer_file is None:
+            raise FileNotFoundError("the model's folder had none when the server started.")
+        self._tokenizer_file.seek(0)
+        text = self._tokenizer_file.read().decode("utf-8-sig")
+        return LLTokenizer(text, self._info.vocab_size, list(self._info.eos_token_ids))
 
 
 def _sentence(error: str) -> str:

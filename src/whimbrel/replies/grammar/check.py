@@ -52,10 +52,14 @@ def _shaped(shape: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    limits = {resource.RLIMIT_CPU: _MAX_PROCESSOR_SECONDS, resource.RLIMIT_DATA: _MAX_MEMORY_BYTES}
-    for kind, limit in (limits | {resource.RLIMIT_CORE: 0}).items():
-        with suppress(ValueError, OSError):  # a tighter one is in force, or the system has none
-            resource.setrlimit(kind, (limit, limit))
+    limits = {
+        resource.RLIMIT_CPU: (_MAX_PROCESSOR_SECONDS, _MAX_PROCESSOR_SECONDS + 1),  # SIGXCPU first, which tells why
+        resource.RLIMIT_DATA: (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES),
+        resource.RLIMIT_CORE: (0, 0),
+    }
+    for kind, limit in limits.items():
+        with suppress(ValueError, OSError):  # a tighter one is in force
+            resource.setrlimit(kind, limit)
     question = json.load(sys.stdin)
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=lambda: print(json.dumps(verdict(**question)))).start()

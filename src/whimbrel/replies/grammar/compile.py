@@ -4,47 +4,63 @@ import asyncio
 import json
 import logging
 import os
+import signal
 import subprocess
 import sys
+import threading
+from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
-from functools import lru_cache
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import OutputConstraint
 
 _MAX_KEPT_GRAMMARS = 128
 _PATIENCE_SECONDS = 60  # the checker limits its own processor time where the system lets it
+# How a checker ends that is out of time, of memory or of stack. Any other signal came from outside.
+_LIMIT_SIGNALS = (signal.SIGXCPU, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)
 
+_logger = logging.getLogger("whimbrel")
 _threads = ThreadPoolExecutor(4, "whimbrel-grammar")
+_verdicts: OrderedDict[str, Future[dict[str, str]]] = OrderedDict()  # by question, the least recently used first
+_verdicts_lock = threading.Lock()
 
 
 async def checked_grammar(shape: OutputConstraint | None, frame: str, param: str) -> OutputConstraint:
     """`frame` is Lark, in which `shaped` stands for the shape. Raises RequestError, which blames `param`."""
-    # Requests with the same grammar share one check, so one that leaves must not cancel it.
+    question = json.dumps({"frame": frame, "shape": shape}, default=vars)
     try:
-        verdict = await asyncio.shield(asyncio.wrap_future(_verdict(shape, frame)))
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        _verdict.cache_clear()  # the machine was at fault, and the next try may work
+        # Requests with the same grammar share one check, so one that leaves must not cancel it.
+        verdict = await asyncio.shield(asyncio.wrap_future(_verdict(question)))
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        if isinstance(error, subprocess.CalledProcessError) and -error.returncode in _LIMIT_SIGNALS:
+            cause = "it takes too much time or memory to compile; simplify it."
+            raise RequestError(f"{param} cannot be used: {cause}", param) from None
         raise RequestError(f"{param} could not be checked ({type(error).__name__}); try again.", param, 503) from None
     if "grammar" not in verdict:
         raise RequestError(f"{param} cannot be used: {verdict['fault']}", param)
     return OutputConstraint(grammar=verdict["grammar"])
 
 
-@lru_cache(_MAX_KEPT_GRAMMARS)
-def _verdict(shape: OutputConstraint | None, frame: str) -> Future[dict[str, str]]:
-    return _threads.submit(_check, shape, frame)
+def _verdict(question: str) -> Future[dict[str, str]]:
+    """Only what a checker said is remembered. That one died may be the machine's fault, so the next try is new."""
+    with _verdicts_lock:
+        verdict = _verdicts.pop(question, None)
+        if verdict is None or (verdict.done() and verdict.exception()):
+            verdict = _threads.submit(_check, question)
+        _verdicts[question] = verdict
+        if len(_verdicts) > _MAX_KEPT_GRAMMARS:
+            _verdicts.popitem(last=False)
+        return verdict
 
 
-def _check(shape: OutputConstraint | None, frame: str) -> dict[str, str]:
+def _check(question: str) -> dict[str, str]:
     """In a process of its own: a grammar can take any time and memory to compile, or overflow the stack."""
     command = [sys.executable, "-P", "-m", "whimbrel.replies.grammar.check"]
-    question = json.dumps({"frame": frame, "shape": shape and asdict(shape)}).encode()
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    done = subprocess.run(command, input=question, env=environment, capture_output=True, timeout=_PATIENCE_SECONDS)
+    done = subprocess.run(
+        command, input=question.encode(), env=environment, capture_output=True, timeout=_PATIENCE_SECONDS
+    )
     if done.returncode == 1:  # Python's own failure, such as a missing package
-        logging.getLogger("whimbrel").error("The grammar checker failed:\n%s", done.stderr.decode(errors="replace"))
-    elif done.returncode:
-        return {"fault": "it takes too much time or memory to compile; simplify it."}
+        _logger.error("The grammar checker failed:\n%s", done.stderr.decode(errors="replace"))
+    done.check_returncode()
     return json.loads(done.stdout)
