@@ -66,10 +66,10 @@ double measure_bytes_per_second(ThreadPool& pool, const uint8_t* data, int64_t n
 }
 
 double measure_ops_per_second(ThreadPool& pool, Precision precision) {
-  if (precision == Precision::int4) return product_rate<Int4Levels>(pool);
-#ifdef WHIMBREL_AVX2
-  if (precision == Precision::int8) return std::max(product_rate<Int8>(pool), product_rate<Int8Paired>(pool));
-#endif
+  if (precision == Precision::int4 || precision == Precision::grouped) return product_rate<Int4Levels>(pool);
+  if constexpr (Int8Paired::kIsUsed) {
+    if (precision == Precision::int8) return std::max(product_rate<Int8>(pool), product_rate<Int8Paired>(pool));
+  }
   if (precision == Precision::int8) return product_rate<Int8>(pool);
   return std::max(product_rate<Float32>(pool), precision == Precision::bfloat16 ? product_rate<BFloat16>(pool) : 0);
 }

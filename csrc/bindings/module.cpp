@@ -2,17 +2,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "runtime/program.h"
 #include "simd/vec.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#endif
 
 namespace nb = nanobind;
 
@@ -59,7 +54,8 @@ template <class T, class Byte> void attach(T& target, Flat<Byte> bytes) {
   target.data = bytes.data();
 }
 
-template <class... Args> void def_op(nb::class_<Program>& programs, const char* name, Tensor (*op)(ThreadPool&, Args...)) {
+template <class... Args> void def_op(nb::class_<Program>& programs, const char* name,
+                                     Tensor (*op)(ThreadPool&, Args...)) {
   programs.def(name, [=](Program& program, int out, Program::Kept<Args>... args) { program.append(op, out, args...); });
 }
 
@@ -69,23 +65,9 @@ Tensor call_host(ThreadPool&, const Tensor& x, nb::handle function) {
   return view_of(nb::cast<Array>(result)).owned();
 }
 
-// The instruction sets that this CPU runs, best first.
-std::vector<std::string> supported_instruction_sets() {
-  std::vector<std::string> names;
-#if defined(__x86_64__) && defined(__GNUC__)
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) names.push_back("avx512_bf16");
-  if (has_avx512) names.push_back("avx512");
-  if (has_avx2) names.push_back("avx2");
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.push_back("neon");
-#elif defined(__aarch64__) && defined(__APPLE__)
-  names.push_back("neon");
-#endif
-  names.push_back("portable");
-  return names;
+void check_weight_shape(int32_t num_outputs, int32_t num_inputs) {
+  require(num_outputs > 0 && num_inputs > 0, "a weight has inputs and outputs");
+  require_size(8. * (num_outputs + 64.) * (num_inputs + 256.));
 }
 
 void define_layouts(nb::module_& module) {
@@ -94,7 +76,19 @@ void define_layouts(nb::module_& module) {
       .value("float16", Precision::float16)
       .value("bfloat16", Precision::bfloat16)
       .value("int8", Precision::int8)
-      .value("int4", Precision::int4);
+      .value("int4", Precision::int4)
+      .value("grouped", Precision::grouped);
+  nb::enum_<ScaleType>(module, "ScaleType")
+      .value("none", ScaleType::none)
+      .value("float32", ScaleType::float32)
+      .value("float16", ScaleType::float16)
+      .value("bfloat16", ScaleType::bfloat16)
+      .value("float8", ScaleType::float8)
+      .value("int8", ScaleType::int8)
+      .value("nibbles", ScaleType::nibbles);
+  nb::class_<Encoding>(module, "Encoding")
+      .def(nb::init<std::vector<Encoding::Plane>, int, ScaleType, ScaleType, bool, int, std::vector<int8_t>, bool,
+                    bool>());
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -107,7 +101,7 @@ void define_layouts(nb::module_& module) {
   nb::class_<Table>(module, "Table")
       .def("__init__",
            [](Table* self, Precision precision, int32_t rows, int32_t width) {
-             require(precision < Precision::int8 && rows > 0 && width > 0, "a table holds at least one float");
+             require(is_float(precision) && rows > 0 && width > 0, "a table holds at least one float");
              require_size(4. * rows * width);
              new (self) Table{precision, rows, width};
            })
@@ -116,12 +110,16 @@ void define_layouts(nb::module_& module) {
   nb::class_<Weight>(module, "Weight")
       .def("__init__",
            [](Weight* self, Precision precision, int32_t num_outputs, int32_t num_inputs, bool is_gated) {
-             require(num_outputs > 0 && num_inputs > 0, "a weight has inputs and outputs");
+             require(precision != Precision::grouped, "a grouped weight needs its encoding");
              // The largest sum, 127 * 127 for each input, must fit in 32 bits.
-             require(precision < Precision::int8 || num_inputs <= 1 << 17,
-                     "a quantized layer has at most 131,072 inputs");
-             require_size(8. * (num_outputs + 64.) * (num_inputs + 32.));
+             require(is_float(precision) || num_inputs <= 1 << 17, "a quantized layer has at most 131,072 inputs");
+             check_weight_shape(num_outputs, num_inputs);
              new (self) Weight{precision, num_outputs, num_inputs, is_gated};
+           })
+      .def("__init__",
+           [](Weight* self, const Encoding& encoding, int32_t num_outputs, int32_t num_inputs, bool is_gated) {
+             check_weight_shape(num_outputs, num_inputs);
+             new (self) Weight{Precision::grouped, num_outputs, num_inputs, is_gated, encoding};
            })
       .def_ro("num_outputs", &Weight::num_outputs)
       .def_prop_ro("padded_inputs", &Weight::padded_inputs)
@@ -156,7 +154,7 @@ void define_program(nb::module_& module) {
       });
 #define OP(name) def_op(programs, #name, name)
   OP(linear), OP(rescore), OP(top_ids), OP(softmax_shares), OP(experts);
-  OP(embed), OP(take_rows), OP(put_rows), OP(columns), OP(join), OP(reshape);
+  OP(embed), OP(embed_grouped), OP(take_rows), OP(put_rows), OP(columns), OP(join), OP(reshape);
   OP(add), OP(multiply), OP(activate), OP(clamp), OP(norm), OP(rotation), OP(rotate);
   OP(write_kv), OP(paged_attention), OP(attention), OP(call_host);
 }
@@ -165,7 +163,8 @@ void define_thread_pool(nb::module_& module) {
   nb::class_<ThreadPool>(module, "ThreadPool")
       .def(nb::init<int>())
       .def("sample",
-           [](ThreadPool& pool, const Array& logits, const std::vector<int32_t>& rows, const std::vector<DrawTuple>& tuples) {
+           [](ThreadPool& pool, const Array& logits, const std::vector<int32_t>& rows,
+              const std::vector<DrawTuple>& tuples) {
              std::vector<SamplingRow> draws;
              for (const auto& [temperature, top_k, top_p, min_p, uniform, penalty, repeated, bias_ids, biases, mask] :
                   tuples) {
@@ -175,8 +174,8 @@ void define_thread_pool(nb::module_& module) {
              return without_gil(pool, [&] { return sample(pool, view_of(logits), rows, draws); });
            })
       .def("score",
-           [](ThreadPool& pool, const Array& logits, const std::vector<int32_t>& rows, nb::ndarray<int32_t, nb::ndim<2>> ids,
-              float floor) {
+           [](ThreadPool& pool, const Array& logits, const std::vector<int32_t>& rows,
+              nb::ndarray<int32_t, nb::ndim<2>> ids, float floor) {
              const Tensor chosen = view_of(Array(ids));
              return array_of(without_gil(pool, [&] { return score(pool, view_of(logits), rows, chosen, floor); }));
            })
@@ -189,7 +188,7 @@ void define_thread_pool(nb::module_& module) {
       .def("quantize_rows",
            [](ThreadPool& pool, const Table& rows, const Weight& into, Flat<const float> factors, Flat<uint8_t> codes,
               Flat<float> scales) {
-             require(rows.data && into.is_quantized() && rows.width == into.num_inputs &&
+             require(rows.data && into.is_rotated() && rows.width == into.num_inputs &&
                          int64_t(factors.size()) == into.padded_inputs() &&
                          int64_t(codes.size()) == rows.rows * into.strip_bytes() / kLanes &&
                          int64_t(scales.size()) == rows.rows,
@@ -212,7 +211,6 @@ void define_thread_pool(nb::module_& module) {
 DEFINE_MODULE(WHIMBREL_MODULE) {
   nb::set_leak_warnings(false);  // an engine that lives until exit is no leak
   module.attr("num_spare_rows") = whimbrel::reg::kSpareRows;
-  module.def("supported_instruction_sets", whimbrel::supported_instruction_sets);
   whimbrel::define_layouts(module);
   whimbrel::define_thread_pool(module);
   whimbrel::define_program(module);

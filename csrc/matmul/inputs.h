@@ -58,11 +58,8 @@ class Inputs {
     for (int64_t i = 0; i < size; ++i) sum += rounded[i];
     made.start = -Format::kZero * sum;
     if constexpr (Format::kInputBytes == 2) {
-      int16_t* wide = reinterpret_cast<int16_t*>(words(row));
+      widen_inputs(rounded, size, words(row));
       uint32_t products = 0;
-      for (int64_t i = 0; i < size; i += 4) {
-        wide[i] = rounded[i], wide[i + 1] = rounded[i + 2], wide[i + 2] = rounded[i + 1], wide[i + 3] = rounded[i + 3];
-      }
       for (int64_t i = 0; i < size; i += 2) products += int16_t(rounded[i] * rounded[i + 1]);
       made.paired_start = int32_t(made.start - products);
     }

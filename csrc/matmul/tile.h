@@ -10,7 +10,7 @@
 namespace whimbrel {
 
 constexpr int kStepBytes = 64;
-constexpr int kTileRows = 6, kTileStrips = 4;
+constexpr int kTileRows = 6, kTileStrips = 4, kTileLanes = kTileStrips * kLanes;
 
 // A format says how many inputs a step covers (kDepth), and in how many phases. Each phase meets kWordBytes of
 // prepared inputs a row. These are the defaults.
@@ -54,27 +54,37 @@ INLINE int32_t read_word(const uint8_t* word) {
 }
 INLINE reg::Int splat_word(const uint8_t* word) { return reg::splat(read_word(word)); }
 
-#ifdef WHIMBREL_HAS_BF16
-struct BFloat16 : AnyFormat {
-  using Sum = Vec;
-  using Weights = Words;
-  static constexpr int kDepth = 2, kPhases = 1, kInputBytes = 2;
-  static INLINE void store_inputs(uint8_t* p, Vec x) { reg::store_bf16(p, x.part[0]); }
-  static INLINE Words weights(const uint8_t* step, int) { return load_words(step); }
-  static INLINE Vec add_product(Vec sum, Words weights, const uint8_t* word) {
-    return {reg::dot_bf16(sum.part[0], weights.part[0], splat_word(word))};
-  }
-};
-#else
-struct BFloat16 : FloatInputs {
+struct WidenedBFloat16 : FloatInputs {
   static constexpr int kDepth = 2, kPhases = 2;
   static INLINE Vec weights(const uint8_t* step, int phase) {
     const Words pairs = load_words(step);
-    EACH_PART(Vec, reg::as_float(phase ? reg::bit_and(pairs.part[i], reg::splat(-65536))
-                                       : reg::shift_left<16>(pairs.part[i])));
+    return as_floats(phase ? pairs & -65536 : pairs << 16);
   }
 };
-#endif
+
+template <class Dot> struct NativeBFloat16 : AnyFormat {
+  using Sum = Vec;
+  using Weights = Words;
+  static constexpr int kDepth = 2, kPhases = 1, kInputBytes = 2;
+  static INLINE void store_inputs(uint8_t* p, Vec x) { Dot::store(p, x.part[0]); }
+  static INLINE Words weights(const uint8_t* step, int) { return load_words(step); }
+  static INLINE Vec add_product(Vec sum, Words weights, const uint8_t* word) {
+    return {Dot::dot(sum.part[0], weights.part[0], splat_word(word))};
+  }
+};
+
+using BFloat16 = std::conditional_t<std::is_void_v<reg::Bf16Dot>, WidenedBFloat16, NativeBFloat16<reg::Bf16Dot>>;
+
+// E4M3, whose bits are moved to where a float has them. That leaves the exponent 120 too low.
+struct Float8 : FloatInputs {
+  static constexpr int kDepth = 4, kPhases = 4;
+  static INLINE Vec of_top_byte(Words x) {
+    return as_floats(shift_right_signed(x, 4) & int32_t(0x87F00000)) * splat(0x1p120f);
+  }
+  static INLINE Vec weights(const uint8_t* step, int phase) {
+    return of_top_byte(load_words(step) << (24 - 8 * phase));
+  }
+};
 
 struct Int8 : AnyFormat {
   using Sum = Words;
@@ -89,7 +99,13 @@ struct Int8 : AnyFormat {
   }
 };
 
-#ifdef WHIMBREL_AVX2
+// For Int8 in two phases: of every four inputs the even ones and then the odd ones, in 16 bits each.
+INLINE void widen_inputs(const int8_t* __restrict x, int64_t size, uint8_t* __restrict words) {
+  int16_t* wide = reinterpret_cast<int16_t*>(words);
+  for (int64_t i = 0; i < size; i += 4)
+    wide[i] = x[i], wide[i + 1] = x[i + 2], wide[i + 2] = x[i + 1], wide[i + 3] = x[i + 3];
+}
+
 // Int8 with half the multiplications, by Winograd's identity for inner products (1968):
 //   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1.
 // The last two terms are summed once an output and once a row. Integers are exact, so the bits are Int8's.
@@ -101,29 +117,40 @@ struct Int8Paired : Int8 {
   // 8 sums leave four registers for the weights, and four for the inputs and the factors.
   static constexpr int kPhases = 1, kWordBytes = 8, kMaxRows = 4, kAccumulators = 8;
   static constexpr bool kIsPaired = true;
+  // At 512 bits Intel's cores multiply and add in the same two pipes, so there is nothing to gain.
+  static constexpr bool kIsUsed = reg::kHasNarrowSums && reg::kLanes == 8;
   static INLINE Weights weights(const uint8_t* step, int) { return {Int8::weights(step, 0), Int8::weights(step, 1)}; }
   static INLINE Words add_product(Words sum, Weights weights, const uint8_t* words) {
     const reg::Int even = splat_word(words), odd = splat_word(words + 4);
     EACH_PART(Words, reg::dot_bytes(sum.part[i], reg::add_halves(weights.even.part[i], odd),
                                     reg::add_halves(weights.odd.part[i], even)));
   }
-  static INLINE Words weight_products(const uint8_t* strip, int64_t strip_bytes) {
+  static INLINE Words weight_products(const uint8_t* strip, int64_t step_stride, int64_t num_steps) {
     constexpr uint8_t kZeros[kWordBytes] = {};
     Words sum = splat_words(0);
-    for (int64_t offset = 0; offset < strip_bytes; offset += kStepBytes)
-      sum = add_product(sum, weights(strip + offset, 0), kZeros);
+    for (int64_t step = 0; step < num_steps; ++step)
+      sum = add_product(sum, weights(strip + step * step_stride, 0), kZeros);
     return sum;
   }
-  static INLINE Words start(int32_t of_row, Words weight_products) {
-    EACH_PART(Words, _mm256_sub_epi32(reg::splat(of_row), weight_products.part[i]));
-  }
 };
-#endif
 
-struct Int4 : AnyFormat {
+// Weights of at most 7 bits, a byte each. Without a dot product of four bytes, a lane has two sums of 16 bits.
+struct SmallInt : AnyFormat {
   using Sum = Words;
   using Weights = Words;
-  static constexpr int kDepth = 8, kPhases = 2, kInputBytes = 1, kZero = reg::kNibbleZero;
+  static constexpr int kDepth = 4, kPhases = 1, kInputBytes = 1;
+  static INLINE Words weights(const uint8_t* step, int) { return load_words(step); }
+  static INLINE Words add_product(Words sum, Words weights, const uint8_t* word) {
+    EACH_PART(Words, reg::dot_small(sum.part[i], weights.part[i], splat_word(word)));
+  }
+  static INLINE Words widened(Words run) { EACH_PART(Words, reg::widen_sums(run.part[i])); }
+  static INLINE Words widened(Words sum, Words run) {
+    EACH_PART(Words, reg::held(reg::add(sum.part[i], reg::widen_sums(run.part[i]))));
+  }
+};
+
+struct Int4 : SmallInt {
+  static constexpr int kDepth = 8, kPhases = 2, kZero = reg::kNibbleZero;
   // The 16 levels with the least squared error on a normal distribution (Max, 1960), at this many units a sigma.
   static constexpr float kUnitsPerSigma = 23.05f;
   static constexpr std::array<int8_t, 16> kLevels = {-63, -48, -37, -29, -22, -15, -9, -3,
@@ -134,22 +161,12 @@ struct Int4 : AnyFormat {
     return levels;
   }();
   static INLINE Words weights(const uint8_t* step, int phase) {
-    const Words raw = load_words(step);
-    EACH_PART(Words, reg::nibble_weights(raw.part[i], phase, kLevelsPlusZero.data()));
+    return look_up_bytes((load_words(step) >> 4 * phase) & 0x0F0F0F0F, kLevelsPlusZero.data());
   }
-  static INLINE Words add_product(Words sum, Words weights, const uint8_t* word) {
-    EACH_PART(Words, reg::dot_nibbles(sum.part[i], weights.part[i], splat_word(word)));
-  }
-#ifdef WHIMBREL_AVX2
   // Widening takes a multiplication too, so it is done once a run, and a row's scale keeps the sums within 16 bits.
   // On Zen 2 that is 1.55 times as fast. Runs of 32 gain 8% more, but add 1 to 3% to SmolLM2's divergence.
-  static constexpr int kRunInputs = 16, kMaxDirectRows = 4 * kTileRows;
-  static INLINE Words widened(Words sum, Words run) {
-    EACH_PART(Words, reg::dot_bytes(sum.part[i], run.part[i], reg::splat(0x00010001)));
-  }
-#else
-  static constexpr int kMaxDirectRows = kTileRows;
-#endif
+  static constexpr int kRunInputs = reg::kHasNarrowSums ? 16 : 0;
+  static constexpr int kMaxDirectRows = reg::kHasNarrowSums ? 4 * kTileRows : kTileRows;
 };
 
 // Int4 with its levels looked up beforehand, for a tile that more than kMaxDirectRows rows pass over.
@@ -159,6 +176,19 @@ struct Int4Levels : Int4 {
 };
 
 template <class Format> constexpr bool kIsInteger = std::is_same_v<typename Format::Sum, Words>;
+
+// Reads the next weights front to back, at a pace that ends when the work on these does.
+struct ReadAhead {
+  const uint8_t* next;
+  int64_t pace;  // bytes for each step of a strip
+
+  template <int kStrips> INLINE void step() {
+    prefetch(next);
+    if (pace * kStrips > kStepBytes)
+      UNROLLED(int s = 1; s < kStrips; ++s) prefetch(next + s * pace);
+    next += kStrips * pace;
+  }
+};
 
 // Adds `num_steps` steps to the sums. `strip_at(s)` is where strip s starts, and its steps are `step_stride`
 // bytes apart. `each_step` is for prefetching.

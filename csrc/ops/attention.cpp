@@ -290,8 +290,8 @@ template <class Format> class Attention {
 
 }  // namespace
 
-Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pages, const Tensor& table, const Tensor& key_ranges,
-                       float scale) {
+Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pages, const Tensor& table,
+                       const Tensor& key_ranges, float scale) {
   require(pages->data && queries.holds_floats() && queries.width % (pages->num_heads * pages->head_dim) == 0,
           "the queries do not fit the keys");
   require(table.width == 1 && table.holds_indices(0, pages->num_blocks), "a block id is out of range");
@@ -302,13 +302,14 @@ Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pag
     require(view[1] <= view[2] && view[2] <= (table.rows - view[0]) * pages->block_size,
             "a view reaches past its block table");
   }
-  if (pages->precision == Precision::float32) return Attention<Float32>(queries, *pages, table, key_ranges, scale).run(pool);
+  if (pages->precision == Precision::float32)
+    return Attention<Float32>(queries, *pages, table, key_ranges, scale).run(pool);
   return Attention<BFloat16>(queries, *pages, table, key_ranges, scale).run(pool);
 }
 
 // The keys and values go into one block of their own.
-Tensor attention(ThreadPool& pool, const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& ranges,
-                 int64_t head_dim, float scale, Precision precision) {
+Tensor attention(ThreadPool& pool, const Tensor& queries, const Tensor& keys, const Tensor& values,
+                 const Tensor& ranges, int64_t head_dim, float scale, Precision precision) {
   require(head_dim > 0 && keys && keys.width % head_dim == 0, "the keys are not made of whole heads");
   require(ranges.rows == queries.rows && ranges.width == 2 && ranges.holds_indices(0, keys.rows + 1),
           "a range reaches past the keys");

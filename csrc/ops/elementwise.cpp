@@ -88,8 +88,8 @@ Tensor rotation(ThreadPool& pool, const Tensor& positions, const Tensor& frequen
   return out;
 }
 
-Tensor rotate(ThreadPool& pool, const Tensor& x, const Tensor& rotation, int64_t pair_distance, const Tensor& norm_weight,
-              const Tensor& norm_bias, float eps) {
+Tensor rotate(ThreadPool& pool, const Tensor& x, const Tensor& rotation, int64_t pair_distance,
+              const Tensor& norm_weight, const Tensor& norm_bias, float eps) {
   const Norm norm{norm_weight, norm_bias, eps};
   const int64_t head_dim = rotation.width / 2;
   norm.check(x.width);

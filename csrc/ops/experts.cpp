@@ -1,7 +1,7 @@
 // Mixtures of experts. Rows are sorted by expert, so each expert's weights are read once a step.
 #include <numeric>
 
-#include "matmul/products.h"
+#include "matmul/job.h"
 
 namespace whimbrel {
 namespace {
@@ -9,8 +9,9 @@ namespace {
 bool are_alike(const std::vector<const Weight*>& weights) {
   return std::all_of(weights.begin(), weights.end(), [&](const Weight* weight) {
     const Weight& first = *weights[0];
-    return weight && weight->data && weight->precision == first.precision && weight->is_gated == first.is_gated &&
-           weight->num_inputs == first.num_inputs && weight->num_outputs == first.num_outputs;
+    return weight && weight->data && weight->precision == first.precision && weight->encoding == first.encoding &&
+           weight->is_gated == first.is_gated && weight->num_inputs == first.num_inputs &&
+           weight->num_outputs == first.num_outputs;
   });
 }
 
@@ -46,9 +47,13 @@ Tensor softmax_shares(ThreadPool& pool, const Tensor& logits, const Tensor& ids,
 }
 
 Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tensor& shares,
-               const std::vector<const Weight*>& ups, const std::vector<const Weight*>& downs, Activation activation) {
+               const std::vector<const Weight*>& gates, const std::vector<const Weight*>& ups,
+               const std::vector<const Weight*>& downs, Activation activation) {
   require(!ups.empty() && ups.size() == downs.size() && are_alike(ups) && are_alike(downs),
           "the experts differ in shape");
+  require(gates.empty() || (gates.size() == ups.size() && are_alike(gates) &&
+                            gates[0]->num_inputs == ups[0]->num_inputs && gates[0]->num_outputs == ups[0]->num_outputs),
+          "the gates do not fit the experts");
   require(x.holds_floats(ids.rows, ups[0]->num_inputs) && ups[0]->num_outputs == downs[0]->num_inputs,
           "the experts do not fit their input");
   require(ids.holds_indices(0, std::ssize(ups)) && shares.holds_floats(ids.rows, ids.width),
@@ -58,9 +63,10 @@ Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tenso
   std::vector<int64_t> next_place(ups.size() + 1);
   for (int64_t choice = 0; choice < num_choices; ++choice)
     ++next_place[ids.integers(choice / top_k)[choice % top_k] + 1];
-  std::vector<Product> up_products, down_products;
+  std::vector<Product> gate_products, up_products, down_products;
   for (size_t expert = 0; expert < ups.size(); ++expert) {
     if (const int64_t count = next_place[expert + 1]) {
+      if (!gates.empty()) gate_products.push_back({gates[expert], next_place[expert], count});
       up_products.push_back({ups[expert], next_place[expert], count});
       down_products.push_back({downs[expert], next_place[expert], count});
     }
@@ -72,10 +78,15 @@ Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tenso
     sources[places[choice]] = int32_t(choice / top_k);
   }
 
-  const Tensor none, inner = Tensor::empty(num_choices, ups[0]->num_outputs),
-                     results = Tensor::empty(num_choices, width);
+  const Tensor none, results = Tensor::empty(num_choices, width);
   const Norm no_norm{none, none, 0};
-  run_products(pool, {up_products, x, sources.data(), no_norm, none, activation, none, inner});
+  const auto product_with_x = [&](const std::vector<Product>& products, Activation applied) {
+    const Tensor out = Tensor::empty(num_choices, ups[0]->num_outputs);
+    run_products(pool, {products, x, sources.data(), no_norm, none, applied, none, out});
+    return out;
+  };
+  Tensor inner = product_with_x(up_products, gates.empty() ? activation : Activation::none);
+  if (!gates.empty()) inner = multiply(pool, product_with_x(gate_products, activation), inner);
   run_products(pool, {down_products, inner, nullptr, no_norm, none, Activation::none, none, results});
 
   // Summed by rank, which is the row's own order whoever else chose the same experts.

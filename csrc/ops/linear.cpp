@@ -1,5 +1,5 @@
 // Dense layers.
-#include "matmul/products.h"
+#include "matmul/job.h"
 
 namespace whimbrel {
 

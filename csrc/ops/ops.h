@@ -4,47 +4,13 @@
 #include <span>
 #include <vector>
 
+#include "formats/weight.h"
 #include "runtime/tensor.h"
 #include "runtime/thread_pool.h"
 
 namespace whimbrel {
 
-enum class Precision { float32, float16, bfloat16, int8, int4 };
 enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, sigmoid, tanh };
-
-// Floats row by row, as a checkpoint has them.
-struct Table {
-  Precision precision;
-  int64_t rows, width;
-  const uint8_t* data = nullptr;
-
-  int64_t num_bytes() const { return rows * width * (precision == Precision::float32 ? 4 : 2); }
-  void read(int64_t row, float* out) const;
-};
-
-// A matrix in tiles of 64 outputs, each of four strips (tile.h). whimbrel/ops/cpu/packing.py writes it.
-// Quantized, it starts with a factor for each input, and each tile starts with a scale for each output.
-// Gated, strips take turns: 16 gates, then their 16 values.
-struct Weight {
-  Precision precision;
-  int64_t num_outputs, num_inputs;
-  bool is_gated;
-  const uint8_t* data = nullptr;
-
-  bool is_quantized() const { return precision >= Precision::int8; }
-  int64_t padded_inputs() const { return (num_inputs + 31) / 32 * 32; }
-  int64_t outputs_per_tile() const { return is_gated ? 32 : 64; }
-  int64_t num_tiles() const { return (num_outputs + outputs_per_tile() - 1) / outputs_per_tile(); }
-  int64_t strip_bytes() const {
-    constexpr int kBits[] = {32, 16, 16, 8, 4};
-    return padded_inputs() * 2 * kBits[int(precision)];
-  }
-  int64_t scale_bytes() const { return is_quantized() ? 256 : 0; }
-  int64_t tile_bytes() const { return scale_bytes() + 4 * strip_bytes(); }
-  int64_t factor_bytes() const { return is_quantized() ? 4 * padded_inputs() : 0; }
-  int64_t num_bytes() const { return factor_bytes() + num_tiles() * tile_bytes(); }
-  const uint8_t* tile(int64_t index) const { return data + factor_bytes() + index * tile_bytes(); }
-};
 
 // One layer's keys and values: [block][head][page of 16 tokens][keys, values].
 // A page of keys is a strip whose outputs are tokens. A page of values has a step for each token or pair of them.
@@ -79,22 +45,26 @@ struct Candidate {
 
 // linear.cpp. The norm before a product (a layer norm if it has a bias) and the sum after it are optional,
 // and give the bits that they give as ops of their own.
-Tensor linear(ThreadPool&, const Tensor& x, const Weight* weight, const Tensor& bias, Activation, const Tensor& norm_weight,
-              const Tensor& norm_bias, float eps, const Tensor& residual);
+Tensor linear(ThreadPool&, const Tensor& x, const Weight* weight, const Tensor& bias, Activation,
+              const Tensor& norm_weight, const Tensor& norm_bias, float eps, const Tensor& residual);
 Tensor rescore(ThreadPool&, const Tensor& logits, const Tensor& x, const Table* exact, int64_t count);
 
 // experts.cpp
 Tensor top_ids(ThreadPool&, const Tensor& logits, int64_t count);
 Tensor softmax_shares(ThreadPool&, const Tensor& logits, const Tensor& ids, bool renormalize);
-Tensor experts(ThreadPool&, const Tensor& x, const Tensor& ids, const Tensor& shares, const std::vector<const Weight*>& ups,
+// `gates` is empty if they are part of `ups`.
+Tensor experts(ThreadPool&, const Tensor& x, const Tensor& ids, const Tensor& shares,
+               const std::vector<const Weight*>& gates, const std::vector<const Weight*>& ups,
                const std::vector<const Weight*>& downs, Activation);
 
 // quantize.cpp
 void survey_columns(const Table& rows, float* sums_of_squares, float* largest_squares);
-void quantize_rows(ThreadPool&, const Table& rows, const Weight& into, const float* factors, uint8_t* codes, float* scales);
+void quantize_rows(ThreadPool&, const Table& rows, const Weight& into, const float* factors, uint8_t* codes,
+                   float* scales);
 
 // rows.cpp
 Tensor embed(ThreadPool&, const Tensor& ids, const Table* table);
+Tensor embed_grouped(ThreadPool&, const Tensor& ids, const Weight* table);
 Tensor take_rows(ThreadPool&, const Tensor& x, const Tensor& indices);
 Tensor put_rows(ThreadPool&, const Tensor& x, const Tensor& indices, const Tensor& rows);
 Tensor columns(ThreadPool&, const Tensor& x, int64_t start, int64_t width);
@@ -115,14 +85,15 @@ Tensor rotate(ThreadPool&, const Tensor& x, const Tensor& rotation, int64_t pair
 Tensor write_kv(ThreadPool&, const Pages* pages, const Tensor& keys, const Tensor& values, const Tensor& slots);
 
 // attention.cpp
-Tensor paged_attention(ThreadPool&, const Tensor& queries, const Pages* pages, const Tensor& table, const Tensor& key_ranges,
-                       float scale);
+Tensor paged_attention(ThreadPool&, const Tensor& queries, const Pages* pages, const Tensor& table,
+                       const Tensor& key_ranges, float scale);
 Tensor attention(ThreadPool&, const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& ranges,
                  int64_t head_dim, float scale, Precision);
 
 // sampling.cpp
 void find_largest(const float* values, int64_t size, int64_t count, std::vector<Candidate>& best_first);
-std::vector<int32_t> sample(ThreadPool&, const Tensor& logits, std::span<const int32_t> rows, std::span<const SamplingRow>);
+std::vector<int32_t> sample(ThreadPool&, const Tensor& logits, std::span<const int32_t> rows,
+                            std::span<const SamplingRow>);
 // Each row has the chosen token's logprob and then the largest ones; `ids` is laid out alike.
 Tensor score(ThreadPool&, const Tensor& logits, std::span<const int32_t> rows, const Tensor& ids, float floor);
 

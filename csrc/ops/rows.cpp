@@ -1,6 +1,7 @@
 // Ops that move rows and columns about.
 #include <bit>
 
+#include "formats/grouped.h"
 #include "ops/ops.h"
 #include "simd/vec.h"
 
@@ -26,6 +27,17 @@ Tensor embed(ThreadPool& pool, const Tensor& ids, const Table* table) {
   require(ids.width == 1 && ids.holds_indices(0, table->rows), "a token id is outside the embedding");
   const Tensor out = Tensor::empty(ids.rows, table->width);
   pool.for_each_row(ids.rows, out.width, [&](int64_t row, int) { table->read(*ids.integers(row), out[row]); });
+  return out;
+}
+
+Tensor embed_grouped(ThreadPool& pool, const Tensor& ids, const Weight* table) {
+  require(table->data, "an embedding is used before loading has finished");
+  require(table->precision == Precision::grouped && !table->is_gated && !table->encoding.has_input_order,
+          "an embedding has the wrong format");
+  require(ids.width == 1 && ids.holds_indices(0, table->num_outputs), "a token id is outside the embedding");
+  const Tensor out = Tensor::empty(ids.rows, table->num_inputs);
+  pool.for_each_row(ids.rows, 4 * out.width,
+                    [&](int64_t row, int) { read_grouped_row(*table, *ids.integers(row), out[row]); });
   return out;
 }
 

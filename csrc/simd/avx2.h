@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C.
+// The 256-bit width: AVX2 with FMA and F16C.
 #pragma once
 #include <immintrin.h>
 
@@ -19,6 +19,8 @@ inline Int splat(int32_t x) { return _mm256_set1_epi32(x); }
 inline Float load(const float* p) { return _mm256_loadu_ps(p); }
 inline Int load_words(const void* p) { return _mm256_loadu_si256(static_cast<const Int*>(p)); }
 inline Float load_f16(const void* p) { return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(p))); }
+inline Int load_i8(const void* p) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p))); }
+inline Int load_u16(const void* p) { return _mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p))); }
 inline void store(float* p, Float x) { _mm256_storeu_ps(p, x); }
 inline void store_i8(int8_t* p, Int x) {
   const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
@@ -41,7 +43,16 @@ inline Float to_float(Int x) { return _mm256_cvtepi32_ps(x); }
 inline Float as_float(Int x) { return _mm256_castsi256_ps(x); }
 inline Int as_int(Float x) { return _mm256_castps_si256(x); }
 inline Int bit_and(Int a, Int b) { return _mm256_and_si256(a, b); }
-template <int kBits> Int shift_left(Int x) { return _mm256_slli_epi32(x, kBits); }
+inline Int bit_or(Int a, Int b) { return _mm256_or_si256(a, b); }
+inline Int add(Int a, Int b) { return _mm256_add_epi32(a, b); }
+inline Int sub(Int a, Int b) { return _mm256_sub_epi32(a, b); }
+inline Int add_halves(Int a, Int b) { return _mm256_add_epi16(a, b); }
+inline Int shift_left(Int x, int bits) { return _mm256_slli_epi32(x, bits); }
+inline Int shift_right(Int x, int bits) { return _mm256_srli_epi32(x, bits); }
+inline Int shift_right_signed(Int x, int bits) { return _mm256_srai_epi32(x, bits); }
+inline Int look_up_bytes(Int indices, const void* table) {
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(table))), indices);
+}
 template <int kDistance> Float swap_lanes(Float x) {
   if constexpr (kDistance <= 2)
     return _mm256_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);
@@ -59,23 +70,10 @@ inline Int held(Int sum) {
   return sum;
 }
 
-// The byte product saturates on full-range weights, so they are widened: even bytes first, then odd ones.
-// The levels of int4 take 7 bits, which it can multiply as they are.
-constexpr int kBytePhases = 2, kByteZero = 128, kNibbleZero = 64;
-inline Int byte_weights(Int raw, int phase) {
-  return phase ? _mm256_srli_epi16(raw, 8) : bit_and(raw, splat(0x00FF00FF));
-}
-inline Int dot_bytes(Int sum, Int weights, Int inputs) {
-  return held(_mm256_add_epi32(sum, _mm256_madd_epi16(weights, inputs)));
-}
-inline Int add_halves(Int a, Int b) { return _mm256_add_epi16(a, b); }
-inline Int nibble_weights(Int raw, int phase, const int8_t* levels) {
-  const Int table = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(levels)));
-  return _mm256_shuffle_epi8(table, bit_and(phase ? _mm256_srli_epi32(raw, 4) : raw, splat(0x0F0F0F0F)));
-}
-// A lane has two sums of 16 bits here, which `Int4::widened` joins.
-inline Int dot_nibbles(Int sums, Int weights, Int inputs) {
-  return held(add_halves(sums, _mm256_maddubs_epi16(weights, inputs)));
-}
+// For dot_pairs.h and dot_vnni.h.
+inline Int odd_bytes(Int x) { return _mm256_srli_epi16(x, 8); }
+inline Int dot_half_pairs(Int a, Int b) { return _mm256_madd_epi16(a, b); }
+inline Int dot_byte_pairs(Int a, Int b) { return _mm256_maddubs_epi16(a, b); }
+#define WHIMBREL_VNNI_ENCODING "%{vex%} "
 
 }  // namespace whimbrel::reg

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI, and with BF16 where the build enables it.
+// The 512-bit width: AVX-512 F, BW, DQ and VL.
 #pragma once
 #include <immintrin.h>
 
@@ -18,6 +18,8 @@ inline Int splat(int32_t x) { return _mm512_set1_epi32(x); }
 inline Float load(const float* p) { return _mm512_loadu_ps(p); }
 inline Int load_words(const void* p) { return _mm512_loadu_si512(p); }
 inline Float load_f16(const void* p) { return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(p))); }
+inline Int load_i8(const void* p) { return _mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(p))); }
+inline Int load_u16(const void* p) { return _mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(p))); }
 inline void store(float* p, Float x) { _mm512_storeu_ps(p, x); }
 inline void store_i8(int8_t* p, Int x) { _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(x)); }
 inline Float add(Float a, Float b) { return _mm512_add_ps(a, b); }
@@ -38,7 +40,16 @@ inline Float to_float(Int x) { return _mm512_cvtepi32_ps(x); }
 inline Float as_float(Int x) { return _mm512_castsi512_ps(x); }
 inline Int as_int(Float x) { return _mm512_castps_si512(x); }
 inline Int bit_and(Int a, Int b) { return _mm512_and_si512(a, b); }
-template <int kBits> Int shift_left(Int x) { return _mm512_slli_epi32(x, kBits); }
+inline Int bit_or(Int a, Int b) { return _mm512_or_si512(a, b); }
+inline Int add(Int a, Int b) { return _mm512_add_epi32(a, b); }
+inline Int sub(Int a, Int b) { return _mm512_sub_epi32(a, b); }
+inline Int add_halves(Int a, Int b) { return _mm512_add_epi16(a, b); }
+inline Int shift_left(Int x, int bits) { return _mm512_slli_epi32(x, bits); }
+inline Int shift_right(Int x, int bits) { return _mm512_srli_epi32(x, bits); }
+inline Int shift_right_signed(Int x, int bits) { return _mm512_srai_epi32(x, bits); }
+inline Int look_up_bytes(Int indices, const void* table) {
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(table))), indices);
+}
 template <int kDistance> Float swap_lanes(Float x) {
   if constexpr (kDistance <= 2)
     return _mm512_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);
@@ -46,28 +57,14 @@ template <int kDistance> Float swap_lanes(Float x) {
     return _mm512_shuffle_f32x4(x, x, kDistance == 4 ? 0xB1 : 0x4E);
 }
 
-constexpr int kBytePhases = 1, kByteZero = 128, kNibbleZero = 64;
-inline Int byte_weights(Int raw, int) { return raw; }
-inline Int dot_bytes(Int sum, Int weights, Int inputs) {
-  // Through the intrinsic, GCC 12 copies every accumulator in and out, which halves the speed.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+// For dot_pairs.h and dot_vnni.h.
+inline Int held(Int sum) {
+  asm("" : "+v"(sum));
   return sum;
 }
-inline Int nibble_weights(Int raw, int phase, const int8_t* levels) {
-  const Int table = _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(levels)));
-  return _mm512_shuffle_epi8(table, bit_and(phase ? _mm512_srli_epi32(raw, 4) : raw, splat(0x0F0F0F0F)));
-}
-inline Int dot_nibbles(Int sum, Int weights, Int inputs) { return dot_bytes(sum, weights, inputs); }
-
-#ifdef __AVX512BF16__
-#define WHIMBREL_HAS_BF16
-inline Float dot_bf16(Float sum, Int weights, Int inputs) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-  return sum;
-}
-inline void store_bf16(void* p, Float x) {
-  _mm256_storeu_si256(static_cast<__m256i*>(p), (__m256i)_mm512_cvtneps_pbh(x));
-}
-#endif
+inline Int odd_bytes(Int x) { return _mm512_srli_epi16(x, 8); }
+inline Int dot_half_pairs(Int a, Int b) { return _mm512_madd_epi16(a, b); }
+inline Int dot_byte_pairs(Int a, Int b) { return _mm512_maddubs_epi16(a, b); }
+#define WHIMBREL_VNNI_ENCODING ""
 
 }  // namespace whimbrel::reg

@@ -1,4 +1,4 @@
-// 64-bit Arm with the dot-product extension.
+// The 128-bit width of 64-bit Arm.
 #pragma once
 #include <arm_neon.h>
 
@@ -21,6 +21,14 @@ inline Int load_words(const void* p) { return vreinterpretq_s32_u8(vld1q_u8(stat
 inline Float load_f16(const void* p) {
   return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const uint8_t*>(p))));
 }
+inline Int load_i8(const void* p) {
+  int32_t word;
+  std::memcpy(&word, p, 4);
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(word)))));
+}
+inline Int load_u16(const void* p) {
+  return vreinterpretq_s32_u32(vmovl_u16(vreinterpret_u16_u8(vld1_u8(static_cast<const uint8_t*>(p)))));
+}
 inline void store(float* p, Float x) { vst1q_f32(p, x); }
 inline void store_i8(int8_t* p, Int x) {
   const int16x4_t halves = vmovn_s32(x);
@@ -33,6 +41,7 @@ inline Float mul(Float a, Float b) { return vmulq_f32(a, b); }
 inline Float div(Float a, Float b) { return vdivq_f32(a, b); }
 inline Float fma(Float a, Float b, Float c) { return vfmaq_f32(c, a, b); }
 inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(weights, inputs, sum); }
+inline Int held(Int sum) { return sum; }
 inline Float max(Float a, Float b) { return vmaxnmq_f32(a, b); }
 inline Float min(Float a, Float b) { return vminnmq_f32(a, b); }
 inline Float abs(Float a) { return vabsq_f32(a); }
@@ -46,20 +55,20 @@ inline Float to_float(Int x) { return vcvtq_f32_s32(x); }
 inline Float as_float(Int x) { return vreinterpretq_f32_s32(x); }
 inline Int as_int(Float x) { return vreinterpretq_s32_f32(x); }
 inline Int bit_and(Int a, Int b) { return vandq_s32(a, b); }
-template <int kBits> Int shift_left(Int x) { return vshlq_n_s32(x, kBits); }
+inline Int bit_or(Int a, Int b) { return vorrq_s32(a, b); }
+inline Int add(Int a, Int b) { return vaddq_s32(a, b); }
+inline Int sub(Int a, Int b) { return vsubq_s32(a, b); }
+inline Int add_halves(Int a, Int b) {
+  return vreinterpretq_s32_s16(vaddq_s16(vreinterpretq_s16_s32(a), vreinterpretq_s16_s32(b)));
+}
+inline Int shift_left(Int x, int bits) { return vshlq_s32(x, splat(bits)); }
+inline Int shift_right(Int x, int bits) {
+  return vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(x), splat(-bits)));
+}
+inline Int shift_right_signed(Int x, int bits) { return vshlq_s32(x, splat(-bits)); }
+inline Int look_up_bytes(Int indices, const void* table) {
+  return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(static_cast<const uint8_t*>(table)), vreinterpretq_u8_s32(indices)));
+}
 template <int kDistance> Float swap_lanes(Float x) { return kDistance == 1 ? vrev64q_f32(x) : vextq_f32(x, x, 2); }
-
-// The dot product is signed on both sides, so the weights' offset is taken off as they are loaded.
-constexpr int kBytePhases = 1, kByteZero = 0, kNibbleZero = 0;
-inline Int byte_weights(Int raw, int) { return veorq_s32(raw, splat(int32_t(0x80808080))); }
-inline Int dot_bytes(Int sum, Int weights, Int inputs) {
-  return vdotq_s32(sum, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
-}
-inline Int nibble_weights(Int raw, int phase, const int8_t* levels) {
-  const uint8x16_t bytes = vreinterpretq_u8_s32(raw);
-  return vreinterpretq_s32_s8(
-      vqtbl1q_s8(vld1q_s8(levels), phase ? vshrq_n_u8(bytes, 4) : vandq_u8(bytes, vdupq_n_u8(15))));
-}
-inline Int dot_nibbles(Int sum, Int weights, Int inputs) { return dot_bytes(sum, weights, inputs); }
 
 }  // namespace whimbrel::reg

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <cstring>
 
+#define WHIMBREL_IS_SCALAR
+
 namespace whimbrel::reg {
 
 using Float = float;
@@ -29,6 +31,12 @@ inline Float load_f16(const void* p) {
   if (rest >= 0x0F800000) return std::bit_cast<float>(sign | rest | 0x7F800000);  // infinity or NaN
   return std::bit_cast<float>(sign | rest) * 0x1p112f;
 }
+inline Int load_i8(const void* p) { return Int(*static_cast<const int8_t*>(p)); }
+inline Int load_u16(const void* p) {
+  uint16_t half;
+  std::memcpy(&half, p, 2);
+  return half;
+}
 inline void store(float* p, Float x) { *p = x; }
 inline void store_i8(int8_t* p, Int x) { *p = int8_t(x); }
 inline Float add(Float a, Float b) { return a + b; }
@@ -37,6 +45,7 @@ inline Float mul(Float a, Float b) { return a * b; }
 inline Float div(Float a, Float b) { return a / b; }
 inline Float fma(Float a, Float b, Float c) { return a * b + c; }
 inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(weights, inputs, sum); }
+inline Int held(Int sum) { return sum; }                      // keeps the compiler from regrouping a running sum
 inline Float max(Float a, Float b) { return a > b ? a : b; }  // b, if a is NaN
 inline Float min(Float a, Float b) { return a < b ? a : b; }
 inline Float abs(Float a) { return std::fabs(a); }
@@ -47,22 +56,18 @@ inline Float to_float(Int x) { return float(int32_t(x)); }
 inline Float as_float(Int x) { return std::bit_cast<float>(x); }
 inline Int as_int(Float x) { return std::bit_cast<Int>(x); }
 inline Int bit_and(Int a, Int b) { return a & b; }
-template <int kBits> Int shift_left(Int x) { return x << kBits; }
+inline Int bit_or(Int a, Int b) { return a | b; }
+inline Int add(Int a, Int b) { return a + b; }
+inline Int sub(Int a, Int b) { return a - b; }
+inline Int add_halves(Int a, Int b) { return ((a + b) & 0xFFFF) | ((a >> 16) + (b >> 16)) << 16; }
+inline Int shift_left(Int x, int bits) { return x << bits; }
+inline Int shift_right(Int x, int bits) { return x >> bits; }
+inline Int shift_right_signed(Int x, int bits) { return Int(int32_t(x) >> bits); }
+inline Int look_up_bytes(Int indices, const void* table) {  // each byte is below 16
+  Int found = 0;
+  for (int bit = 0; bit < 32; bit += 8) found |= Int(static_cast<const uint8_t*>(table)[indices >> bit & 15]) << bit;
+  return found;
+}
 template <int kDistance> Float swap_lanes(Float x);  // lane i with lane i ^ kDistance
-
-// A lane holds four weights of int8 (plus 128) or eight of int4, and meets one word of inputs in each phase.
-// The products see each weight plus its "zero", which the sums start by taking off.
-constexpr int kBytePhases = 1, kByteZero = 128, kNibbleZero = 64;
-inline Int byte_weights(Int raw, int) { return raw; }
-inline Int dot_bytes(Int sum, Int weights, Int inputs) {
-  for (int bit = 0; bit < 32; bit += 8) sum += Int(int16_t(uint8_t(weights >> bit) * int8_t(inputs >> bit)));
-  return sum;
-}
-inline Int nibble_weights(Int raw, int phase, const int8_t* levels) {
-  Int weights = 0;
-  for (int bit = 0; bit < 32; bit += 8) weights |= Int(uint8_t(levels[raw >> (bit + 4 * phase) & 15])) << bit;
-  return weights;
-}
-inline Int dot_nibbles(Int sum, Int weights, Int inputs) { return dot_bytes(sum, weights, inputs); }
 
 }  // namespace whimbrel::reg

@@ -5,15 +5,10 @@
 #include <type_traits>
 #include <utility>
 
-#if defined(WHIMBREL_AVX512)
-#include "avx512.h"
-#elif defined(WHIMBREL_AVX2)
-#include "avx2.h"
-#elif defined(WHIMBREL_NEON)
-#include "neon.h"
-#else
-#include "portable.h"
-#endif
+// An instruction set is a width and a dot product. whimbrel/ops/cpu/instruction_sets.json names the two headers.
+#include WHIMBREL_WIDTH
+//
+#include WHIMBREL_DOT
 
 #ifdef __GNUC__
 #define INLINE inline __attribute__((always_inline))
@@ -25,7 +20,7 @@
 #define NOINLINE __declspec(noinline)
 #endif
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
-#if defined(__GNUC__) && (defined(WHIMBREL_AVX512) || defined(WHIMBREL_AVX2) || defined(WHIMBREL_NEON))
+#if defined(__GNUC__) && !defined(WHIMBREL_IS_SCALAR)
 #define UNROLLED _Pragma("GCC unroll 16") for
 #else
 #define UNROLLED for
@@ -55,6 +50,15 @@ INLINE Vec load_f16(const void* p) { EACH_PART(Vec, reg::load_f16(static_cast<co
 INLINE Words load_words(const void* p) {
   EACH_PART(Words, reg::load_words(static_cast<const uint32_t*>(p) + i * reg::kLanes));
 }
+INLINE Words load_i8(const uint8_t* p) { EACH_PART(Words, reg::load_i8(p + i * reg::kLanes)); }
+INLINE Words load_u16(const uint8_t* p) { EACH_PART(Words, reg::load_u16(p + 2 * i * reg::kLanes)); }
+INLINE Words operator-(Words a, Words b) { EACH_PART(Words, reg::sub(a.part[i], b.part[i])); }
+INLINE Words operator|(Words a, Words b) { EACH_PART(Words, reg::bit_or(a.part[i], b.part[i])); }
+INLINE Words operator&(Words x, int32_t mask) { EACH_PART(Words, reg::bit_and(x.part[i], reg::splat(mask))); }
+INLINE Words operator<<(Words x, int bits) { EACH_PART(Words, reg::shift_left(x.part[i], bits)); }
+INLINE Words operator>>(Words x, int bits) { EACH_PART(Words, reg::shift_right(x.part[i], bits)); }
+INLINE Words shift_right_signed(Words x, int bits) { EACH_PART(Words, reg::shift_right_signed(x.part[i], bits)); }
+INLINE Words look_up_bytes(Words x, const void* table) { EACH_PART(Words, reg::look_up_bytes(x.part[i], table)); }
 INLINE Vec operator+(Vec a, Vec b) { EACH_PART(Vec, reg::add(a.part[i], b.part[i])); }
 INLINE Vec operator-(Vec a, Vec b) { EACH_PART(Vec, reg::sub(a.part[i], b.part[i])); }
 INLINE Vec operator*(Vec a, Vec b) { EACH_PART(Vec, reg::mul(a.part[i], b.part[i])); }
@@ -67,9 +71,10 @@ INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
   EACH_PART(Vec, reg::if_less(a.part[i], b.part[i], yes.part[i], no.part[i]));
 }
 INLINE Vec power_of_two(Vec exponent_bits) {
-  EACH_PART(Vec, reg::as_float(reg::shift_left<23>(reg::as_int(exponent_bits.part[i]))));
+  EACH_PART(Vec, reg::as_float(reg::shift_left(reg::as_int(exponent_bits.part[i]), 23)));
 }
 INLINE Vec as_floats(Words x) { EACH_PART(Vec, reg::as_float(x.part[i])); }
+INLINE Words to_words(Vec x) { EACH_PART(Words, reg::to_int(x.part[i])); }
 INLINE Vec to_float(Words x) { EACH_PART(Vec, reg::to_float(x.part[i])); }
 template <int kDistance> INLINE Vec swap_lanes(Vec x) {
   if constexpr (kDistance >= reg::kLanes) {
@@ -82,6 +87,7 @@ template <int kDistance> INLINE Vec swap_lanes(Vec x) {
 INLINE void store(float* p, Vec x) {
   UNROLLED(int i = 0; i < kParts; ++i) reg::store(p + i * reg::kLanes, x.part[i]);
 }
+INLINE void store(uint8_t* p, Words x) { store(reinterpret_cast<float*>(p), as_floats(x)); }
 INLINE void store_rounded(int8_t* p, Vec x) {
   UNROLLED(int i = 0; i < kParts; ++i) reg::store_i8(p + i * reg::kLanes, reg::to_int(x.part[i]));
 }

@@ -4,11 +4,19 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.ops.cpu.backend import CpuOps
-from whimbrel.ops.cpu.native import supported_instruction_sets
-from whimbrel.ops.interface import Matrix
+from whimbrel.ops.cpu.native import instruction_sets, supported_instruction_sets
 
-every_instruction_set = pytest.mark.parametrize("isa", supported_instruction_sets())
+every_instruction_set = pytest.mark.parametrize(
+    "isa",
+    [
+        pytest.param(
+            name, marks=pytest.mark.skipif(name not in supported_instruction_sets(), reason=f"{name} cannot run here")
+        )
+        for name in instruction_sets()
+    ],
+)
 
 
 def normal(*shape, seed=0):
@@ -18,7 +26,7 @@ def normal(*shape, seed=0):
 
 
 def matrix(values, name="w"):
-    return Matrix(name, *values.shape, lambda start, end: values[start:end])
+    return Matrix.of_array(name, values)
 
 
 def integers(rows):

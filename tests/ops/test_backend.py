@@ -74,9 +74,9 @@ def test_the_self_check_passes_sound_kernels_and_names_a_faulty_one(isa):
         def rotate(self, x, rotation, pair_distance):
             return super().rotate(x, rotation, 1)
 
-    check_kernels(CpuOps(1, instruction_set=isa), CpuOps(1, instruction_set="portable"))
+    check_kernels(CpuOps(1, instruction_set=isa))
     with pytest.raises(StartupError, match=f"{isa} kernels get RoPE wrong"):
-        check_kernels(Faulty(1, instruction_set=isa), CpuOps(1, instruction_set="portable"))
+        check_kernels(Faulty(1, instruction_set=isa))
 
 
 def test_the_environment_can_force_a_lower_instruction_set_but_not_a_missing_one(monkeypatch):

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from tests.ops.factories import every_instruction_set
+from tests.ops.quantized import ENCODINGS
+from whimbrel.checkpoints.matrix import Quantized
+from whimbrel.ops.cpu.grouped import core_encoding
 from whimbrel.ops.cpu.native import load_core
 
 pytestmark = every_instruction_set
@@ -31,12 +34,23 @@ class Calls:
         layout.attach(self.rng.integers(0, 256, layout.num_bytes, np.uint8))
         return layout
 
+    def encoding(self, may_order=True):
+        pick = self.random.choice
+        order = pick((None, np.zeros(1))) if may_order else None
+        return core_encoding(self.core, Quantized(pick(ENCODINGS), None, order))
+
     def fitting(self):
         core, floats, indices, pick = self.core, self.floats, self.indices, self.random.choice
         rows, width, outputs, heads, head_dim = pick(SIZES), pick(SIZES), pick(SIZES), pick((1, 3)), 2 * pick(SIZES)
-        precision, activation, is_gated = pick(list(core.Precision)), pick(list(core.Activation)), pick((False, True))
+        precision, activation, is_gated = (
+            pick(list(core.Precision)[:5]),
+            pick(list(core.Activation)),
+            pick((False, True)),
+        )
         kv_precision = pick((core.Precision.float32, core.Precision.bfloat16))
         x, norm, keys = floats(rows, width), [floats(1, width), floats(1, width), 1e-6], floats(rows, heads * head_dim)
+        encoding = self.encoding()
+        precision = pick((precision, encoding))
         up = self.filled(core.Weight(precision, outputs, width, is_gated))
         down = self.filled(core.Weight(precision, width, outputs, False))
         table = self.filled(core.Table(pick(list(core.Precision)[:3]), outputs, width))
@@ -48,8 +62,20 @@ class Calls:
             "rescore": [floats(rows, outputs), x, table, 4],
             "top_ids": [x, 1],
             "softmax_shares": [x, indices(width, rows, 2), True],
-            "experts": [x, indices(2, rows, 2), floats(rows, 2), [up, up], [down, down], activation],
+            "experts": [
+                x,
+                indices(2, rows, 2),
+                floats(rows, 2),
+                pick(([], [up, up])),
+                [up, up],
+                [down, down],
+                activation,
+            ],
             "embed": [indices(outputs, rows, 1), table],
+            "embed_grouped": [
+                indices(outputs, rows, 1),
+                self.filled(core.Weight(self.encoding(False), outputs, width, False)),
+            ],
             "take_rows": [x, indices(rows, outputs, 2)],
             "put_rows": [x, indices(rows, outputs, 1), floats(outputs, width)],
             "columns": [x, width // 2, 1],
@@ -91,7 +117,7 @@ class Calls:
                 [None, wild, wild, other_type, argument[::-1], argument[:, ::-1], argument.astype(np.float16), *resized]
             )
         if isinstance(argument, list):
-            return pick([[], argument[:1], [argument[0], self.core.Weight(self.core.Precision.int8, 3, 3, False)]])
+            return pick([[], argument[:1], [*argument[:1], self.core.Weight(self.core.Precision.int8, 3, 3, False)]])
         if isinstance(argument, self.core.Weight | self.core.Table | self.core.Pages):
             others = [other for call in self.fitting().values() for other in call if type(other) is type(argument)]
             return pick([None, *others])

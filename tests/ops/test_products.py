@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.ops.factories import compute, every_instruction_set, matrix, normal, relative_error
-from whimbrel.ops.cpu.backend import CpuOps
+from tests.ops.unpacking import rounded_product
+from whimbrel.ops.cpu.backend import CpuOps, LinearWeights
 from whimbrel.ops.cpu.packing import as_bytes
 from whimbrel.ops.interface import Precision
 
@@ -31,6 +32,17 @@ def error_of(isa, precision, *arrays, **layer):
 def test_products_match_the_reference(isa, precision, rows, outputs, inputs):
     arrays = normal(rows, inputs), normal(1, outputs)
     assert error_of(isa, precision, *arrays, weights=normal(outputs, inputs)) < ERRORS[precision]
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 700, 576), (5, 130, 33), (13, 65, 1000), (150, 64, 480)])
+def test_a_rounded_product_is_that_of_its_pack_within_the_rounding_of_its_inputs(isa, precision, rows, outputs, inputs):
+    ops, x, weights = CpuOps(2, instruction_set=isa), normal(rows, inputs), normal(outputs, inputs)
+    pack = np.concatenate([as_bytes(piece) for piece in ops.packer.weight(matrix(weights), precision).pieces()])
+    got = compute(ops, partial(product, weights=weights, precision=precision), x)
+    expected = rounded_product(x, pack, precision)[:, :outputs]
+    # Steps of a 127th of 3.4 sigma give 0.0077. Narrow sums make int4's steps up to 1.5 times as large.
+    assert np.linalg.norm(got - expected) / np.linalg.norm(expected) < {"int8": 0.009, "int4": 0.013}[precision]
 
 
 @every_precision
@@ -68,7 +80,7 @@ def test_the_largest_weights_and_inputs_overflow_no_sum(isa, precision, code, le
     weight.attach(packed)
     x = np.zeros((rows, size), np.float32)
     x[:, ::256] = 16  # which the rotation turns into ones all along
-    assert np.allclose(ops.download(ops.linear(ops.upload(x), (weight, None))), level * size, rtol=1e-6)
+    assert np.allclose(ops.download(ops.linear(ops.upload(x), LinearWeights(weight))), level * size, rtol=1e-6)
 
 
 @every_precision

@@ -36,6 +36,11 @@ class Matrix:
     float_type: str = "float32"  # what `read` gives
     quantized: Quantized | None = None
 
+    @property
+    def storage(self) -> object:
+        """Equal for matrices that are stored alike."""
+        return self.quantized.key if self.quantized else self.float_type
+
     @staticmethod
     def of_array(name: str, values: np.ndarray) -> "Matrix":
         return Matrix(name, len(values), values.shape[1], lambda start, end: values[start:end], values.dtype.name)

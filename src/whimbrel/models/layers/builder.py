@@ -124,7 +124,7 @@ class LayerBuilder:
         def kind_of(name: str) -> object:
             matrix = projections[name].matrix
             chosen = format_for(builders[name].role, self.settings, matrix)
-            return matrix.quantized.key if matrix.quantized and chosen == "stored" else chosen
+            return matrix.storage if chosen == "stored" else chosen
 
         products = []
         for _, names in groupby(projections, kind_of):

@@ -1,11 +1,13 @@
 """`Ops` on the native core. An op that is not part of a recording is a program of one step."""
 
+import logging
 import mmap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -19,12 +21,38 @@ from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Format, Handle, Ma
 from whimbrel.ops.trace import Op, Operator, Trace, TracedTensor, Tracer
 from whimbrel.system.machine import free_memory_bytes, usable_threads
 
+logger = logging.getLogger(__name__)
+
 # A quantized head has this many of its largest logits computed again from 16-bit rows.
 _RESCORED_LOGITS = 64
 # The first KV pages are touched at the start. A fresh page can cost as much as a fifth of the prefill that fills it,
 # on a virtual machine whose host hands out memory on demand.
 _TOUCHED_KV_TOKENS, _TOUCHED_KV_BYTES = 2048, 2**28
-_NO_NORM = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
+_NO_NORM: dict[str, Any] = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
+
+
+class LinearWeights(NamedTuple):
+    matrix: Handle  # with its gate, if they are stored alike
+    exact: Handle = None  # a quantized head's unrounded rows
+    gate: Handle = None
+
+
+class ExpertWeights(NamedTuple):
+    gates: list[Handle]  # empty if they are part of `ups`
+    ups: list[Handle]
+    downs: list[Handle]
+
+
+def _in_one_encoding(matrices: Sequence[Matrix]) -> Sequence[Matrix]:
+    """One job runs all of a layer's experts, so they need one kernel. Each may order its inputs in its own way."""
+    kinds = {
+        (each.quantized.encoding, each.quantized.input_order is None) if each.quantized else each.float_type
+        for each in matrices
+    }
+    if len(kinds) == 1:
+        return matrices
+    logger.warning(f"{matrices[0].name} and the experts beside it differ in encoding, so all are held as float32.")
+    return [replace(each, quantized=None, float_type="float32") for each in matrices]
 
 
 class CpuOps:
@@ -51,28 +79,40 @@ class CpuOps:
         self.packs: list[Pack] = []
         self.tracer = Tracer(self)
         self.num_kv_bytes_to_touch = _TOUCHED_KV_BYTES
-        if instruction_set is None and self.instruction_set != "portable":
-            check_kernels(*(CpuOps(1, instruction_set=name) for name in (self.instruction_set, "portable")))
+        if instruction_set is None:
+            check_kernels(CpuOps(1, instruction_set=self.instruction_set))
 
     # Loading
 
     def load_linear(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Handle:
-        return self._enter(self.packer.weight(matrix, precision, gate)), None
+        if gate and precision == "stored" and gate.storage != matrix.storage:
+            return LinearWeights(self._weight(matrix, precision), gate=self._weight(gate, precision))
+        return LinearWeights(self._weight(matrix, precision, gate))
 
     def load_head(self, matrix: Matrix, precision: Format) -> Handle:
         exact = self.load_embedding(matrix, "bfloat16") if precision in ("int8", "int4") else None
-        return self._enter(self.packer.weight(matrix, precision)), exact
+        return LinearWeights(self._weight(matrix, precision), exact)
 
     def load_experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
     ) -> Handle:
-        return (
-            [self._enter(self.packer.weight(up, precision, gate)) for gate, up in zip(gates, ups, strict=True)],
-            [self._enter(self.packer.weight(down, precision)) for down in downs],
-        )
+        def load(matrices: Sequence[Matrix]) -> list[Handle]:
+            return [self._weight(matrix, precision) for matrix in matrices]
+
+        if precision == "stored":
+            gates, ups, downs = map(_in_one_encoding, (gates, ups, downs))
+            if any(gate.storage != up.storage for gate, up in zip(gates, ups, strict=True)):
+                return ExpertWeights(load(gates), load(ups), load(downs))
+        gated = [self._weight(up, precision, gate) for gate, up in zip(gates, ups, strict=True)]
+        return ExpertWeights([], gated, load(downs))
 
     def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
-        return self._enter(self.packer.table(matrix, precision))
+        if precision != "stored":
+            return self._enter(self.packer.table(matrix, precision))
+        if matrix.quantized and matrix.quantized.input_order is None:
+            # In a product's layout, so that a tied head shares it.
+            return self._enter(replace(self.packer.weight(matrix, precision), is_streamed=False))
+        return self.load_embedding(matrix, cast(Format, matrix.float_type))
 
     def finish_loading(self, origin: Origin | None) -> None:
         entries, self.entries = list(self.entries.values()), {}  # if these are refused, later ones start afresh
@@ -100,7 +140,13 @@ class CpuOps:
         return pages
 
     def _enter(self, entry: Entry) -> Handle:
-        return self.entries.setdefault(entry.name, entry).handle
+        known = self.entries.setdefault(entry.name, entry)
+        if entry.is_streamed:
+            self.entries[entry.name] = replace(known, is_streamed=True)
+        return known.handle
+
+    def _weight(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Handle:
+        return self._enter(self.packer.weight(matrix, precision, gate))
 
     # Running
 
@@ -155,11 +201,14 @@ class CpuOps:
     def linear(
         self, x: TracedTensor, weight: Handle, bias: TracedTensor | None = None, activation: Activation | None = None
     ) -> TracedTensor:
-        packed, exact = weight
+        if weight.gate is not None:
+            gate_bias, bias = (None, None) if bias is None else self.split(bias, [weight.gate.num_outputs] * 2)
+            gates = self.linear(x, LinearWeights(weight.gate), gate_bias, activation)
+            return gates * self.linear(x, LinearWeights(weight.matrix), bias)
         kind = self.core.Activation[activation or "none"]
-        y = self._op("linear", x=x, weight=packed, bias=bias, activation=kind, **_NO_NORM, residual=None)
-        if exact is not None:
-            y = self._op("rescore", logits=y, x=x, exact=exact, count=_RESCORED_LOGITS)
+        y = self._op("linear", x=x, weight=weight.matrix, bias=bias, activation=kind, **_NO_NORM, residual=None)
+        if weight.exact is not None:
+            y = self._op("rescore", logits=y, x=x, exact=weight.exact, count=_RESCORED_LOGITS)
         return self._after_reading(weight, y)
 
     def route(self, logits: TracedTensor, top_k: int, renormalize: bool) -> tuple[TracedTensor, TracedTensor]:
@@ -170,13 +219,14 @@ class CpuOps:
         self, x: TracedTensor, ids: TracedTensor, shares: TracedTensor, weights: Handle, activation: Activation
     ) -> TracedTensor:
         kind = self.core.Activation[activation]
-        y = self._op("experts", x=x, ids=ids, shares=shares, ups=weights[0], downs=weights[1], activation=kind)
-        return self._after_reading(weights[1], y)
+        y = self._op("experts", x=x, ids=ids, shares=shares, **weights._asdict(), activation=kind)
+        return self._after_reading(weights.downs, y)
 
     # Rows and columns
 
     def embed(self, ids: TracedTensor, table: Handle) -> TracedTensor:
-        return self._after_reading([table], self._op("embed", ids=ids, table=table))
+        name = "embed" if isinstance(table, self.core.Table) else "embed_grouped"
+        return self._after_reading([table], self._op(name, ids=ids, table=table))
 
     def take_rows(self, x: TracedTensor, indices: TracedTensor) -> TracedTensor:
         return self._op("take_rows", rows_like=indices, x=x, indices=indices)

@@ -1,27 +1,47 @@
 """Pick the build of the C++ core that this CPU runs."""
 
+import json
 import os
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 
 from whimbrel.core.errors import StartupError
 
+_REBUILD = "install Whimbrel again with pip, with WHIMBREL_INSTRUCTION_SETS unset"
 
-def load_core(instruction_set: str) -> ModuleType:
+
+@cache
+def instruction_sets() -> dict[str, frozenset[str]]:
+    """The CPU features that each set needs, best first. CMakeLists.txt builds from the same table."""
+    table = json.loads(Path(__file__).with_name("instruction_sets.json").read_bytes())
+    return {row["name"]: frozenset(row["needs"].split()) for row in table}
+
+
+def load_core(name: str) -> ModuleType:
     try:
-        return import_module(f"whimbrel.ops.cpu._{instruction_set}")
+        return import_module(f"whimbrel.ops.cpu._{name}")
     except ImportError as error:
-        raise StartupError(f"The native core cannot be loaded ({error}); install Whimbrel again with pip.") from None
+        raise StartupError(f"The native core cannot be loaded ({error}); {_REBUILD}.") from None
+
+
+def runnable_instruction_sets() -> list[str]:
+    features = set(load_core("cpu_features").names.split())
+    return [name for name, needs in instruction_sets().items() if needs <= features]
 
 
 def supported_instruction_sets() -> list[str]:
-    """Best first."""
-    return load_core("portable").supported_instruction_sets()
+    """Those that this CPU runs and that were built, best first."""
+    return [name for name in runnable_instruction_sets() if find_spec(f"whimbrel.ops.cpu._{name}")]
 
 
 def chosen_instruction_set() -> str:
-    supported = supported_instruction_sets()
-    name = os.environ.get("WHIMBREL_ISA", "").strip().lower() or supported[0]
+    runnable, supported = runnable_instruction_sets(), supported_instruction_sets()
+    name = os.environ.get("WHIMBREL_ISA", "").strip().lower() or (supported or runnable)[0]
+    if name not in runnable:
+        raise StartupError(f"WHIMBREL_ISA is {name!r}, but this CPU runs only {', '.join(runnable)}.")
     if name not in supported:
-        raise StartupError(f"WHIMBREL_ISA is {name!r}, but this CPU runs only {', '.join(supported)}.")
+        raise StartupError(f"The native core was not built for {name}; {_REBUILD}.")
     return name

@@ -1,19 +1,21 @@
-"""Turn a checkpoint's matrices into the layouts of csrc/ops/ops.h, a few thousand rows at a time."""
+"""Turn a checkpoint's matrices into the layouts of csrc/formats/weight.h, a few thousand rows at a time."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
 import xxhash
 
-from whimbrel.ops.interface import Format, Matrix, Precision
+from whimbrel.checkpoints.matrix import Matrix
+from whimbrel.ops.cpu.grouped import core_encoding, grouped_pieces
+from whimbrel.ops.interface import Format, Precision
 
-# Raise this with any change to the bytes that this file or csrc/formats/quantize.cpp makes.
+# Raise this with any change to the bytes that this file, grouped.py or csrc/formats/quantize.cpp makes.
 LAYOUT_VERSION = 1
 
 FLOAT_TYPES = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
@@ -36,8 +38,7 @@ class Packer:
     def __init__(self, core: ModuleType, pool: Any) -> None:
         self.core, self.pool = core, pool
 
-    def table(self, matrix: Matrix, precision: Format) -> Entry:
-        precision = "float32" if precision == "stored" else precision
+    def table(self, matrix: Matrix, precision: Precision) -> Entry:
         handle = self.core.Table(self.core.Precision[precision], matrix.num_outputs, matrix.num_inputs)
 
         def pieces() -> Iterator[np.ndarray]:
@@ -46,13 +47,24 @@ class Packer:
         return Entry(f"table {precision} {_describe(matrix)}", handle, pieces, is_streamed=False)
 
     def weight(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Entry:
-        precision = "float32" if precision == "stored" else precision
+        """A gate that is "stored" must be stored as its matrix is."""
+        if precision == "stored" and matrix.quantized:
+            return self._grouped(matrix, gate)
+        if precision == "stored":
+            precision = cast(Precision, matrix.float_type)
         handle = self.core.Weight(
             self.core.Precision[precision], matrix.num_outputs, matrix.num_inputs, gate is not None
         )
         pack = self._float_tiles if precision in FLOAT_TYPES else self._quantized_tiles
         name = f"weight {precision} {_describe(matrix)} {gate and gate.name}"
         return Entry(name, handle, partial(pack, _in_tile_order(matrix, gate), precision, handle), is_streamed=True)
+
+    def _grouped(self, matrix: Matrix, gate: Matrix | None) -> Entry:
+        sources = [each.quantized for each in (gate, matrix) if each and each.quantized]
+        shape = matrix.num_outputs, matrix.num_inputs
+        handle = self.core.Weight(core_encoding(self.core, sources[0]), *shape, gate is not None)
+        name = f"weight {sources[0].key} {_describe(matrix)} {gate and gate.name}"
+        return Entry(name, handle, partial(grouped_pieces, sources, *shape), is_streamed=True)
 
     def _float_tiles(self, matrix: Matrix, precision: Precision, handle: Any) -> Iterator[np.ndarray]:
         for rows in _row_pieces(matrix):

@@ -1,0 +1,40 @@
+#include "matmul/job.h"
+
+namespace whimbrel {
+
+std::vector<Product> row_blocks(const ProductJob& job) {
+  std::vector<Product> blocks;
+  for (const Product& product : job.products) {
+    const int64_t block_rows = round_up(ceil_div(product.count, ceil_div(product.count, kBlockRows)), kRowUnit);
+    for (int64_t done = 0; done < product.count; done += block_rows) {
+      blocks.push_back({product.weight, product.first + done, std::min(block_rows, product.count - done)});
+    }
+  }
+  return blocks;
+}
+
+void finish_tile(const ProductJob& job, const Weight& weight, const TileRow* sums, int64_t row, int64_t num_rows,
+                 int64_t tile) {
+  const int64_t first = tile * weight.outputs_per_tile(),
+                width = std::min(weight.outputs_per_tile(), weight.num_outputs - first);
+  const bool is_gated = weight.is_gated;
+  with_activation(job.activation, [&](auto activation) INLINE_LAMBDA {
+    for (int64_t r = 0; r < num_rows; ++r) {
+      float* out = job.out[row + r] + first;
+      const float* bias = job.bias ? job.bias[job.bias.rows == 1 ? 0 : row + r] + first : nullptr;
+      const float* residual = job.residual ? job.residual[row + r] + first : nullptr;
+      for (int64_t i = 0; i < width; i += kLanes) {
+        Vec y = load(sums[r] + (is_gated ? 2 * i : i));
+        if (bias) y = y + load(bias + i, width - i);
+        y = activated<activation>(y);
+        if (is_gated) {
+          const Vec value = load(sums[r] + 2 * i + kLanes);
+          y = y * (bias ? value + load(bias + weight.num_outputs + i, width - i) : value);
+        }
+        store(out + i, residual ? y + load(residual + i, width - i) : y, width - i);
+      }
+    }
+  });
+}
+
+}  // namespace whimbrel

@@ -1,0 +1,52 @@
+// Several matrix products as one job, so that the threads stay busy across many small experts.
+#pragma once
+#include "matmul/tile.h"
+#include "ops/row_math.h"
+
+namespace whimbrel {
+
+// Rows [first, first + count) of the job go through this weight.
+struct Product {
+  const Weight* weight;
+  int64_t first, count;
+};
+
+struct ProductJob {
+  std::span<const Product> products;  // of one shape and format, covering the rows of `out` in order
+  const Tensor& x;
+  const int32_t* sources;  // the row of x that each row of the job reads; null if they are the same
+  const Norm& norm;
+  const Tensor& bias;
+  Activation activation;
+  const Tensor& residual;
+  const Tensor& out;
+};
+
+void run_products(ThreadPool& pool, const ProductJob& job);
+void run_grouped_products(ThreadPool& pool, const ProductJob& job);
+
+// The inputs of this many rows stay in the cache while the weights pass by. Passes of 6 rows or of 4 fill a unit.
+constexpr int64_t kRowUnit = 12, kBlockRows = 11 * kRowUnit;
+
+// The products, cut into blocks of at most kBlockRows. A task is one block and one tile.
+std::vector<Product> row_blocks(const ProductJob& job);
+
+// Calls prepare(row, weight, x, buffer) with each row's input after its norm. x may be the thread's buffer.
+template <class Prepare>
+void for_each_input(ThreadPool& pool, const ProductJob& job, const Tensor& buffers, const Prepare& prepare) {
+  pool.for_each_row(job.out.rows, job.products[0].weight->padded_inputs(), [&](int64_t row, int thread) {
+    const auto is_before = [&](const Product& product) { return product.first + product.count <= row; };
+    const Weight& weight = *std::partition_point(job.products.begin(), job.products.end(), is_before)->weight;
+    const float* x = job.x[job.sources ? job.sources[row] : row];
+    if (!job.sources && row + 1 < job.out.rows) prefetch(job.x[row + 1], weight.num_inputs);
+    if (job.norm) job.norm.apply(x, buffers[thread], weight.num_inputs), x = buffers[thread];
+    prepare(row, weight, x, buffers[thread]);
+  });
+}
+
+// Adds the bias to one tile's sums, applies the activation and the gate, adds the residual, and writes the result.
+using TileRow = float[kTileLanes];
+void finish_tile(const ProductJob& job, const Weight& weight, const TileRow* sums, int64_t row, int64_t num_rows,
+                 int64_t tile);
+
+}  // namespace whimbrel

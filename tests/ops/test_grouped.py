@@ -1,0 +1,125 @@
+"""Products with a checkpoint's own quantized weights."""
+
+import numpy as np
+import pytest
+
+from tests.ops.factories import compute, every_instruction_set, integers, matrix, normal
+from tests.ops.quantized import ENCODINGS, PACKED, TYPES, encoded_matrix, random_matrix
+from whimbrel.ops.cpu.backend import CpuOps
+
+pytestmark = every_instruction_set
+every_encoding = pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
+
+
+def product(isa, x, weights, gate=None, bias=None, activation=None, threads=2):
+    ops = CpuOps(threads, instruction_set=isa)
+    handle = ops.load_linear(weights, "stored", gate)
+    ops.finish_loading(None)
+    return compute(ops, lambda ops, x, *bias: ops.linear(x, handle, *bias or [None], activation), x, *bias or [])
+
+
+def whole_inputs(rows, width):
+    """Whole numbers, with a 127 among every 16, so that rounding them to int8 changes nothing."""
+    x = np.random.default_rng([rows, width]).integers(-127, 128, (rows, width)).astype(np.float32)
+    x[:, ::16] = 127
+    return x
+
+
+def values_of(weights):
+    return weights.read(0, weights.num_outputs).astype(np.float64)
+
+
+def error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_ggml_types_multiply_and_embed_as_the_gguf_package_decodes_them(isa, name):
+    weights, values = random_matrix(name, 70, 512)
+    x = np.random.default_rng(0).standard_normal((9, 512), np.float32)
+    assert error(product(isa, x, weights), x @ values.T) < 0.007  # steps of a 127th of 2.3 sigma give 0.0053
+    ops = CpuOps(1, instruction_set=isa)
+    table = ops.load_embedding(weights, "stored")
+    assert ops.load_head(weights, "stored").matrix is table
+    ops.finish_loading(None)
+    assert np.array_equal(
+        compute(ops, lambda ops, ids: ops.embed(ids, table), integers([69, 0, 17])), values[[69, 0, 17]]
+    )
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_pack_is_at_most_a_tenth_larger_than_its_file(isa, name):
+    weights, _ = random_matrix(name, 64, 512)
+    num_bytes = CpuOps(1, instruction_set=isa).load_linear(weights, "stored").matrix.num_bytes
+    assert 1 <= num_bytes / TYPES[name].num_bytes(64 * 512) <= 1.06
+
+
+@every_encoding
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 130, 576), (5, 7, 33), (13, 65, 1000), (150, 64, 256)])
+def test_inputs_that_need_no_rounding_give_the_exact_product(isa, encoding, rows, outputs, inputs):
+    weights, x = encoded_matrix(encoding, outputs, inputs), whole_inputs(rows, inputs)
+    assert error(product(isa, x, weights), x @ values_of(weights).T) < 2e-6
+
+
+@every_encoding
+@pytest.mark.parametrize("code", [0x00, 0x77, 0x88, 0xFF])
+def test_the_largest_weights_and_inputs_overflow_no_sum(isa, encoding, code):
+    weights = encoded_matrix(encoding, 16, 256, code=code)
+    x = np.full((8, 256), 127, np.float32) * np.array([[1], [-1]] * 4, np.float32)
+    expected = x @ values_of(weights).T
+    for rows in (2, 8):
+        assert np.abs(product(isa, x[:rows], weights) - expected[:rows]).max() <= 1e-4 * np.abs(expected).max()
+
+
+@every_encoding
+def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(isa, encoding):
+    x, weights = np.random.default_rng(0).standard_normal((140, 520), np.float32), encoded_matrix(encoding, 130, 520)
+    whole = product(isa, x, weights, threads=3)
+    for count in (1, 2, 3, 4, 5, 6, 7, 9, 30):
+        assert np.array_equal(product(isa, x[50 : 50 + count], weights, threads=1), whole[50 : 50 + count])
+
+
+@every_encoding
+def test_rows_of_zeros_stay_zero_and_nan_stays_in_its_row(isa, encoding):
+    x = normal(3, 600)
+    x[0], x[1, 500] = 0, np.nan
+    y = product(isa, x, encoded_matrix(encoding, 70, 600))
+    assert not y[0].any() and np.isnan(y[1]).all() and np.isfinite(y[2]).all()
+
+
+def stored_as(name, rows, width, seed):
+    if name == "float":
+        return matrix(normal(rows, width, seed=seed), f"float {seed}")
+    weights, _ = random_matrix(name.removesuffix(" reordered"), rows, width, seed)
+    order = np.random.default_rng(seed).permutation(width)
+    return weights.meeting_inputs(order) if name.endswith("reordered") else weights
+
+
+MIXES = [("Q4_K", "Q4_K"), ("Q4_K", "Q6_K"), ("float", "Q8_0"), ("Q4_0 reordered", "Q4_0 reordered")]
+
+
+@pytest.mark.parametrize(("gate_type", "up_type"), MIXES)
+def test_a_gate_and_its_matrix_may_be_stored_in_any_two_ways(isa, gate_type, up_type):
+    gate, up = stored_as(gate_type, 75, 256, 1), stored_as(up_type, 75, 256, 2)
+    x, bias = normal(9, 256), 8 * normal(9, 150)
+    expected = np.maximum(x @ values_of(gate).T + bias[:, :75], 0) * (x @ values_of(up).T + bias[:, 75:])
+    assert error(product(isa, x, up, gate, [bias], "relu"), expected) < 0.012
+
+
+@pytest.mark.parametrize(("gate_type", "up_type"), MIXES)
+@pytest.mark.parametrize("down_types", [("Q5_0",) * 3, ("Q5_0", "Q8_0", "float")])
+def test_experts_may_be_stored_in_any_mix(isa, gate_type, up_type, down_types, caplog):
+    gates = [stored_as(gate_type, 96, 256, seed) for seed in range(3)]
+    ups = [stored_as(up_type, 96, 256, seed) for seed in range(3, 6)]
+    downs = [stored_as(name, 40, 96, seed) for seed, name in enumerate(down_types, 6)]
+    ops = CpuOps(2, instruction_set=isa)
+    handle = ops.load_experts(gates, ups, downs, "stored")
+    ops.finish_loading(None)
+    assert ("held as float32" in caplog.text) == ("float" in down_types)
+    x, ids = normal(20, 256), integers([row % 3 for row in range(20)])
+    got = compute(ops, lambda ops, *inputs: ops.experts(*inputs, handle, "relu"), x, ids, np.ones((20, 1), np.float32))
+    expected = [
+        values_of(downs[expert]) @ (np.maximum(values_of(gates[expert]) @ row, 0) * (values_of(ups[expert]) @ row))
+        for row, [expert] in zip(x, ids, strict=True)
+    ]
+    assert error(got, np.array(expected)) < 0.02
