@@ -96,7 +96,8 @@ class Toy:
             scheduler=self.scheduler,
             towers=Towers(self, self.encoder_cache),
             runner=self,
-            grammars=Grammars("", info),
+            grammars=Grammars(None, info),
+            _suppressed_ids=[],
             _failures=[],
             _waits_for_media=False,
         )

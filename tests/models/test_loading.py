@@ -119,13 +119,41 @@ def test_a_faulty_checkpoint_is_named_in_the_error(folder, message):
         (write("tokenizer.json", LFS_POINTER), r"tokenizer\.json is only a Git LFS pointer"),
         (rewrite("tokenizer.json", lambda data: data[:9999]), r"tokenizer\.json is not valid JSON"),
         (rewrite("tokenizer_config.json", lambda data: data[:99]), r"tokenizer_config\.json is not valid JSON"),
-        (rewrite("config.json", lambda data: b"\xef\xbb\xbf" + data), r"config\.json starts with a byte order mark"),
+        (write("tokenizer.json", '{"model": {"type": "BPE"}}'), r"tokenizer\.json of .* cannot be read"),
+        (write("tokenizer_config.json", '{"eos_token": 2}'), r"tokenizer_config\.json has eos_token in a form"),
     ],
 )
 def test_the_file_that_keeps_a_tokenizer_from_loading_is_named(folder, damage, message):
     damage(folder)
     with pytest.raises(StartupError, match=message):
         CheckpointTokenizer(opened(str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("generation_config", "eos_token", "template", "expected"),
+    [
+        ({"eos_token_id": 0}, "<|im_end|>", "", (0, 2)),  # only the tokenizer was brought up to date
+        ({"eos_token_id": [0]}, "<|endoftext|>", "{{ '<|im_end|>' }}", (0, 2)),  # only the template
+        ({"eos_token_id": 0}, "<|endoftext|>", "", (0,)),
+        ({"eos_token_id": []}, "<|im_start|>", "", (2, 1)),  # config.json's, and the tokenizer's
+    ],
+)
+def test_an_answer_ends_where_any_file_says_that_a_turn_does(folder, generation_config, eos_token, template, expected):
+    (folder / "generation_config.json").write_text(json.dumps(generation_config))
+    (folder / "chat_template.jinja").write_text(template)
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"eos_token": eos_token}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert make_engine(folder).info.eos_token_ids == expected
+
+
+def test_suppressed_tokens_are_never_drawn(folder, tiny_checkpoint):
+    free = answer(make_engine(tiny_checkpoint("qwen3")), PROMPT)
+    suppressed = sorted(set(free.token_ids))
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*suppressed, 10**7]}))
+    engine = make_engine(folder)
+    banned = answer(make_engine(tiny_checkpoint("qwen3")), PROMPT, logit_bias=dict.fromkeys(suppressed, -100))
+    assert answer(engine, PROMPT).token_ids == banned.token_ids
+    assert not set(answer(engine, PROMPT, logit_bias={suppressed[0]: 100}).token_ids) & set(suppressed)
 
 
 def test_weights_that_are_cut_while_they_are_read_are_named(folder):

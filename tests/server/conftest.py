@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from PIL import Image
 from skimage import data
@@ -26,6 +28,8 @@ def thinker(smollm2, tmp_path_factory):
         (folder / name).symlink_to(smollm2 / name)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_text((smollm2 / name).read_text("utf-8").replace("<|im_end|>", "</think>"), "utf-8")
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
     (folder / "chat_template.jinja").write_text(
         "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}</think>\n{% endfor %}"

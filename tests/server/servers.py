@@ -15,7 +15,6 @@ import httpx
 import openai
 
 from whimbrel.checkpoints.checkpoint import open_checkpoint
-from whimbrel.prompts.tokenizer import CheckpointTokenizer
 
 WHIMBREL = [sys.executable, "-m", "whimbrel.cli"]
 PATIENCE_SECONDS = 300
@@ -41,8 +40,8 @@ def user(content):
 
 
 def warmed(folder):
-    """Build the folder's tokenizer here, into the cache, so that its server need not import transformers."""
-    CheckpointTokenizer(open_checkpoint(str(folder), with_weights=False))
+    """Convert the folder's tokenizer here, if it is an old one, so that its server need not import transformers."""
+    open_checkpoint(str(folder), with_weights=False)
     return folder
 
 

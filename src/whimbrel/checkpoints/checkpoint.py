@@ -1,19 +1,22 @@
 """Find a model by hub name or folder, and read what describes it."""
 
-import json
 import os
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, to_builtins
+from msgspec.structs import replace
 
 from whimbrel.checkpoints.configs.decoder import DecoderConfig, ModelConfig
 from whimbrel.checkpoints.configs.section import SectionT, read_section
 from whimbrel.checkpoints.families import FAMILIES, Family, family_of
-from whimbrel.checkpoints.hub import download, how_to_replace
+from whimbrel.checkpoints.files import fault_in, listed, read_json, read_optional_json
+from whimbrel.checkpoints.hub import download
+from whimbrel.checkpoints.stop_tokens import template_text, turn_end_ids
+from whimbrel.checkpoints.tokenizer.folder import TokenizerSource, has_tokenizer, read_tokenizer
 from whimbrel.core.errors import StartupError
+
+__all__ = ["Checkpoint", "fault_in", "listed", "open_checkpoint", "read_json"]
 
 
 class Checkpoint(Struct, frozen=True):
@@ -22,6 +25,7 @@ class Checkpoint(Struct, frozen=True):
     folder: str
     config: dict[str, Any]  # config.json as it stands
     generation_config: dict[str, Any]
+    turn_end_ids: tuple[int, ...] = ()  # by the tokenizer and the chat template
 
     @property
     def family(self) -> Family:
@@ -51,12 +55,25 @@ class Checkpoint(Struct, frozen=True):
         return to_builtins(self.typed_config) if self.config.get("model_type") in FAMILIES else self.config
 
     @property
+    def has_tokenizer(self) -> bool:
+        return has_tokenizer(Path(self.folder))
+
+    def read_tokenizer(self) -> TokenizerSource:
+        """The one source of the front end's tokenizer and of the grammar's."""
+        return read_tokenizer(Path(self.folder), self.config)
+
+    @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        filled = self.filled_config
-        for source in (self.generation_config, self.config, filled.get("text_config") or filled):
-            if (ids := source.get("eos_token_id")) is not None:
-                return tuple(ids) if isinstance(ids, list) else (ids,)
-        return ()
+        """Those of the first config that names any, and the ends of a turn."""
+        sources = (self.generation_config, self.config, self.config.get("text_config") or {})
+        named = next((ids for source in sources if (ids := _as_ids(source.get("eos_token_id")))), ())
+        if not named and not self.turn_end_ids and self.config.get("model_type") in FAMILIES:
+            named = _as_ids(self.text_config.eos_token_id)  # the family's default is only a guess
+        return (*named, *(each for each in dict.fromkeys(self.turn_end_ids) if each not in named))
+
+    @property
+    def suppressed_token_ids(self) -> tuple[int, ...]:
+        return _as_ids(self.generation_config.get("suppress_tokens"))
 
 
 def open_checkpoint(model: str, revision: str | None = None, with_weights: bool = True) -> Checkpoint:
@@ -69,47 +86,28 @@ def open_checkpoint(model: str, revision: str | None = None, with_weights: bool 
     if not is_folder:
         folder = download(model, revision, with_weights, lambda folder: family_of(read_json(folder / "config.json")))
     config = read_json(folder / "config.json")
-    generation_file = folder / "generation_config.json"
-    generation_config = read_json(generation_file) if os.path.lexists(generation_file) else {}
-    checkpoint = Checkpoint(str(folder.resolve()), config, generation_config)
-    _ = checkpoint.typed_config  # a bad value stops the start here, before there is a worker
-    if strays := [repr(each) for each in checkpoint.eos_token_ids if not isinstance(each, int)]:
-        file = generation_file if generation_config.get("eos_token_id") is not None else folder / "config.json"
-        raise StartupError(f"eos_token_id in {file} must be a token id or a list of them, not {listed(strays)}.")
-    return checkpoint
+    checkpoint = Checkpoint(str(folder.resolve()), config, read_optional_json(folder / "generation_config.json"))
+    _check(checkpoint)
+    if not checkpoint.has_tokenizer:
+        return checkpoint
+    return replace(checkpoint, turn_end_ids=turn_end_ids(checkpoint.read_tokenizer(), template_text(folder)))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        if isinstance(error, FileNotFoundError) and not path.is_symlink():
-            raise StartupError(
-                f"{path.parent} has no {path.name}; give the folder of a Hugging Face checkpoint."
-            ) from None
-        raise StartupError(f"{fault_in(path, error)}.") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{fault_in(path, 'it does not hold a JSON object')}.")
-    return content
+def _check(checkpoint: Checkpoint) -> None:
+    """A bad value stops the start here, before there is a worker."""
+    _ = checkpoint.typed_config
+    generation_file = Path(checkpoint.folder, "generation_config.json")
+    eos_file = generation_file if _as_ids(checkpoint.generation_config.get("eos_token_id")) else checkpoint.config_file
+    for key, file, ids in [
+        ("eos_token_id", eos_file, checkpoint.eos_token_ids),
+        ("suppress_tokens", generation_file, checkpoint.suppressed_token_ids),
+    ]:
+        if strays := [repr(each) for each in ids if not isinstance(each, int)]:
+            raise StartupError(f"{key} in {file} must be a token id or a list of them, not {listed(strays)}.")
 
 
-def fault_in(path: Path, cause: Exception | str) -> str:
-    """What is wrong with a file of a model or an adapter, and what to do. `cause` is what its reader found."""
-    if isinstance(cause, PermissionError):
-        return f"{path} may not be read; check its permissions and those of its folder"
-    if isinstance(cause, FileNotFoundError):
-        if path.is_symlink():
-            return f"{path} links to {path.readlink()}, which is missing; copy such a folder with `cp -rL`"
-        return f"{path} is missing; {how_to_replace(path)}"
-    with suppress(OSError), path.open("rb") as stream:
-        if (start := stream.read(32)).startswith(b"version https://git-lfs"):
-            return f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder"
-        cause = cause if start else "it is empty"
-    if isinstance(cause, json.JSONDecodeError):
-        return f"{path} is not valid JSON ({cause}); mend it, or {how_to_replace(path)}"
-    return f"{path} cannot be read ({cause}); {how_to_replace(path)}"
-
-
-def listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
+def _as_ids(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    ids = value if isinstance(value, list | tuple) else [value]
+    return tuple(int(each) if isinstance(each, float) and each.is_integer() else each for each in ids)

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import xxhash
 
-from whimbrel.checkpoints.checkpoint import fault_in, listed, read_json
+from whimbrel.checkpoints.files import fault_in, listed, read_json
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.errors import StartupError
 

@@ -14,6 +14,7 @@ from whimbrel.engine.executor import ModelExecutor
 from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.runner import Runner
 from whimbrel.engine.sampling.grammar import Grammars
+from whimbrel.engine.sampling.penalties import Penalties
 from whimbrel.engine.scheduler import Budgets, Scheduler, doubling_position
 from whimbrel.engine.sequence import Sequence
 from whimbrel.engine.towers import Towers
@@ -79,7 +80,8 @@ class Engine:
         self.scheduler = Scheduler(budgets, self.kv_cache, self.encoder_cache)
         self.towers = Towers(model, self.encoder_cache)
         self.runner = Runner(rank, sizes, settings.block_size, self.encoder_cache)
-        self.grammars = Grammars(checkpoint.folder, self.info)
+        self.grammars = Grammars(checkpoint.read_tokenizer().json if checkpoint.has_tokenizer else None, self.info)
+        self._suppressed_ids = [each for each in checkpoint.suppressed_token_ids if 0 <= each < model.vocab_size]
         self._warm_up()
 
     def add(self, request: Request) -> None:
@@ -91,6 +93,9 @@ class Engine:
             raise RequestError(f"The request {request.request_id} is already running.")
         info = self.info
         sequence = Sequence(request, info.context_tokens, info.eos_token_ids, len(self.kv_cache.pools))
+        if self._suppressed_ids:
+            stop_ids = sequence.stop_token_ids
+            sequence.penalties = Penalties(request.sampling, sequence.num_prompt_tokens, stop_ids, self._suppressed_ids)
         if request.output_token_ids and len(sequence.token_ids) >= info.context_tokens:
             raise RequestError(
                 f"The answer cannot go on: this worker holds only {info.context_tokens} tokens.", status=503

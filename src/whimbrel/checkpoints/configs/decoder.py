@@ -69,4 +69,6 @@ class MultimodalConfig(ModelConfig, frozen=True):
     @classmethod
     def upgraded(cls, values: Values) -> Values:
         """Older files, and those of the decoder alone, have its keys at the top."""
-        return values if values.get("text_config") is not None else values | {"text_config": values}
+        if values.get("text_config") is None:
+            return values | {"text_config": values | {"model_type": None}}
+        return values

@@ -1,14 +1,12 @@
 """Which tokens a request's grammar allows next. That follows from the grammar and the output so far alone."""
 
 import threading
-import weakref
 from array import array
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -138,7 +136,7 @@ class Grammars:
     Grammars take turns, a sequence each, so the many answers of one request keep no other request waiting.
     """
 
-    def __init__(self, folder: str, info: EngineInfo) -> None:
+    def __init__(self, tokenizer_json: bytes | None, info: EngineInfo) -> None:
         self._info = info
         self._threads = ThreadPoolExecutor(_NUM_COMPILERS, "whimbrel-grammar")  # they start on first use
         self.pending: dict[str, Sequence] = {}
@@ -147,11 +145,7 @@ class Grammars:
         self._queues_lock = threading.Lock()
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
-        # It is read on first need, but opened now: by then the folder may have been moved or replaced.
-        self._tokenizer_file: BinaryIO | None = None
-        with suppress(OSError):
-            self._tokenizer_file = Path(folder, "tokenizer.json").open("rb")  # noqa: SIM115
-            weakref.finalize(self, self._tokenizer_file.close)
+        self._tokenizer_json = tokenizer_json  # parsed on first need
 
     def add(self, sequence: "Sequence") -> None:
         shape = sequence.request.sampling.structured_outputs
@@ -204,11 +198,9 @@ class Grammars:
     def _read_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        if self._tokenizer_file is None:
+        if self._tokenizer_json is None:
             raise FileNotFoundError("the model's folder had none when the server started.")
-        self._tokenizer_file.seek(0)
-        text = self._tokenizer_file.read().decode("utf-8-sig")
-        return LLTokenizer(text, self._info.vocab_size, list(self._info.eos_token_ids))
+        return LLTokenizer(self._tokenizer_json.decode(), self._info.vocab_size, list(self._info.eos_token_ids))
 
 
 def _sentence(error: str) -> str:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 
@@ -36,11 +37,19 @@ class Tally:
 
 
 class Penalties:
-    def __init__(self, sampling: SamplingParams, num_prompt_tokens: int, stop_token_ids: frozenset[int]) -> None:
+    def __init__(
+        self,
+        sampling: SamplingParams,
+        num_prompt_tokens: int,
+        stop_token_ids: frozenset[int],
+        suppressed_ids: Collection[int] = (),
+    ) -> None:
+        """`suppressed_ids` are those that the checkpoint bans from every answer."""
         self._sampling = sampling
         self._seen, self._said = Tally(0), Tally(num_prompt_tokens)
         self._bias = np.fromiter(sampling.logit_bias, np.int32), np.fromiter(sampling.logit_bias.values(), np.float32)
-        self._ban = np.fromiter(stop_token_ids, np.int32), np.full(len(stop_token_ids), -np.inf, np.float32)
+        self._ban = _banned(stop_token_ids)
+        self._suppressed = _banned(suppressed_ids) if suppressed_ids else None
 
     @staticmethod
     def are_asked_for(sampling: SamplingParams) -> bool:
@@ -58,9 +67,15 @@ class Penalties:
             parts.append((said, (-sampling.frequency_penalty * counts - sampling.presence_penalty).astype(np.float32)))
         if sampling.logit_bias:
             parts.append(self._bias)
+        if self._suppressed:
+            parts.append(self._suppressed)
         if not may_end:
             parts.append(self._ban)
         if not parts:
             return draw
         bias_ids, biases = map(np.concatenate, zip(*parts, strict=True))
         return draw._replace(bias_ids=bias_ids, biases=biases)
+
+
+def _banned(token_ids: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
+    return np.fromiter(token_ids, np.int32), np.full(len(token_ids), -np.inf, np.float32)
