@@ -1,6 +1,5 @@
 """Find a model by hub name or folder, and read what describes it."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ from whimbrel.checkpoints.configs.decoder import DecoderConfig, ModelConfig
 from whimbrel.checkpoints.configs.section import SectionT, read_section
 from whimbrel.checkpoints.families import FAMILIES, Family, family_of
 from whimbrel.checkpoints.files import fault_in, listed, read_json, read_optional_json
-from whimbrel.checkpoints.hub import download
+from whimbrel.checkpoints.gguf.tokenizer import read_vocabulary
+from whimbrel.checkpoints.names import find_model
 from whimbrel.checkpoints.stop_tokens import template_text, turn_end_ids
 from whimbrel.checkpoints.tokenizer.folder import TokenizerSource, has_tokenizer, read_tokenizer
 from whimbrel.core.errors import StartupError
@@ -19,13 +19,21 @@ from whimbrel.core.errors import StartupError
 __all__ = ["Checkpoint", "fault_in", "listed", "open_checkpoint", "read_json"]
 
 
+class GgufFiles(Struct, frozen=True):
+    model: str  # the whole file, or the first part of a split
+    mmproj: str | None = None
+
+
 class Checkpoint(Struct, frozen=True):
     """Plain data, so that a worker does not need the hub to build the model."""
 
-    folder: str
+    folder: str  # of a GGUF, its file
     config: dict[str, Any]  # config.json as it stands
     generation_config: dict[str, Any]
     turn_end_ids: tuple[int, ...] = ()  # by the tokenizer and the chat template
+    gguf: GgufFiles | None = None
+    side_files: dict[str, dict[str, Any]] = {}  # the JSON files that a GGUF stands in for, by name
+    tokenizer_folder: str | None = None  # in place of the model's own tokenizer
 
     @property
     def family(self) -> Family:
@@ -33,7 +41,17 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def config_file(self) -> Path:
-        return Path(self.folder, "config.json")
+        return self.path_of("config.json")
+
+    def path_of(self, name: str) -> Path:
+        """The file to blame for a value in the JSON file of that name."""
+        if not self.gguf:
+            return Path(self.folder, name)
+        return Path(self.gguf.mmproj if self.gguf.mmproj and "processor" in name else self.gguf.model)
+
+    def read(self, name: str) -> dict[str, Any]:
+        """A JSON file beside the config, or {} if there is none of that name."""
+        return self.side_files.get(name, {}) if self.gguf else read_optional_json(self.path_of(name))
 
     @property
     def typed_config(self) -> ModelConfig:
@@ -56,11 +74,15 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def has_tokenizer(self) -> bool:
-        return has_tokenizer(Path(self.folder))
+        if self.gguf and not self.tokenizer_folder:
+            return read_vocabulary(Path(self.gguf.model)).exists
+        return has_tokenizer(Path(self.tokenizer_folder or self.folder))
 
     def read_tokenizer(self) -> TokenizerSource:
         """The one source of the front end's tokenizer and of the grammar's."""
-        return read_tokenizer(Path(self.folder), self.config)
+        if self.gguf and not self.tokenizer_folder:
+            return read_vocabulary(Path(self.gguf.model)).source()
+        return read_tokenizer(Path(self.tokenizer_folder or self.folder), self.config)
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -76,27 +98,45 @@ class Checkpoint(Struct, frozen=True):
         return _as_ids(self.generation_config.get("suppress_tokens"))
 
 
-def open_checkpoint(model: str, revision: str | None = None, with_weights: bool = True) -> Checkpoint:
-    """Download the model unless it is a folder. No code of the checkpoint's is fetched or run."""
-    folder = Path(os.path.expanduser(model))
-    try:
-        is_folder = folder.is_dir()
-    except OSError as error:
-        raise StartupError(f"{folder} cannot be opened ({error.strerror}).") from None
-    if not is_folder:
-        folder = download(model, revision, with_weights, lambda folder: family_of(read_json(folder / "config.json")))
-    config = read_json(folder / "config.json")
-    checkpoint = Checkpoint(str(folder.resolve()), config, read_optional_json(folder / "generation_config.json"))
+def open_checkpoint(
+    model: str,
+    revision: str | None = None,
+    with_weights: bool = True,
+    mmproj: str | None = None,
+    tokenizer: str | None = None,
+) -> Checkpoint:
+    """Download the model unless it is on this disk. No code of the checkpoint's is fetched or run."""
+    files = find_model(
+        model, revision, with_weights, mmproj, lambda folder: family_of(read_json(folder / "config.json"))
+    )
+    if files.gguf:
+        from whimbrel.checkpoints.gguf.source import open_gguf
+
+        checkpoint = open_gguf(files.gguf[0], files.mmproj, is_mmproj_asked_for=bool(mmproj))
+    else:
+        config = read_json(files.folder / "config.json")
+        generation_config = read_optional_json(files.folder / "generation_config.json")
+        checkpoint = Checkpoint(str(files.folder.resolve()), config, generation_config)
     _check(checkpoint)
+    if tokenizer:
+        checkpoint = replace(checkpoint, tokenizer_folder=_find_tokenizer(tokenizer))
     if not checkpoint.has_tokenizer:
         return checkpoint
-    return replace(checkpoint, turn_end_ids=turn_end_ids(checkpoint.read_tokenizer(), template_text(folder)))
+    template = template_text(Path(checkpoint.tokenizer_folder or checkpoint.folder))
+    return replace(checkpoint, turn_end_ids=turn_end_ids(checkpoint.read_tokenizer(), template))
+
+
+def _find_tokenizer(name: str) -> str:
+    files = find_model(name, with_weights=False)
+    if files.gguf or not has_tokenizer(files.folder):
+        raise StartupError(f"--tokenizer names {name}, which has no tokenizer.json; give the original model's folder.")
+    return str(files.folder.resolve())
 
 
 def _check(checkpoint: Checkpoint) -> None:
     """A bad value stops the start here, before there is a worker."""
     _ = checkpoint.typed_config
-    generation_file = Path(checkpoint.folder, "generation_config.json")
+    generation_file = checkpoint.path_of("generation_config.json")
     eos_file = generation_file if _as_ids(checkpoint.generation_config.get("eos_token_id")) else checkpoint.config_file
     for key, file, ids in [
         ("eos_token_id", eos_file, checkpoint.eos_token_ids),

@@ -127,6 +127,8 @@ class EngineSettings(Settings):
     load_format: str = option(
         "auto", "auto, safetensors, or dummy for random weights", one_of("auto", "safetensors", "dummy")
     )
+    mmproj: str | None = option(None, "GGUF file of a GGUF model's towers, or none (default: the one beside the model)")
+    tokenizer: str | None = option(None, "folder or hub name of a tokenizer to use in place of the model's own")
     device: str = option(
         "auto",
         "auto, cpu or cuda; reference runs the slow torch ops that tests compare with",

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.gguf.weights import GgufWeights
 from whimbrel.checkpoints.weights import DummyWeights, SafetensorsWeights, Weights
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
@@ -30,9 +31,7 @@ def load_model(
 ) -> LoadedModel:
     if checkpoint.config.get("quantization_config"):
         raise StartupError("This checkpoint is already quantized; use the ordinary one, with --quantization.")
-    weights: Weights = (
-        DummyWeights() if settings.load_format == "dummy" else SafetensorsWeights(Path(checkpoint.folder))
-    )
+    weights = _open_weights(checkpoint, settings)
     weights.ignore("rotary_emb.inv_freq")  # old checkpoints store what the config implies
     adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
     builder = LayerBuilder(ops, weights, settings, adapters, process_group)
@@ -47,3 +46,9 @@ def load_model(
     )
     ops.finish_loading(origin if weights.files else None)
     return LoadedModel(model, builder.cache_groups, builder.precision, adapters)
+
+
+def _open_weights(checkpoint: Checkpoint, settings: EngineSettings) -> Weights:
+    if settings.load_format == "dummy":
+        return DummyWeights()
+    return GgufWeights(checkpoint.gguf) if checkpoint.gguf else SafetensorsWeights(Path(checkpoint.folder))

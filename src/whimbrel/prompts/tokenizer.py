@@ -18,6 +18,17 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
     return checkpoint.has_tokenizer
 
 
+def templates_of(checkpoint: Checkpoint, override: str | None) -> dict[str, str]:
+    """By name: the model's own chat templates, or else those that come with `--tokenizer`."""
+    if checkpoint.gguf and not override:
+        own = {entry["name"]: entry["template"] for entry in checkpoint.read("tokenizer_config.json")["chat_template"]}
+    else:
+        own = find_templates(Path(checkpoint.folder), override)
+    if own or not checkpoint.tokenizer_folder:
+        return own
+    return find_templates(Path(checkpoint.tokenizer_folder), None)
+
+
 class CheckpointTokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -27,7 +38,8 @@ class CheckpointTokenizer:
             self.backend = Tokenizer.from_buffer(source.json)
         except Exception as error:  # the library has no class of its own for this
             raise StartupError(
-                f"The tokenizer.json of {checkpoint.folder} cannot be read ({error}); download or copy it again."
+                f"The tokenizer.json of {checkpoint.tokenizer_folder or checkpoint.folder} cannot be read ({error}); "
+                "download or copy it again."
             ) from None
 
     @cached_property
@@ -35,11 +47,13 @@ class CheckpointTokenizer:
         """For `LLM.get_tokenizer()`. Where transformers cannot read the files itself, it is given ours."""
         from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedTokenizerFast
 
-        # A family that transformers lacks names a class of its own, whose code is never run.
-        maker = AutoTokenizer if self._checkpoint.config["model_type"] in CONFIG_MAPPING else PreTrainedTokenizerFast
-        try:
-            return maker.from_pretrained(self._checkpoint.folder, trust_remote_code=False)
-        except Exception as error:  # each file format fails in a way of its own
-            logger.warning(f"transformers cannot read the tokenizer ({error}), so it is given Whimbrel's.")
-        template = find_templates(Path(self._checkpoint.folder), None).get("default")
+        checkpoint = self._checkpoint
+        if checkpoint.tokenizer_folder or not checkpoint.gguf:
+            # A family that transformers lacks names a class of its own, whose code is never run.
+            maker = AutoTokenizer if checkpoint.config["model_type"] in CONFIG_MAPPING else PreTrainedTokenizerFast
+            try:
+                return maker.from_pretrained(checkpoint.tokenizer_folder or checkpoint.folder, trust_remote_code=False)
+            except Exception as error:  # each file format fails in a way of its own
+                logger.warning(f"transformers cannot read the tokenizer ({error}), so it is given Whimbrel's.")
+        template = templates_of(checkpoint, None).get("default")
         return PreTrainedTokenizerFast(tokenizer_object=self.backend, chat_template=template, **self.special_tokens)

@@ -143,7 +143,11 @@ def main() -> None:
             raise StartupError(f"it is not installed (pip install {name}).")
         if name != "whimbrel" and engine.quantization:
             print(f"{name} runs without --quantization, which is Whimbrel's own.", file=sys.stderr)
-        checkpoint = open_checkpoint(bench.model or "", with_weights=engine.load_format != "dummy")
+        checkpoint = open_checkpoint(
+            bench.model or "", None, engine.load_format != "dummy", engine.mmproj, engine.tokenizer
+        )
+        if name != "whimbrel" and checkpoint.gguf:
+            raise StartupError("it is compared on checkpoints only, not on GGUF files.")
         result = CONTESTANTS[name](Job(checkpoint, bench, engine))
     except WhimbrelError as error:
         result = {"error": str(error)}

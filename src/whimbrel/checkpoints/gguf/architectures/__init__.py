@@ -1,0 +1,67 @@
+"""For each architecture and projector that a GGUF can name: its config, and its tensors under their original names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from whimbrel.checkpoints.gguf.architectures import gemma4, gemma4_towers, idefics3, llama, llama4, minicpm, qwen2_vl
+from whimbrel.checkpoints.gguf.architectures.decoder import DECODER_NAMES, Conversion, Decoder
+from whimbrel.checkpoints.gguf.architectures.projector import ForeignProjectorError, Projector
+from whimbrel.checkpoints.gguf.metadata import Metadata
+from whimbrel.core.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Architecture:
+    convert: Callable[[Decoder], Conversion]
+    names: Mapping[str, str]  # which its adapters use too
+    pairs_neighbours: bool = False  # whether the converter reordered the rows of queries and keys
+
+
+@dataclass(frozen=True)
+class ProjectorType:
+    convert: Callable[[Decoder, Conversion, Projector], Conversion]
+    architectures: tuple[str, ...]  # of the decoders that it goes with
+
+
+ARCHITECTURES = {
+    "llama": Architecture(llama.llama, DECODER_NAMES, pairs_neighbours=True),
+    "qwen2": Architecture(llama.qwen2, DECODER_NAMES),
+    "qwen3": Architecture(llama.qwen3, DECODER_NAMES),
+    "qwen3moe": Architecture(llama.qwen3_moe, DECODER_NAMES),
+    "qwen2vl": Architecture(llama.qwen2, DECODER_NAMES),  # on text, its three axes of position are one
+    "gemma4": Architecture(gemma4.text, gemma4.NAMES),
+    "llama4": Architecture(llama4.text, llama4.NAMES),
+}
+PROJECTOR_TYPES = {
+    "idefics3": ProjectorType(idefics3.with_tower, ("llama",)),
+    "qwen2vl_merger": ProjectorType(qwen2_vl.with_qwen2_tower, ("qwen2vl",)),
+    "qwen2.5vl_merger": ProjectorType(qwen2_vl.with_qwen25_tower, ("qwen2vl",)),
+    "gemma4v": ProjectorType(gemma4_towers.with_towers, ("gemma4",)),
+    "gemma4uv": ProjectorType(gemma4_towers.with_embedders, ("gemma4",)),
+    "llama4": ProjectorType(llama4.with_tower, ("llama4",)),
+    "resampler": ProjectorType(minicpm.with_tower, ("qwen2", "llama", "qwen3")),
+}
+
+
+def architecture_of(metadata: Metadata) -> Architecture:
+    name = metadata.text("general.architecture")
+    if name not in ARCHITECTURES:
+        raise StartupError(
+            f"{metadata.path} has the architecture {name!r:.80}, which is not supported. "
+            f"Choose a GGUF of {', '.join(sorted(ARCHITECTURES))}."
+        )
+    return ARCHITECTURES[name]
+
+
+def with_projector(decoder: Decoder, text: Conversion, projector: Projector) -> Conversion:
+    if projector.type not in PROJECTOR_TYPES:
+        raise ForeignProjectorError(f"{projector.path} is a projector of the unsupported type {projector.type!r:.80}")
+    kind = PROJECTOR_TYPES[projector.type]
+    if decoder.architecture not in kind.architectures:
+        raise ForeignProjectorError(
+            f"{projector.path} is a projector of type {projector.type}, which does not go with {decoder.architecture}"
+        )
+    width = projector.vision.integer("projection_dim", 0, lowest=0)
+    if width not in (0, decoder.width):
+        raise ForeignProjectorError(f"{projector.path} is for a model of width {width}, not {decoder.width}")
+    return kind.convert(decoder, text, projector)

@@ -1,0 +1,37 @@
+"""Llama, and the Qwen decoders that share its names."""
+
+from whimbrel.checkpoints.gguf.architectures.decoder import DECODER_NAMES, Conversion, Decoder
+from whimbrel.core.errors import StartupError
+
+
+def llama(decoder: Decoder) -> Conversion:
+    if decoder.num_experts:
+        raise StartupError(f"{decoder.path} is a llama with experts, as Mixtral is, which is not supported.")
+    config = decoder.uniform_config() | {"model_type": "llama"}
+    config["attention_bias"] = "blk.0.attn_q.bias" in decoder.tensors
+    for name in decoder.tensors.matching(r"blk\.\d+\.attn_[qk]\.(weight|bias)"):
+        decoder.tensors.part_pairs(name, decoder.head_dim)
+    return Conversion(config, decoder.tensors.renamed(DECODER_NAMES))
+
+
+def qwen2(decoder: Decoder) -> Conversion:
+    config = decoder.uniform_config() | {"model_type": "qwen2"}
+    return Conversion(config, decoder.tensors.renamed(DECODER_NAMES))
+
+
+def qwen3(decoder: Decoder) -> Conversion:
+    config = decoder.uniform_config() | {"model_type": "qwen3"}
+    config["attention_bias"] = "blk.0.attn_q.bias" in decoder.tensors
+    return Conversion(config, decoder.tensors.renamed(DECODER_NAMES))
+
+
+def qwen3_moe(decoder: Decoder) -> Conversion:
+    dense = qwen3(decoder)
+    config = dense.config | {
+        "model_type": "qwen3_moe",
+        "num_experts": decoder.keys.integer("expert_count"),
+        "num_experts_per_tok": decoder.keys.integer("expert_used_count", highest=decoder.num_experts),
+        "moe_intermediate_size": decoder.same_in_all_layers("expert_feed_forward_length"),
+        "norm_topk_prob": True,  # the file has no key for it, and every published model has it on
+    }
+    return Conversion(config, dense.tensors)
