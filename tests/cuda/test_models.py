@@ -13,6 +13,7 @@ from tests.cuda.devices import HAS_GPU, NARROW, AvailableDevice, noise
 from tests.driving import answer, make_engine, make_request, run
 from tests.models.oracle import EXACT, errors, reference_logprobs
 from whimbrel.core.request import AdapterUse, MediaItem, Prompt, Request
+from whimbrel.models.layers.pixels import leveled
 from whimbrel.ops.cuda import backend
 from whimbrel.ops.cuda.kernels import attention
 
@@ -68,11 +69,12 @@ def test_text_logprobs_match_transformers(folder_of, name):
 
 
 def test_logprobs_of_a_picture_match_transformers(folder_of):
-    folder, token_ids, tiles = folder_of("idefics3"), [5, *[IMAGE_ID] * 4, 7, 9], noise(1, 3, 16, 16)
+    folder, token_ids = folder_of("idefics3"), [5, *[IMAGE_ID] * 4, 7, 9]
+    tiles, levels = np.random.default_rng(0).integers(0, 256, (1, 3, 16, 16), np.uint8), noise(3, 256)
     prompt = Prompt(token_ids, (MediaItem("image", "picture", 1, 5, IMAGE_ID, 4),))
-    tensors = {"picture": {"tiles": tiles, "scale": np.ones(3, np.float32), "shift": np.zeros(3, np.float32)}}
+    tensors = {"picture": {"tiles": tiles, "levels": levels}}
     got = answer(gpu_engine(folder), prompt, tensors, max_tokens=1, prompt_logprobs=5)
-    expected = reference_logprobs(folder, [*token_ids, 3], pixel_values=torch.from_numpy(tiles[None]))
+    expected = reference_logprobs(folder, [*token_ids, 3], pixel_values=torch.from_numpy(leveled(tiles, levels)[None]))
     assert errors(got, token_ids, expected).max() < EXACT
 
 

@@ -103,7 +103,7 @@ def test_an_abort_frees_the_blocks_at_once(tiny_checkpoint, num_steps):
 def picture(digest, lead=(1,), tiles=1):
     item = MediaItem("image", digest, len(lead), len(lead) + 64 * tiles, 49190, 64 * tiles)
     pixels = np.random.default_rng(len(digest)).integers(0, 256, (tiles, 3, 512, 512), np.uint8)
-    tensors = {"tiles": pixels, "scale": np.full(3, 1 / 128, np.float32), "shift": np.full(3, -1, np.float32)}
+    tensors = {"tiles": pixels, "levels": np.tile(np.arange(256, dtype=np.float32) / 128 - 1, (3, 1))}
     return Prompt([*lead, *[49190] * item.num_rows, 9], (item,)), {digest: tensors}
 
 

@@ -14,6 +14,7 @@ from transformers.video_utils import load_video
 
 from tests.prompts.factories import ONE_TILE, chat, clip, encoded, make_builder, numbered_frames, part, picture, user
 from whimbrel.core.errors import RequestError
+from whimbrel.models.layers.pixels import leveled
 from whimbrel.prompts.processors.smolvlm import spell
 
 reference = cache(AutoProcessor.from_pretrained)
@@ -26,7 +27,7 @@ def assert_equal_to_transformers(prepared, expected):
     assert prompt.token_ids == expected["input_ids"][0].tolist()
     tensors = [prepared.tensors[item.digest] for item in prompt.media]
     assert all(t["tiles"].dtype == np.uint8 for t in tensors)
-    pixels = np.concatenate([t["tiles"] * t["scale"][:, None, None] + t["shift"][:, None, None] for t in tensors])
+    pixels = np.concatenate([leveled(t["tiles"], t["levels"]) for t in tensors])
     assert pixels.shape == expected["pixel_values"][0].shape
     assert np.abs(pixels - expected["pixel_values"][0].numpy()).max() < 1e-6
     assert expected["pixel_attention_mask"].all()

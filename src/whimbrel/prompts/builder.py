@@ -1,4 +1,4 @@
-"""The way into this room: messages, text or token ids in, a prompt and its tensors out."""
+"""The entry point of this package: messages, text or token ids in, a prompt and its tensors out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
-from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.prompts import splice
 from whimbrel.prompts.allowance import Allowance, Lanes
@@ -39,7 +39,7 @@ class PromptBuilder:
     """Every method raises RequestError for bad input, and does its heavy work off the event loop."""
 
     def __init__(self, checkpoint: Checkpoint, settings: PromptSettings, *, trusted: bool = False) -> None:
-        """`trusted` is for the offline door, whose caller may name any local file."""
+        """`trusted` is for the offline API, whose caller may name any local file."""
         self._settings = settings
         self._context_tokens = checkpoint.text_config.max_position_embeddings
         self.modalities: tuple[Modality, ...] = checkpoint.family.modalities
@@ -52,7 +52,7 @@ class PromptBuilder:
         placeholders: Mapping[Modality, str] = {}
         variables: dict[str, Any] = dict(self._tokenizer.special_tokens) if self._tokenizer else {}
         if self._text and (processor_class := checkpoint.family.processor_class()):
-            self._processor = processor = _make_processor(processor_class, checkpoint, self._text)
+            self._processor = processor = processor_class(checkpoint, self._text)
             placeholders = {kind: mark for kind, mark in processor.placeholders.items() if kind in self.modalities}
             self.modalities = tuple(kind for kind in self.modalities if kind in placeholders)
             self._text.reserve([*placeholders.values(), *processor.reserved])
@@ -217,18 +217,6 @@ class PromptBuilder:
                 "This model has no chat template; send a plain prompt, or give one with --chat-template.", "messages"
             )
         return template
-
-
-def _make_processor(processor_class: type[Processor], checkpoint: Checkpoint, text: TextEncoder) -> Processor:
-    try:
-        return processor_class(checkpoint, text)
-    except StartupError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError) as error:  # transformers' ways to reject a value
-        raise StartupError(
-            f"preprocessor_config.json or processor_config.json in {checkpoint.folder} does not fit this model "
-            f"({error!r:.300}); download it again."
-        ) from None
 
 
 def _read_tools(tools: Any, allowance: Allowance) -> list[Any] | None:

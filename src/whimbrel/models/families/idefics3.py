@@ -7,7 +7,7 @@ from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.families.siglip import Siglip
 from whimbrel.models.layers.builder import LayerBuilder
-from whimbrel.models.layers.pixels import pixel_shuffle, scaled
+from whimbrel.models.layers.pixels import leveled, pixel_shuffle
 from whimbrel.models.model import Encoding
 
 
@@ -22,13 +22,8 @@ class Idefics3(Llama):
 
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         rows = []
-        for index, tile in enumerate(tensors["tiles"]):
-            pixels = scaled(tile, tensors)
-            size = None
-            if "sizes" in tensors:
-                size = tuple(tensors["sizes"][index])
-                pixels[:, size[0] :] = pixels[:, :, size[1] :] = 0
-            patches = yield from self.vision_model.encode(pixels, size)
+        for tile in tensors["tiles"]:
+            patches = yield from self.vision_model.encode(leveled(tile, tensors["levels"]))
             squares = pixel_shuffle(tile.shape[1] // self.vision_model.patch_size, self.scale_factor)
             rows.append(self.ops.download(self.connector(self.ops.take_rows(patches, self.ops.upload(squares)))))
         return np.concatenate(rows)

@@ -14,7 +14,7 @@ from whimbrel.models.families.siglip import Siglip
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import SelfAttention
 from whimbrel.models.layers.encoder import seeing_all
-from whimbrel.models.layers.pixels import scaled
+from whimbrel.models.layers.pixels import leveled
 from whimbrel.models.layers.rope import plain_frequencies
 from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Matrix, Tensor
@@ -94,7 +94,7 @@ class MiniCPM(Llama[MiniCPMConfig]):
             for view in key_ranges:
                 pack = []
                 for at in range(first, min(first + packing, len(view))):
-                    pixels = scaled(view[at], tensors)
+                    pixels = leveled(view[at], tensors["levels"])
                     pack.append((yield from self._look(pixels, tensors["times"][at] if "times" in tensors else None)))
                 rows.append(self.resampler(*np.concatenate(pack, axis=1)))
         return np.concatenate(rows)

@@ -10,7 +10,7 @@ from whimbrel.models.families.qwen import Qwen3
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import GatedMLP
 from whimbrel.models.layers.encoder import convolution, seeing_all
-from whimbrel.models.layers.pixels import patchify, scaled
+from whimbrel.models.layers.pixels import leveled, patchify
 from whimbrel.models.layers.rope import Rope, Rotation, rope_frequencies
 from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Tensor
@@ -104,7 +104,7 @@ class PenguinVL(Qwen3[PenguinVLConfig]):
         frames = {True: iter(tensors["key_frames"]), False: iter(tensors.get("other_frames", ()))}
         rows: list[np.ndarray] = []
         for is_key in tensors["is_key"]:
-            pixels = scaled(next(frames[bool(is_key)]), tensors)
+            pixels = leveled(next(frames[bool(is_key)]), tensors["levels"])
             grid = yield from self.vision_encoder.encode(pixels)
             merged = _merged(grid, int(tensors["merge_size"][0]))
             rows.append(self.ops.download(self.readout_out(self.readout_in(self.ops.upload(merged)))))

@@ -2,17 +2,13 @@
 
 import numpy as np
 
-from whimbrel.core.request import MediaTensors
-
 
 def leveled(pixels: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """`pixels` is uint8 [..., channels, height, width], and `levels` is float32 [channels, 256]."""
-    return levels[np.arange(len(levels))[:, None, None], pixels]
-
-
-def scaled(pixels: np.ndarray, tensors: MediaTensors) -> np.ndarray:
-    """For a processor that sends a "scale" and a "shift" for each channel, in place of levels."""
-    return pixels * tensors["scale"][:, None, None] + tensors["shift"][:, None, None]
+    values = np.empty(pixels.shape, np.float32)
+    for channel, table in enumerate(levels):
+        table.take(pixels[..., channel, :, :], out=values[..., channel, :, :], mode="wrap")  # unbuffered
+    return values
 
 
 def patchify(pixels: np.ndarray, patch_size: int) -> np.ndarray:

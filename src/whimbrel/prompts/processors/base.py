@@ -20,6 +20,7 @@ import numpy as np
 from PIL.Image import Image
 
 from whimbrel.checkpoints.checkpoint import Checkpoint, read_json
+from whimbrel.checkpoints.configs.section import SectionT, read_section
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.prompts.prepared import PreparedPrompt
@@ -27,6 +28,14 @@ from whimbrel.prompts.tokens import TextEncoder
 
 if TYPE_CHECKING:
     from whimbrel.prompts.media.video import Clip
+
+# Where transformers has kept the settings of each modality: a section of one file today, and before that, files.
+_PROCESSOR_FILE = "processor_config.json"
+_LAYOUTS: dict[Modality, tuple[str, tuple[str, ...]]] = {
+    "image": ("image_processor", ("preprocessor_config.json",)),
+    "video": ("video_processor", ("video_preprocessor_config.json", "preprocessor_config.json")),
+    "audio": ("feature_extractor", ("preprocessor_config.json",)),
+}
 
 Options: TypeAlias = Mapping[str, Any]
 """All that may shape an item besides its content; it is part of the digest. A key is absent unless it was set.
@@ -89,18 +98,26 @@ class Processor:
         self.checkpoint = checkpoint
         self.text = text
 
+    def config_path(self, name: str) -> Path:
+        return Path(self.checkpoint.folder, name)
+
     def read_config(self, name: str) -> dict[str, Any]:
         """A JSON file of the checkpoint, or {} if it has none of that name."""
-        path = Path(self.checkpoint.folder, name)
+        path = self.config_path(name)
         return read_json(path) if path.exists() else {}
 
-    def image_config(self) -> dict[str, Any]:
-        """The settings of the image processor, from transformers' newer file or its older."""
-        config = self.read_config("processor_config.json").get("image_processor")
-        if not (config := config or self.read_config("preprocessor_config.json")):
-            folder = self.checkpoint.folder
-            raise StartupError(f"{folder} has no preprocessor_config.json; download the checkpoint again.")
-        return config
+    def config_for(self, modality: Modality, kind: type[SectionT]) -> SectionT:
+        """The settings of transformers' processor for that modality, from its newer file or its older ones."""
+        section, files = _LAYOUTS[modality]
+        if (values := self.read_config(_PROCESSOR_FILE).get(section)) and isinstance(values, dict):
+            return read_section(kind, values, f"{section} in {self.config_path(_PROCESSOR_FILE)}")
+        for name in files:
+            if values := self.read_config(name):
+                return read_section(kind, values, self.config_path(name))
+        raise StartupError(
+            f"{self.checkpoint.folder} has no {files[-1]}, nor {section} in {_PROCESSOR_FILE}; "
+            "copy these files from the original model."
+        )
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
         """`image` is upright and RGB, of any size from 1x1."""

@@ -5,28 +5,34 @@ For pictures the tower gets "patches" (uint8 [frames, patches, pixels of a patch
 For audio it gets "features" (float32 [frames, width]). Nothing is padded.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, get_args
 
 import msgspec
 import numpy as np
 from PIL.Image import Image
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.configs.gemma4 import Gemma4Config, Gemma4UnifiedConfig
+from whimbrel.checkpoints.configs.section import Count, Number, Positive, Section, read_section
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import one_of
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
-from whimbrel.prompts.processors.levels import levels_of
 from whimbrel.prompts.tokens import TextEncoder
+from whimbrel.prompts.transforms.mel import frames_of, magnitudes, mel_filters
+from whimbrel.prompts.transforms.normalize import Deviation, Mean, PixelConfig
+from whimbrel.prompts.transforms.resize import resize, to_pixels
 
 if TYPE_CHECKING:
     from whimbrel.prompts.media.video import Clip
 
-_BUDGETS = (70, 140, 280, 560, 1120)  # tokens a picture; the model knows no others
+_Budget: TypeAlias = Literal[70, 140, 280, 560, 1120]  # tokens a picture; the model knows no others
+_BUDGETS: tuple[int, ...] = get_args(_Budget)
 _MAX_VIDEO_TOKENS = 32 * _BUDGETS[-1]  # that a request may raise a clip's budget to: 250 MB of pixels
 _MAX_SIDE = 2**16  # resizing widens a thin picture before it shortens it, to 48 pixels or more
 _CODEC_PADDING_SECONDS = 0.1  # MP3 and AAC make a recording a little longer
@@ -36,6 +42,47 @@ def _budget(value: Any) -> int:
     return int(one_of(*map(str, _BUDGETS))(value))
 
 
+class Gemma4ImageConfig(PixelConfig, frozen=True):
+    do_normalize: bool = False
+    image_mean: Mean = (0.0,)
+    image_std: Deviation = (1.0,)
+    patch_size: Count = 16
+    pooling_kernel_size: Count = 3  # patches along a token's side
+    max_soft_tokens: _Budget = 280
+
+
+class Gemma4VideoConfig(Gemma4ImageConfig, frozen=True):
+    max_soft_tokens: _Budget = 70
+    num_frames: Count = 32
+
+
+class Gemma4FeatureConfig(Section, frozen=True):
+    """Its `dither` is for training, and is not applied."""
+
+    sampling_rate: Count = 16000
+    feature_size: Count = 128
+    frame_length_ms: Positive = 20.0
+    hop_length_ms: Positive = 10.0
+    min_frequency: Number = 0.0
+    max_frequency: Positive = 8000.0
+    preemphasis: Number = 0.0
+    preemphasis_htk_flavor: bool = True
+    fft_overdrive: bool = False
+    input_scale_factor: Number = 1.0
+    mel_floor: Positive = 0.001
+    per_bin_mean: tuple[Number, ...] = (0.0,)
+    per_bin_stddev: tuple[Positive, ...] = (1.0,)
+    audio_samples_per_token: Count = 640  # of the unified model, which takes no spectrogram
+
+
+class Gemma4ProcessorConfig(Section, frozen=True):
+    image_processor: Gemma4ImageConfig = Gemma4ImageConfig()
+    video_processor: Gemma4VideoConfig = Gemma4VideoConfig()
+    feature_extractor: Gemma4FeatureConfig = Gemma4FeatureConfig()
+    audio_seq_length: Count = 750
+    audio_ms_per_token: Positive = 40
+
+
 class Gemma4Processor(Processor):
     accepted_kwargs: ClassVar[Mapping[Modality, Mapping[str, Callable[[Any], Any]]]] = {
         "image": {"max_soft_tokens": _budget},
@@ -43,32 +90,27 @@ class Gemma4Processor(Processor):
     }
     default_fps = 24.0  # what transformers assumes of frames that come without times
 
-    # In transformers.
-    pixel_class = "Gemma4ImageProcessor"
-    feature_class = "Gemma4AudioFeatureExtractor"
     frames_per_audio_token = 4
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
-        import transformers
-
         super().__init__(checkpoint, text)
-        config = self.read_config("processor_config.json")
-        if not config:
+        if not (values := self.read_config("processor_config.json")):
             raise StartupError(f"{checkpoint.folder} has no processor_config.json; copy it from the original model.")
-        self._has_spans = checkpoint.filled_config["text_config"].get("use_bidirectional_attention") == "vision"
+        config = read_section(Gemma4ProcessorConfig, values, self.config_path("processor_config.json"))
+        self._images = config.image_processor
+        self._frames = config.video_processor
+        self._sound = config.feature_extractor
+        self.default_max_frames = self._frames.num_frames
+        self.sample_rate = self._sound.sampling_rate
+        self._max_seconds = config.audio_seq_length * config.audio_ms_per_token / 1000
+        model = checkpoint.typed_config
+        assert isinstance(model, Gemma4Config | Gemma4UnifiedConfig)
+        self._has_spans = model.text_config.use_bidirectional_attention == "vision"
         placeholders: dict[Modality, str] = {}
-        if checkpoint.filled_config.get("vision_config"):
+        if model.vision_config:
             placeholders |= {"image": "<|image|>", "video": "<|video|>"}
-            video = {"max_soft_tokens": _BUDGETS[0], "num_frames": 32} | config.get("video_processor", {})
-            pixel_class = getattr(transformers, self.pixel_class)
-            self._images = pixel_class.from_dict(config.get("image_processor", {}))
-            self._frames = pixel_class.from_dict(video)  # a frame is treated as an image is, with numbers of its own
-            self.default_max_frames = video["num_frames"]
-        if checkpoint.filled_config.get("audio_config"):
+        if model.audio_config:
             placeholders["audio"] = "<|audio|>"
-            self._features = getattr(transformers, self.feature_class).from_dict(config.get("feature_extractor", {}))
-            self.sample_rate = self._features.sampling_rate
-            self._max_seconds = config.get("audio_seq_length", 750) * config.get("audio_ms_per_token", 40) / 1000
         self.placeholders = placeholders
         self._ids = {modality: text.token_id(token) for modality, token in placeholders.items()}
 
@@ -80,7 +122,7 @@ class Gemma4Processor(Processor):
                     f"The smallest budget for an image is {_BUDGETS[0]} tokens, but max_image_tokens is {most}."
                 )
             budget = max(fitting for fitting in _BUDGETS if fitting <= min(most, budget or most))
-        patches, positions, num_rows = _patchify(self._images, image, budget or self._images.max_soft_tokens)
+        patches, positions, num_rows = self._patchify(self._images, image, budget or self._images.max_soft_tokens)
         token_ids = self.text.encode(f"<|image>{self.placeholders['image'] * num_rows}<image|>")
         return ProcessedItem(token_ids, _tensors(self._images, [patches], positions), self._ids["image"], num_rows)
 
@@ -101,7 +143,7 @@ class Gemma4Processor(Processor):
             )
         frames, pieces = [], []
         for frame in clip.frames_at(times):
-            patches, positions, num_rows = _patchify(self._frames, frame.image, budget)
+            patches, positions, num_rows = self._patchify(self._frames, frame.image, budget)
             frames.append(patches)
             minutes, seconds = divmod(int(frame.seconds + 1e-6), 60)
             pieces.append(f"{minutes:02}:{seconds:02} <|image>{self.placeholders['video'] * num_rows}<image|>")
@@ -117,10 +159,7 @@ class Gemma4Processor(Processor):
                 f"The audio lasts {seconds:.1f} seconds, but this model takes {self._max_seconds:g} at a time; "
                 "send it as several parts."
             )
-        shortest = getattr(self._features, "frame_length", 0) // 2 + 1  # that still makes a frame
-        samples = np.pad(samples[: round(self._max_seconds * self.sample_rate)], (0, max(0, shortest - len(samples))))
-        made = self._features([samples], truncation=False)
-        features = np.asarray(made["input_features"][0], np.float32)[made["input_features_mask"][0]]
+        features = self._features(samples[: round(self._max_seconds * self.sample_rate)])
         num_rows = -(-len(features) // self.frames_per_audio_token)
         token_ids = self.text.encode(f"<|audio>{self.placeholders['audio'] * num_rows}<audio|>")
         return ProcessedItem(token_ids, {"features": features}, self._ids["audio"], num_rows)
@@ -136,31 +175,71 @@ class Gemma4Processor(Processor):
                         spans.append((slots[0], slots[-1] + 1))
         return replace(prepared, prompt=msgspec.structs.replace(prompt, spans=tuple(spans)))
 
+    def _patch_side(self, config: Gemma4ImageConfig) -> int:
+        return config.patch_size
+
+    def _patchify(self, config: Gemma4ImageConfig, image: Image, budget: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """The picture's patches, their positions, and the number of tokens that they make."""
+        if max(image.size) > _MAX_SIDE:
+            raise RequestError(
+                f"The picture is {image.width}x{image.height}, but no side may be longer than {_MAX_SIDE}."
+            )
+        token_side, side = config.patch_size * config.pooling_kernel_size, self._patch_side(config)
+        width, height = _size_within(image.width, image.height, token_side, budget)
+        pixels = resize(to_pixels(image), (width, height), config.resample)
+        rows, columns = height // side, width // side
+        patches = pixels.reshape(3, rows, side, columns, side).transpose(1, 3, 2, 4, 0).reshape(rows * columns, -1)
+        y, x = np.divmod(np.arange(rows * columns, dtype=np.int32), columns)
+        return patches, np.stack([x, y], axis=1), width * height // token_side**2
+
+    def _features(self, samples: np.ndarray) -> np.ndarray:
+        return log_mel(samples, self._sound)
+
 
 class Gemma4UnifiedProcessor(Gemma4Processor):
     """A patch has all the pixels of a token, and an audio frame all its samples."""
 
-    pixel_class = "Gemma4UnifiedImageProcessor"
-    feature_class = "Gemma4UnifiedAudioFeatureExtractor"
     frames_per_audio_token = 1
 
+    def _patch_side(self, config: Gemma4ImageConfig) -> int:
+        return config.patch_size * config.pooling_kernel_size
 
-def _patchify(pixels: Any, image: Image, budget: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """The picture's patches, their positions, and the number of tokens that they make."""
-    if max(image.size) > _MAX_SIDE:
-        raise RequestError(f"The picture is {image.width}x{image.height}, but no side may be longer than {_MAX_SIDE}.")
-    made = pixels(
-        [image],
-        max_soft_tokens=budget,
-        do_resize=True,
-        do_rescale=False,
-        do_normalize=False,
-        input_data_format="channels_first",  # which cannot be guessed of a picture that is 1 or 3 pixels wide
-    )
-    patches, positions = made["pixel_values"][0].numpy(), made["image_position_ids"][0].numpy()
-    is_real = positions[:, 0] >= 0
-    return patches[is_real], positions[is_real].astype(np.int32), int(made["num_soft_tokens_per_image"][0])
+    def _features(self, samples: np.ndarray) -> np.ndarray:
+        width = self._sound.audio_samples_per_token
+        return np.pad(samples, (0, -len(samples) % width)).reshape(-1, width)
 
 
-def _tensors(pixels: Any, frames: list[np.ndarray], positions: np.ndarray) -> MediaTensors:
-    return {"patches": np.stack(frames), "positions": positions, "levels": levels_of(pixels)}
+def log_mel(samples: np.ndarray, config: Gemma4FeatureConfig) -> np.ndarray:
+    """float32 [frames, feature_size]. The first frame is centered on the first sample."""
+    length = round(config.sampling_rate * config.frame_length_ms / 1000)
+    hop = round(config.sampling_rate * config.hop_length_ms / 1000)
+    missing = max(0, length + 1 - length // 2 - len(samples))  # for one frame
+    samples = np.pad(samples * config.input_scale_factor, (length // 2, missing))
+    frames = frames_of(samples, length + 1, hop)  # one sample longer, for the pre-emphasis
+    if config.preemphasis <= 0:
+        frames = frames[:, :-1]
+    elif config.preemphasis_htk_flavor:
+        previous = np.concatenate([frames[:, :1], frames[:, :-2]], axis=1)
+        frames = frames[:, :-1] - config.preemphasis * previous
+    else:
+        frames = frames[:, 1:] - config.preemphasis * frames[:, :-1]
+    fft_length = 2 ** math.ceil(math.log2(length)) * (2 if config.fft_overdrive else 1)
+    hertz = config.min_frequency, config.max_frequency
+    filters = mel_filters(config.feature_size, fft_length, config.sampling_rate, hertz, "htk")
+    logs = np.log(magnitudes(frames, fft_length) @ filters + config.mel_floor)
+    return ((logs - config.per_bin_mean) / config.per_bin_stddev).astype(np.float32)
+
+
+def _size_within(width: int, height: int, token_side: int, budget: int) -> tuple[int, int]:
+    """The largest of about this shape that is whole tokens, and no more of them than the budget."""
+    factor = math.sqrt(budget * token_side**2 / (width * height))
+    columns, rows = math.floor(factor * width / token_side), math.floor(factor * height / token_side)
+    if rows == 0:
+        columns, rows = min(width // height, budget), 1
+    elif columns == 0:
+        columns, rows = 1, min(height // width, budget)
+    return columns * token_side, rows * token_side
+
+
+def _tensors(config: PixelConfig, frames: list[np.ndarray], positions: np.ndarray) -> MediaTensors:
+    return {"patches": np.stack(frames), "positions": positions, "levels": config.levels()}

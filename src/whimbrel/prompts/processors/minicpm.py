@@ -2,29 +2,32 @@
 
 For an image or a clip the tower gets "overviews" (uint8 [frames, 3, height, width]), perhaps "slices" (uint8
 [slices, frames, 3, height, width]), "packing" (how many frames share their tokens), perhaps "times" (in tenths of a
-second), and "scale" and "shift". For sound it gets "features" ([pieces, frames, mel bins]) and their "lengths".
+second), and "levels". For sound it gets "features" ([pieces, frames, mel bins]) and their "lengths".
 """
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from PIL.Image import Image, Resampling
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
-from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.checkpoints.configs.minicpm import MiniCPMConfig
+from whimbrel.checkpoints.configs.section import Count, Values
+from whimbrel.core.errors import RequestError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import switch, whole_number
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor, max_image_tokens
 from whimbrel.prompts.tokens import TextEncoder
+from whimbrel.prompts.transforms.mel import WHISPER_HOP, WHISPER_SECONDS, whisper_log_mel
+from whimbrel.prompts.transforms.normalize import PixelConfig
+from whimbrel.prompts.transforms.tiles import Grid
 
 if TYPE_CHECKING:
     from whimbrel.prompts.media.video import Clip
-
-Grid: TypeAlias = tuple[int, int]  # columns, rows
 
 ROW = "<unk>"
 _UNSLICED = (1, 1)
@@ -32,10 +35,21 @@ _MAX_SLICES = 64
 _MAX_ASPECT_RATIO = 1024  # beyond it a view is one patch wide, and grows without bound
 _MAX_VIEWS = 1024  # of one clip: 600 MB of pixels
 _MAX_PACKS = 180  # past this many frames, version 4.5 lets several share their tokens
-_FRAME_SAMPLES = 160
-_PIECE_SECONDS = 30
 _SPOKEN_ANSWER = {"2.6": "<|spk_bos|><|spk|><|spk_eos|><|tts_bos|>", "4.5": "<|tts_bos|>"}
 _DEFAULT_SYSTEM_MESSAGE = re.compile(r"\A<\|im_start\|>system\n.*<\|im_end\|>\n")
+
+
+class MiniCPMImageConfig(PixelConfig, frozen=True):
+    scale_resolution: Count = 448
+    patch_size: Count = 14
+    slice_mode: bool = True
+    max_slice_nums: Count = 9
+    use_image_id: bool = False
+
+    @classmethod
+    def upgraded(cls, values: Values) -> Values:
+        own_keys = {"image_mean": values.get("norm_mean"), "image_std": values.get("norm_std")}
+        return super().upgraded(values | own_keys)
 
 
 class MiniCPMProcessor(Processor):
@@ -49,24 +63,23 @@ class MiniCPMProcessor(Processor):
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
         super().__init__(checkpoint, text)
-        config = checkpoint.config
-        self.version, is_omni = str(config.get("version")), config["model_type"] == "minicpmo"
-        self.config = self.image_config()
-        self.side, self.patch_size = self.config.get("scale_resolution", 448), self.config.get("patch_size", 14)
-        self.rows_per_view = config.get("query_num", 64)
+        config = checkpoint.config_as(MiniCPMConfig)
+        self.version, is_omni = config.version, config.model_type == "minicpmo"
+        self.context_tokens = config.max_position_embeddings
+        self.config = self.config_for("image", MiniCPMImageConfig)
+        self._levels = self.config.levels()
+        self.side, self.patch_size = self.config.scale_resolution, self.config.patch_size
+        self.rows_per_view = config.query_num
         self.row_id = text.token_id(ROW)
         self.packs_frames = self.version == "4.5" and not is_omni
         self.default_fps, self.default_max_frames = (3.0, 3 * _MAX_PACKS) if self.packs_frames else (1.0, 64)
 
-        modalities: list[Modality] = ["image", "video"] if config.get("init_vision", True) else []
-        if is_omni and config.get("init_audio", True):
-            from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
-
-            if not config.get("audio_config") or not config.get("audio_pool_step"):
-                raise StartupError("config.json lacks audio_config or audio_pool_step, which MiniCPM-o needs.")
+        modalities: list[Modality] = ["image", "video"] if config.init_vision else []
+        if config.has_audio:
+            assert config.audio_config and config.audio_pool_step
             modalities.append("audio")
-            self.pool_step = config["audio_pool_step"]
-            self._features = WhisperFeatureExtractor(config["audio_config"].get("num_mel_bins", 80))
+            self.pool_step = config.audio_pool_step
+            self.num_mels = config.audio_config.num_mel_bins
         form = "<{0}>./</{0}>" if is_omni and self.version == "4.5" else "(<{0}>./</{0}>)"
         self.placeholders = {modality: form.format(modality) for modality in modalities}
 
@@ -84,12 +97,12 @@ class MiniCPMProcessor(Processor):
     # Pictures
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
-        max_slices = 1 if "detail" in options else options.get("max_slice_nums", self.config.get("max_slice_nums", 9))
+        max_slices = 1 if "detail" in options else options.get("max_slice_nums", self.config.max_slice_nums)
         if most := max_image_tokens(options, self.rows_per_view):
             max_slices = min(max_slices, most // self.rows_per_view - 1)
         grid = self._grid(image, max_slices)
         item = self._item([self._views(image, grid)], grid, packing=1)
-        return replace(item, notes={"has_id": options.get("use_image_id", self.config.get("use_image_id", False))})
+        return replace(item, notes={"has_id": options.get("use_image_id", self.config.use_image_id)})
 
     def place(self, item: ProcessedItem, modality: Modality, index: int) -> ProcessedItem:
         return replace(item, text_before=f"<image_id>{index}</image_id>") if item.notes.get("has_id") else item
@@ -129,7 +142,7 @@ class MiniCPMProcessor(Processor):
                 f"The picture is {image.width}x{image.height}; one side may be {_MAX_ASPECT_RATIO} times the other."
             )
         wanted = min(math.ceil(image.width * image.height / self.side**2), max_slices)
-        if wanted <= 1 or not self.config.get("slice_mode", True):
+        if wanted <= 1 or not self.config.slice_mode:
             return _UNSLICED
         counts = range(max(2, wanted - 1), min(max_slices, wanted + 1) + 1)
         grids = [(columns, n // columns) for n in counts for columns in range(1, n + 1) if n % columns == 0]
@@ -144,22 +157,20 @@ class MiniCPMProcessor(Processor):
 
     def _views(self, image: Image, grid: Grid) -> list[np.ndarray]:
         """The overview, then the slices in reading order; each is [3, height, width]."""
-        key_ranges = [np.asarray(image.resize(self._view_size(*image.size), Resampling.BICUBIC))]
+        views = [np.asarray(image.resize(self._view_size(*image.size), Resampling.BICUBIC))]
         if grid != _UNSLICED:
             columns, rows = grid
             width, height = self._view_size(max(1, round(image.width / columns)), max(1, round(image.height / rows)))
             whole = np.asarray(image.resize((width * columns, height * rows), Resampling.BICUBIC))
-            key_ranges += [view for band in np.split(whole, rows) for view in np.split(band, columns, axis=1)]
-        return [view.transpose(2, 0, 1) for view in key_ranges]
+            views += [view for band in np.split(whole, rows) for view in np.split(band, columns, axis=1)]
+        return [view.transpose(2, 0, 1) for view in views]
 
     def _item(self, frames: list[list[np.ndarray]], grid: Grid, packing: int) -> ProcessedItem:
         overviews, *slices = zip(*frames, strict=True)
-        mean, deviation = (np.array(self.config.get(name, [0.5] * 3)) for name in ("norm_mean", "norm_std"))
         tensors: MediaTensors = {
             "overviews": np.array(overviews, order="C"),
             "packing": np.array([packing], np.int32),
-            "scale": (1 / 255 / deviation).astype(np.float32),
-            "shift": (-mean / deviation).astype(np.float32),
+            "levels": self._levels,
         }
         text = f"<image>{ROW * self.rows_per_view}</image>"
         if slices:
@@ -173,22 +184,21 @@ class MiniCPMProcessor(Processor):
 
     def audio(self, samples: np.ndarray, options: Options) -> ProcessedItem:
         frames_per_token = 2 * self.pool_step
-        if len(samples) <= (frames_per_token - 2) * _FRAME_SAMPLES:  # too short for one token
-            samples = np.pad(samples, (0, frames_per_token * _FRAME_SAMPLES - len(samples)))
-        piece_samples = _PIECE_SECONDS * self.sample_rate
+        if len(samples) <= (frames_per_token - 2) * WHISPER_HOP:  # too short for one token
+            samples = np.pad(samples, (0, frames_per_token * WHISPER_HOP - len(samples)))
+        piece_samples = WHISPER_SECONDS * self.sample_rate
         pieces = [samples[start : start + piece_samples] for start in range(0, len(samples), piece_samples)]
-        lengths = np.array([math.ceil(len(piece) / _FRAME_SAMPLES) for piece in pieces], np.int32)
+        lengths = np.array([math.ceil(len(piece) / WHISPER_HOP) for piece in pieces], np.int32)
         num_rows = int(((lengths + 1) // frames_per_token).sum())
-        if num_rows > (context := self.checkpoint.config.get("max_position_embeddings", num_rows)):
+        if num_rows > (context := self.context_tokens):
             raise RequestError(
                 f"The audio takes {num_rows} tokens, but the model's context is {context}. Send a part of it."
             )
-        features = np.zeros((len(pieces), lengths[0], self._features.feature_size), np.float32)
+        features = np.zeros((len(pieces), lengths[0], self.num_mels), np.float32)
         for at, (piece, length) in enumerate(zip(pieces, lengths, strict=True)):
-            made = self._features(piece, sampling_rate=self.sample_rate, return_tensors="np")
-            features[at, :length] = made["input_features"][0, :, :length].T
+            features[at, :length] = whisper_log_mel(piece, self.num_mels)[:length]
         is_chunked = options.get("chunk_input", self.version == "2.6")
-        step = self.sample_rate // _FRAME_SAMPLES // frames_per_token if is_chunked else num_rows
+        step = self.sample_rate // WHISPER_HOP // frames_per_token if is_chunked else num_rows
         runs = (ROW * min(step, num_rows - start) for start in range(0, num_rows, step))
         token_ids = self.text.encode("".join(f"<|audio_start|>{run}<|audio_end|>" for run in runs))
         return ProcessedItem(token_ids, {"features": features, "lengths": lengths}, self.row_id, num_rows)

@@ -13,41 +13,48 @@ from msgspec import structs
 from PIL.Image import Image
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.configs.mllama import MllamaConfig
+from whimbrel.checkpoints.configs.section import Count
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import MediaItem, MediaTensors, Modality
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor, max_image_tokens
-from whimbrel.prompts.processors.levels import levels_of
 from whimbrel.prompts.tokens import TextEncoder
+from whimbrel.prompts.transforms.normalize import PixelConfig, Resample
+from whimbrel.prompts.transforms.resize import to_pixels
+from whimbrel.prompts.transforms.tiles import TileSize, best_grid, fit_to_tiles
 
 IMAGE = "<|image|>"
 _MAX_IMAGES_IN_A_ROW = 8  # the model's cache is sized for as many
+
+
+class MllamaImageConfig(PixelConfig, frozen=True):
+    resample: Resample = 2
+    size: TileSize | None = None  # the tower's, unless given
+    max_image_tiles: Count = 4
 
 
 class MllamaProcessor(Processor):
     placeholders: Mapping[Modality, str] = {"image": IMAGE}
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
-        from transformers.models.mllama.image_processing_mllama import MllamaImageProcessor
-
         super().__init__(checkpoint, text)
-        self._images = MllamaImageProcessor.from_dict(self.image_config())
-        self._levels = levels_of(self._images)
-        vision = checkpoint.filled_config["vision_config"]
-        self.rows_per_tile = (vision["image_size"] // vision["patch_size"]) ** 2 + 1
-        self.shapes = vision["supported_aspect_ratios"]  # ids count from 1
+        self.config = self.config_for("image", MllamaImageConfig)
+        self._levels = self.config.levels()
+        vision = checkpoint.config_as(MllamaConfig).vision_config
+        self.side = self.config.size.height if self.config.size else vision.image_size
+        self.rows_per_tile = (vision.image_size // vision.patch_size) ** 2 + 1
+        self.shapes = vision.supported_aspect_ratios  # ids count from 1
         self.image_id = text.token_id(IMAGE)
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
-        from transformers.image_transforms import split_to_tiles
-
-        images = self._images
-        max_tiles = 1 if "detail" in options else images.max_image_tiles
+        max_tiles = 1 if "detail" in options else self.config.max_image_tiles
         if most := max_image_tokens(options, self.rows_per_tile):
             max_tiles = min(max_tiles, most // self.rows_per_tile)
-        pixels, shape = images.resize(images.process_image(image)[None], images.size, max_tiles, images.resample)
-        tiles = split_to_tiles(images.pad(pixels, images.size, shape), *shape)[0].numpy()
-        tensors = {"tiles": tiles, "shape": np.array([self.shapes.index(tuple(shape)) + 1], np.int32)}
+        side = self.side
+        columns, rows = best_grid(image.size, side, max_tiles)
+        tiles = fit_to_tiles(to_pixels(image), (columns, rows), side, self.config.resample)
+        tensors = {"tiles": tiles, "shape": np.array([self.shapes.index((rows, columns)) + 1], np.int32)}
         return ProcessedItem([self.image_id], tensors, self.image_id, len(tiles) * self.rows_per_tile)
 
     def finish(self, prepared: PreparedPrompt, items: Sequence[ProcessedItem]) -> PreparedPrompt:

@@ -1,36 +1,49 @@
 """PenguinVL: pictures keep their size within a token budget, most of which a clip spends on its key frames.
 
 The tower gets "key_frames" and perhaps "other_frames" (uint8 [frames, 3, height, width]), "is_key" (for each frame
-in order), "merge_size" (patches along a token's side), and "scale" and "shift". An image is one key frame.
+in order), "merge_size" (patches along a token's side), and "levels". An image is one key frame.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from msgspec import structs
 from PIL.Image import Image, Resampling
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.configs.section import Count, Positive, read_section
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import whole_number
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
 from whimbrel.prompts.tokens import TextEncoder
+from whimbrel.prompts.transforms.normalize import CLIP_MEAN, CLIP_STD, Deviation, Mean, PixelConfig
+from whimbrel.prompts.transforms.resize import Size
 
 if TYPE_CHECKING:
     from whimbrel.prompts.media.video import Clip
 
-Size: TypeAlias = tuple[int, int]  # width, height
-
 IMAGE = "<image>"
 _BUDGET = {"min_tokens": whole_number(1, 256), "max_tokens": whole_number(1, 32768)}
-_CLIP_MEAN, _CLIP_DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _KEY_FRAME_AREA = 16  # in areas of another frame
 _MAX_VIDEO_ASPECT_RATIO = 200
 # A frame is a key frame unless enough of its patches point the way that those of the last key frame do.
 _PROBE_PATCH, _MIN_PROBE_PATCHES, _MAX_PROBE_PATCHES = 14, 10, 10240
 _MIN_COSINE, _MIN_SHARE_ALIKE = 0.7, 0.95
+
+
+class PenguinVLImageConfig(PixelConfig, frozen=True):
+    image_mean: Mean = CLIP_MEAN
+    image_std: Deviation = CLIP_STD
+    patch_size: Count = 14
+    min_tokens: Count = 16
+    max_tokens: Count = 16384
+    image_merge_size: Count = 1
+    video_merge_size: Count = 2
+    fps: Positive = 1
+    max_frames: Count = 180
 
 
 class PenguinVLProcessor(Processor):
@@ -43,14 +56,15 @@ class PenguinVLProcessor(Processor):
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
         super().__init__(checkpoint, text)
-        config = self.image_config() | self.read_config("processor_config.json")
-        self.config = {name: value for name, value in config.items() if value is not None}
-        self.patch_size = self.config.get("patch_size", 14)
-        self.default_fps, self.default_max_frames = self.config.get("fps", 1), self.config.get("max_frames", 180)
+        values = structs.asdict(self.config_for("image", PenguinVLImageConfig))
+        values |= self.read_config("processor_config.json")
+        self.config = read_section(PenguinVLImageConfig, values, self.config_path("processor_config.json"))
+        self.patch_size = self.config.patch_size
+        self.default_fps, self.default_max_frames = self.config.fps, self.config.max_frames
         self.image_id = text.token_id(IMAGE)
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
-        merge_size = self.config.get("image_merge_size", 1)
+        merge_size = self.config.image_merge_size
         min_tokens, max_tokens = self._budget(options)
         most = min(max_tokens, options.get("max_image_tokens", max_tokens))
         unit = self.patch_size * merge_size
@@ -66,7 +80,7 @@ class PenguinVLProcessor(Processor):
         return (np.linspace(0, num_ticks - 1, min(num_ticks, most), dtype=int) / fps).tolist()
 
     def video(self, clip: "Clip", options: Options) -> ProcessedItem:
-        merge_size = self.config.get("video_merge_size", 2)
+        merge_size = self.config.video_merge_size
         unit, wanted = self.patch_size * merge_size, self.frame_times(clip, options)
         # Every frame's size depends on how many are key frames, so the clip is decoded twice rather than held.
         is_key = list(_key_frames(frame.image for frame in clip.frames_at(wanted)))
@@ -82,22 +96,16 @@ class PenguinVLProcessor(Processor):
         return ProcessedItem(token_ids, tensors, self.image_id, sum(counts), text_before=labels[0], text_after="\n")
 
     def _budget(self, options: Options) -> tuple[int, int]:
-        given = {"min_tokens": 16, "max_tokens": 16384} | self.config | dict(options)
-        return given["min_tokens"], given["max_tokens"]
+        return options.get("min_tokens", self.config.min_tokens), options.get("max_tokens", self.config.max_tokens)
 
     def _pixels(self, image: Image, size: Size) -> np.ndarray:
-        return np.asarray(image.resize(size, self.config.get("resample", Resampling.BICUBIC))).transpose(2, 0, 1)
+        return np.asarray(image.resize(size, self.config.resample)).transpose(2, 0, 1)
 
     def _tensors(self, frames: list[np.ndarray], is_key: list[bool], merge_size: int) -> MediaTensors:
-        mean, deviation = self.config.get("image_mean", _CLIP_MEAN), self.config.get("image_std", _CLIP_DEVIATION)
-        if not self.config.get("do_normalize", True):
-            mean, deviation = 0, 1
-        factor = self.config.get("rescale_factor", 1 / 255) if self.config.get("do_rescale", True) else 1
         tensors: MediaTensors = {
             "is_key": np.array(is_key, np.uint8),
             "merge_size": np.array([merge_size], np.int32),
-            "scale": (np.full(3, factor) / deviation).astype(np.float32),
-            "shift": (-np.full(3, mean) / deviation).astype(np.float32),
+            "levels": self.config.levels(),
         }
         for name, kind in (("key_frames", True), ("other_frames", False)):
             if kind in is_key:

@@ -14,13 +14,16 @@ from msgspec import structs
 from PIL.Image import Image
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.configs.qwen2_vl import Qwen2VLConfig, Qwen25VLVisionConfig
+from whimbrel.checkpoints.configs.section import Count, Section
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.core.settings import whole_number
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
-from whimbrel.prompts.processors.levels import levels_of
 from whimbrel.prompts.tokens import TextEncoder
+from whimbrel.prompts.transforms.normalize import CLIP_MEAN, CLIP_STD, Deviation, Mean, PixelConfig
+from whimbrel.prompts.transforms.resize import Size, resize, to_pixels
 
 if TYPE_CHECKING:
     from whimbrel.prompts.media.video import Clip
@@ -34,6 +37,35 @@ _MAX_TIME_POSITION = 2**24  # float32 counts no further
 _PIXELS = whole_number(1, _MAX_TOKENS * 28 * 28)
 
 
+class Areas(Section, frozen=True):
+    """In pixels, whatever the names say."""
+
+    shortest_edge: Count | None = None
+    longest_edge: Count | None = None
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+
+
+class Qwen2VLImageConfig(PixelConfig, frozen=True):
+    image_mean: Mean = CLIP_MEAN
+    image_std: Deviation = CLIP_STD
+    size: Areas = Areas()
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+
+    usual_areas: ClassVar[tuple[int, int]] = (4 * 28**2, 1280 * 28**2)
+
+    def areas(self) -> tuple[int, int]:
+        """The least and the most, each of which has had three names."""
+        least = self.min_pixels or self.size.shortest_edge or self.size.min_pixels or self.usual_areas[0]
+        most = self.max_pixels or self.size.longest_edge or self.size.max_pixels or self.usual_areas[1]
+        return least, most
+
+
+class Qwen2VLVideoConfig(Qwen2VLImageConfig, frozen=True):
+    usual_areas: ClassVar[tuple[int, int]] = (128 * 28**2, 768 * 28**2)
+
+
 class Qwen2VLProcessor(Processor):
     placeholders: Mapping[Modality, str] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
     reserved = ("<|vision_start|>", "<|vision_end|>")
@@ -45,26 +77,21 @@ class Qwen2VLProcessor(Processor):
     default_max_frames = 256
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import Qwen2VLImageProcessor
-        from transformers.models.qwen2_vl.video_processing_qwen2_vl import Qwen2VLVideoProcessor
-
         super().__init__(checkpoint, text)
-        config = self.image_config()
-        video_config = self.read_config("processor_config.json").get("video_processor")
-        video_config = video_config or self.read_config("video_preprocessor_config.json") or config
-        self._settings = {
-            "image": Qwen2VLImageProcessor.from_dict(config),
-            "video": Qwen2VLVideoProcessor.from_dict(video_config),
+        vision = checkpoint.config_as(Qwen2VLConfig).vision_config
+        if vision is None:
+            self.placeholders = {}
+            return
+        self._configs: dict[Modality, Qwen2VLImageConfig] = {
+            "image": self.config_for("image", Qwen2VLImageConfig),
+            "video": self.config_for("video", Qwen2VLVideoConfig),
         }
-        self._levels = {modality: levels_of(settings) for modality, settings in self._settings.items()}
+        self._levels = {modality: config.levels() for modality, config in self._configs.items()}
         self._ids = {modality: text.token_id(mark) for modality, mark in self.placeholders.items()}
-        vision = checkpoint.filled_config["vision_config"]
-        self.side = vision["patch_size"] * vision["spatial_merge_size"]  # of a token, in pixels
-        self.frames_per_step = vision["temporal_patch_size"]
-        self.positions_per_second = (
-            vision["tokens_per_second"] if checkpoint.filled_config["model_type"] != "qwen2_vl" else 0
-        )
-        self.context_tokens = checkpoint.filled_config["text_config"]["max_position_embeddings"]
+        self.side = vision.patch_size * vision.spatial_merge_size  # of a token, in pixels
+        self.frames_per_step = vision.temporal_patch_size
+        self.positions_per_second = vision.tokens_per_second if isinstance(vision, Qwen25VLVisionConfig) else 0
+        self.context_tokens = checkpoint.text_config.max_position_embeddings
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
         most = options.get("max_image_tokens", math.inf)
@@ -116,23 +143,19 @@ class Qwen2VLProcessor(Processor):
         return replace(prepared, prompt=structs.replace(prompt, positions=np.concatenate(pieces, axis=1).tolist()))
 
     def _resized(self, image: Image, modality: Modality, options: Options, most_tokens: float) -> np.ndarray:
-        from transformers.image_processing_backends import TorchvisionBackend
-        from transformers.image_utils import SizeDict
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-
         if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
             raise RequestError(
                 f"The {modality} is {image.width}x{image.height}, but this model takes an aspect ratio of at most "
                 f"{_MAX_ASPECT_RATIO}. Crop or pad it."
             )
-        settings, side = self._settings[modality], self.side
-        most = min(options.get("max_pixels", settings.size.longest_edge), most_tokens * side**2)
-        least = min(options.get("min_pixels", settings.size.shortest_edge), most)
-        rows, columns = (length // side for length in smart_resize(image.height, image.width, side, least, most))
+        config, side = self._configs[modality], self.side
+        usual_least, usual_most = config.areas()
+        most = min(options.get("max_pixels", usual_most), most_tokens * side**2)
+        least = min(options.get("min_pixels", usual_least), most)
+        columns, rows = _count_tokens(image.size, side, least, most)
         while rows * columns > most_tokens:  # rounding up, above all of a thin picture, can pass the cap
             rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
-        images, size = self._settings["image"], SizeDict(height=rows * side, width=columns * side)
-        return TorchvisionBackend.resize(images, images.process_image(image)[None], size, settings.resample)[0].numpy()
+        return resize(to_pixels(image), (columns * side, rows * side), config.resample)
 
     def _item(self, modality: Modality, frames: list[np.ndarray], ticks: Sequence[int]) -> ProcessedItem:
         rows, columns = (length // self.side for length in frames[0].shape[1:])
@@ -140,3 +163,16 @@ class Qwen2VLProcessor(Processor):
         tensors = {"frames": np.stack(frames), "levels": self._levels[modality]}
         axes = (list(ticks), range(rows), range(columns))
         return ProcessedItem([token_id] * count, tensors, token_id, count, notes={"axes": axes})
+
+
+def _count_tokens(size: Size, side: int, min_area: float, max_area: float) -> tuple[int, int]:
+    """Columns and rows of tokens: the nearest to the picture's size whose area is within the bounds."""
+    width, height = size
+    columns, rows = round(width / side), round(height / side)
+    if columns * rows * side**2 > max_area:
+        excess = math.sqrt(height * width / max_area)
+        return max(1, math.floor(width / excess / side)), max(1, math.floor(height / excess / side))
+    if columns * rows * side**2 < min_area:
+        growth = math.sqrt(min_area / (height * width))
+        return math.ceil(width * growth / side), math.ceil(height * growth / side)
+    return columns, rows

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.configs.section import Count, Positive, Section
 from whimbrel.core.request import Modality
 from whimbrel.prompts.processors.base import Options, ProcessedItem
-from whimbrel.prompts.processors.idefics3 import BORDER, IMAGE, Idefics3Processor
+from whimbrel.prompts.processors.idefics3 import BORDER, IMAGE, Edge, Idefics3Processor, with_longest_edge
 from whimbrel.prompts.tokens import TextEncoder
+from whimbrel.prompts.transforms.normalize import PixelConfig, Resample
+from whimbrel.prompts.transforms.resize import resize, to_pixels
 
 if TYPE_CHECKING:
     from whimbrel.prompts.media.video import Clip
@@ -21,19 +24,30 @@ _TENS = ("", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eigh
 _EDGE_SECONDS = 1  # left out at both ends of a long clip
 
 
+class VideoSampling(Section, frozen=True):
+    fps: Positive = 1
+    max_frames: Count = 64
+    video_size: Edge = Edge()
+
+
+class SmolVLMVideoConfig(PixelConfig, frozen=True):
+    resample: Resample = 1
+    size: Edge | None = None  # outranks video_sampling's
+    fps: Positive = 1
+    num_frames: Count = 64
+    video_sampling: VideoSampling | None = None  # outranks fps and num_frames
+
+
 class SmolVLMProcessor(Idefics3Processor):
     placeholders: Mapping[Modality, str] = {"image": IMAGE, "video": "<video>"}
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
-        from transformers.models.smolvlm.video_processing_smolvlm import SmolVLMVideoProcessor
-
         super().__init__(checkpoint, text)
-        config = self.read_config("processor_config.json").get("video_processor")
-        self._videos = SmolVLMVideoProcessor.from_dict(
-            config or self.read_config("video_preprocessor_config.json") or self.config
-        )
-        self.default_fps = self._videos.fps or 1
-        self.default_max_frames = self._videos.num_frames or 64
+        self._videos = config = self.config_for("video", SmolVLMVideoConfig)
+        sampling = config.video_sampling or VideoSampling(config.fps, config.num_frames)
+        self._frame_edge = (config.size or sampling.video_size).longest_edge
+        self.default_fps = sampling.fps
+        self.default_max_frames = sampling.max_frames
 
     def frame_times(self, clip: "Clip", options: Options) -> Sequence[float]:
         fps, most = options.get("fps", self.default_fps), options.get("max_frames", self.default_max_frames)
@@ -47,10 +61,9 @@ class SmolVLMProcessor(Idefics3Processor):
     def video(self, clip: "Clip", options: Options) -> ProcessedItem:
         tiles, lines = [], []
         for frame in clip.frames_at(self.frame_times(clip, options)):
-            made = self._videos(
-                [[frame.image]], do_sample_frames=False, do_rescale=False, do_normalize=False, do_pad=False
-            )
-            tiles.append(made["pixel_values"][0][0].numpy())
+            size = with_longest_edge(frame.image.size, self._frame_edge)
+            pixels = resize(to_pixels(frame.image), size, self._videos.resample)
+            tiles.append(resize(pixels, (self.side, self.side), self._videos.resample))
             minutes, seconds = divmod(int(frame.seconds + 1e-6), 60)
             lines.append(f"\nFrame from {minutes:02}:{seconds:02}:{self.whole_view}")
         length = timedelta(seconds=int(clip.duration + 2e-3))  # containers round times to the millisecond
@@ -60,7 +73,7 @@ class SmolVLMProcessor(Idefics3Processor):
         before, border, rest = (intro + "".join(lines)).partition(BORDER)
         return ProcessedItem(
             self.text.encode(border + rest),
-            self.tensors(np.stack(tiles)),
+            {"tiles": np.stack(tiles), "levels": self._videos.levels()},
             self.image_id,
             len(tiles) * self.rows_per_tile,
             text_before=before,

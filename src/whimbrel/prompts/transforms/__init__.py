@@ -1,0 +1,1 @@
+"""The arithmetic that processors share: resizing, tiling, normalizing and mel spectrograms."""
