@@ -13,9 +13,7 @@ from whimbrel.cli.main import COMMANDS
 from whimbrel.compat import dynamo_router as router
 from whimbrel.offline import llm
 from whimbrel.offline.outputs import Logprob
-from whimbrel.server import admin, page
-from whimbrel.server import tokenize as tokens
-from whimbrel.server.openai import routes as openai
+from whimbrel.server import app
 
 PROTOCOLS = ("__enter__", "__exit__", "__getitem__", "__contains__")
 VALUES = {None: " VALUE", 0: "", "+": " VALUE..."}
@@ -58,8 +56,7 @@ def flags():
 
 
 def routes():
-    served = [route for module in (openai, admin, tokens, page) for route in module.router.routes]
-    for command, listed in (("serve", served), ("router", router.create_app(None).routes)):
+    for command, listed in (("serve", app.ROUTES), ("router", router.create_app(None).routes)):
         yield from sorted(f"{command} {method} {route.path}" for route in listed for method in route.methods)
 
 

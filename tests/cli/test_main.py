@@ -24,7 +24,7 @@ def test_help_imports_nothing_heavy(arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.stdout.startswith("usage: whimbrel")
     assert "argparse" in imported
-    assert not imported & {"torch", "transformers", "fastapi"}
+    assert not imported & {"torch", "transformers", "starlette"}
 
 
 def test_the_version_is_the_package_s(capsys, pytestconfig):

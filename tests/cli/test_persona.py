@@ -8,7 +8,7 @@ from whimbrel.cli.flags import read_settings
 from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
-from whimbrel.serving.service import sampling_defaults
+from whimbrel.serving.loading import sampling_defaults
 from whimbrel.serving.settings import ServerSettings
 from whimbrel.serving.system_prompt import SystemPrompt
 

@@ -175,5 +175,5 @@ def test_a_request_can_be_aborted_while_its_grammar_compiles(engine):
 
 
 def test_an_engine_without_grammars_never_imports_llguidance():
-    code = "import sys, whimbrel.engine.engine, whimbrel.serving.service; sys.exit('llguidance' in sys.modules)"
+    code = "import sys, whimbrel.engine.engine, whimbrel.serving.loading; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

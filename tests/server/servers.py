@@ -84,7 +84,7 @@ class Server:
     def stream(self, **body):
         response = self.post(**body, stream=True)
         assert response.headers["content-type"].startswith("text/event-stream"), response.text
-        *events, done = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
+        *events, done = [line.removeprefix("data: ") for line in response.text.splitlines() if line[:1] not in ":"]
         assert done == "[DONE]"
         return [strict_json(event) for event in events]
 

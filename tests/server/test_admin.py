@@ -5,11 +5,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.servers import user, wait_for
-from whimbrel.server import admin
-from whimbrel.server import tokenize as tokens
-from whimbrel.server.openai import routes as openai
-from whimbrel.server.openapi import OPERATIONS
+from whimbrel.server.app import ENDPOINTS
 
+OPERATIONS = [f"{each.method} {each.path.replace(':path', '')}" for each in ENDPOINTS if each.operation_id]
 TEXT = "A whimbrel 🐦<|im_end|>"
 
 
@@ -93,9 +91,10 @@ def test_a_request_logs_one_line_with_its_id_and_without_its_content(server, mor
     assert "secret" not in server.log
 
 
-def test_the_openapi_document_has_every_route_and_no_other():
-    routes = [route for module in (openai, admin, tokens) for route in module.router.routes if route.include_in_schema]
-    assert {f"{method} {route.path_format}" for route in routes for method in route.methods} == set(OPERATIONS)
+def test_the_openapi_document_has_every_route_but_its_own_and_the_page_s(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == set(OPERATIONS)
+    assert {each.path for each in ENDPOINTS if not each.operation_id} == {"/", "/static/{name}", "/openapi.json"}
 
 
 def closed(schema):

@@ -10,13 +10,17 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from whimbrel.server.connection import MAX_HEAD_BYTES, Connection
-from whimbrel.server.wire import EventStream
+from whimbrel.server.sse import EventStream
 
 REQUEST = b"POST / HTTP/1.1\r\nContent-Length: 4\r\n\r\nbody"
 
 
 def on_a_loop(test):
     return wraps(test)(lambda **arguments: asyncio.run(asyncio.wait_for(test(**arguments), 300)))
+
+
+def event_stream(frames, on_close=lambda: None):
+    return EventStream(frames, {}, heartbeat=lambda: b"beat", on_error=lambda error: b"failed", on_close=on_close)
 
 
 async def until(condition):
@@ -31,7 +35,7 @@ async def connected(events, on_close=lambda: None):
     async def app(scope, receive, send):
         while (await receive()).get("more_body"):
             pass
-        await EventStream(events(), {}, on_close)(scope, receive, send)
+        await event_stream(events(), on_close)(scope, receive, send)
 
     ours, theirs = socket.socketpair()
     theirs.setblocking(False)
@@ -66,7 +70,7 @@ async def silence():
 
 async def flood():
     while True:
-        yield [{"text": "x" * 10_000}]
+        yield b"x" * 10_000
 
 
 @pytest.mark.parametrize("sent", [b"", REQUEST[:8], REQUEST[:-1]])
@@ -110,7 +114,7 @@ async def test_a_stream_with_a_backlog_takes_turns_with_others():
         writes.append(message)
         assert len(writes) < 100
 
-    stream = asyncio.create_task(EventStream(flood(), {}, lambda: None)({}, asyncio.Event().wait, write))
+    stream = asyncio.create_task(event_stream(flood())({}, asyncio.Event().wait, write))
     while len(writes) < 50:
         num_before = len(writes)
         await asyncio.sleep(0)

@@ -8,25 +8,26 @@ from starlette.testclient import TestClient
 from whimbrel.cli.serve import exposure_warning
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.errors import StartupError
-from whimbrel.server.app import create_app
-from whimbrel.server.openapi import OPERATIONS
-from whimbrel.server.state import ServerState
+from whimbrel.server.app import ENDPOINTS, create_app
+from whimbrel.serving.registry import ModelRegistry
 from whimbrel.serving.settings import ServerSettings
 
 PASSED = 503
+OPEN = ("/", "/static/{name}", "/health", "/v1/health")
+GUARDED = [f"{each.method} {each.path}" for each in ENDPOINTS if each.path not in OPEN]
 PREFLIGHT = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
 
 
 def app_with(is_local=True, **settings):
-    state = ServerState(ServerSettings(model="m", **settings), SimpleNamespace(workers=list, num_failovers=0))
-    return TestClient(create_app(state, is_local), base_url="http://127.0.0.1:8000")
+    registry = ModelRegistry(ServerSettings(model="m", **settings), SimpleNamespace(workers=list, num_failovers=0))
+    return TestClient(create_app(registry, is_local), base_url="http://127.0.0.1:8000")
 
 
 def status(app, **headers):
     return app.post("/v1/completions", headers=headers).status_code
 
 
-@pytest.mark.parametrize("route", [*(r for r in OPERATIONS if "health" not in r), "GET /openapi.json", "GET /nowhere"])
+@pytest.mark.parametrize("route", [*GUARDED, "GET /nowhere"])
 def test_a_key_guards_every_route(route):
     app = app_with(api_key=["first", "second"])
     for headers in ({}, {"authorization": "Bearer firs"}, {"authorization": "first"}, {"x-api-key": b"\xe9"}):

@@ -3,17 +3,19 @@
 import asyncio
 import json
 import threading
-from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
 from tests.server.servers import user
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.server.encoding import Large, encode, encode_large
-from whimbrel.server.state import ServerState
+from whimbrel.offline.outputs import Logprob
+from whimbrel.server.encoding import MANY_ENTRIES, encode, encode_each
+from whimbrel.server.openai.completions import TextChoice, TextCompletion, TextLogprobs
 from whimbrel.serving.json_input import parse_json
 from whimbrel.serving.limits import Limits
+from whimbrel.serving.served_model import ServedModel
 from whimbrel.serving.settings import ServerSettings
 
 LONG = "x" * (2**20 + 1)
@@ -102,29 +104,25 @@ def test_one_wrong_bias_among_tidy_ones_is_found(wrong):
 
 
 def test_a_request_holds_a_place_in_the_queue_while_it_is_prepared():
-    asked = []
-    state = ServerState(ServerSettings(), SimpleNamespace(check_queue=lambda *counts: asked.append(counts)), service=1)
-    with pytest.raises(RequestError), state.preparing(), state.preparing():
-        state.check_queue()
+    cluster, prompts = MagicMock(), MagicMock(backend=None, chat_template=None)
+    served = ServedModel(ServerSettings(), MagicMock(), cluster, MagicMock(), prompts, MagicMock(), Limits())
+    with pytest.raises(RequestError), served.preparing(), served.preparing():
+        served.check_queue()
         raise RequestError("Its picture is unreadable.")
-    state.check_queue()
-    assert asked == [(1, 0), (1, 1), (1, 2), (1, 0)]
+    served.check_queue()
+    assert [call.args for call in cluster.check_queue.call_args_list] == [(1, 0), (1, 1), (1, 2), (1, 0)]
 
 
-def test_a_large_reply_is_encoded_beside_the_event_loop_to_the_same_bytes():
-    threads = set()
+def test_a_large_reply_is_made_beside_the_event_loop_with_the_same_bytes():
+    tables = [None, *({at: Logprob(-1.0, 1, "\u2028é")} for at in range(300))]
+    choice = TextChoice(index=0, text="a", logprobs=TextLogprobs(["a"] * 129, [], [], []), prompt_logprobs=tables)
+    replies = [TextCompletion(id="1", created=0, model="m", choices=choices) for choices in ([choice, choice], [])]
 
-    class Witness(dict):
-        def items(self):
-            threads.add(threading.current_thread())
-            return super().items()
+    def make():
+        assert threading.current_thread() is not threading.main_thread()
+        return replies
 
-    tables = [None, *({at: {"rank": 1, "token": "\u2028é"}} for at in range(300))]
-    choice = Witness(text="a", logprobs={"content": [], "tokens": list(range(129))}, prompt_logprobs=tables, delta={})
-    contents = [Large(id="1", choices=choices, usage=None) for choices in ([choice, choice], [])]
-    sliced = [asyncio.run(encode_large(content)) for content in contents]
-    assert threads and threading.current_thread() not in threads
-    assert sliced == list(map(encode, contents))
+    assert asyncio.run(encode_each(make, MANY_ENTRIES + 1)) == list(map(encode, replies))
 
 
 def test_a_large_reply_says_what_a_small_one_does(server):

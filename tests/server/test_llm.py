@@ -81,7 +81,7 @@ def test_one_s_own_job_may_go_past_the_limits_that_guard_a_server(llm):
         llm.chat(user("a") * (Limits().max_messages + 1), GREEDY)
     tools = [{"type": "function", "function": {"name": "f", "description": "a" * Limits().max_schema_length}}]
     assert len(llm.chat(user("Hi"), GREEDY, tools=tools)[0]["token_ids"]) == 4  # this template leaves tools out
-    llm._runtime.service.limits.check_reply(2**17 * 101, "prompt_logprobs")  # a long context, scored in full
+    llm._runtime.served.limits.check_reply(2**17 * 101, "prompt_logprobs")  # a long context, scored in full
 
 
 def test_the_progress_bar_shows_tokens_a_second_unless_it_is_off(llm, capsys):

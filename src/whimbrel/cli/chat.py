@@ -2,29 +2,22 @@
 
 import argparse
 import base64
-import json
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
-from urllib.parse import urlsplit
+from typing import TextIO
 
-from whimbrel.cli.local import add_local_flags, local_model
+from whimbrel.cli.chat_models import SAMPLING_FLAGS, Ask, Json, from_local_model, from_server
+from whimbrel.cli.local import add_local_flags
 from whimbrel.cli.model import add_model_argument
 from whimbrel.core.errors import RequestError, StartupError, WhimbrelError
-from whimbrel.serving.settings import is_loopback
-
-Json = dict[str, Any]
-Ask = Callable[[Json, Callable[[Json], None]], None]
-"""Takes the body of a request, and calls back with each chunk of its stream."""
+from whimbrel.serving.events import BlockDelta, Event, Finish
 
 _MODALITIES = ("image", "audio", "video")
 _HELP = "/image FILE, /audio FILE and /video FILE attach to the next message. /clear starts anew, /exit leaves."
-_SAMPLING_FLAGS = {"temperature": float, "top_p": float, "max_tokens": int, "seed": int}
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's words must not drive the terminal
 
 
@@ -43,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help="attach to the first message; may be repeated",
         )
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
-    for name, kind in _SAMPLING_FLAGS.items():
+    for name, kind in SAMPLING_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="NUMBER", help="as in a request")
     parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="for a model that can think")
     parser.add_argument("--url", help="talk to the server at this address, and load no model")
@@ -56,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         raise StartupError("Name a model, as in `whimbrel chat HuggingFaceTB/SmolVLM-256M-Instruct`, or give --url.")
     parts = [_media_part(*file) for file in args.files]  # before the model loads, so that a wrong name costs no wait
     prompt = _read_standard_input() if args.prompt == "-" else args.prompt
-    with _from_server(args) if args.url else _from_local_model(args) as ask, suppress(EOFError):
+    with from_server(args) if args.url else from_local_model(args) as ask, suppress(EOFError):
         conversation = Conversation(ask, args, parts)
         if prompt is None:
             conversation.hold()
@@ -68,8 +61,6 @@ def run(args: argparse.Namespace) -> int:
 class Conversation:
     def __init__(self, ask: Ask, args: argparse.Namespace, parts: list[Json]) -> None:
         self._ask = ask
-        self._options = {name: getattr(args, name) for name in _SAMPLING_FLAGS}
-        self._options |= {"model": args.model, "enable_thinking": args.thinking, "stream": True}
         self._system = [{"role": "system", "content": args.system}] if args.system else []
         self._messages: list[Json] = []
         self._parts = parts  # for the next message
@@ -96,7 +87,7 @@ class Conversation:
         message = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
         answer = _Answer()
         try:
-            self._ask(self._options | {"messages": [*self._system, *self._messages, message]}, answer.show)
+            self._ask([*self._system, *self._messages, message], answer.show)
         finally:
             answer.end()
             if answer.content:
@@ -124,17 +115,18 @@ class _Answer:
         self.content = ""
         self._is_thinking = self._is_cut_off = False
 
-    def show(self, chunk: Json) -> None:
-        for choice in chunk["choices"]:
-            self._is_cut_off = choice.get("finish_reason") == "length"
-            if thought := choice["delta"].get("reasoning_content"):
+    def show(self, event: Event) -> None:
+        match event:
+            case BlockDelta(kind="reasoning", text=thought):
                 self._is_thinking = True
                 _write(sys.stderr, thought, is_aside=True)
-            if text := choice["delta"].get("content") or "":
+            case BlockDelta(kind="text", text=text):
                 self._end_thinking()
                 text = text if self.content else text.lstrip(" ")  # some templates leave the first space to the model
                 self.content += text
                 _write(sys.stdout, text)
+            case Finish(reason="length"):
+                self._is_cut_off = True
 
     def end(self) -> None:
         self._end_thinking()
@@ -196,61 +188,3 @@ def _media_part(modality: str, name: str) -> Json:
         except OSError as error:
             raise RequestError(f"The {modality} {name!r} cannot be read ({error.strerror}); check its name.") from None
     return {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
-
-
-@contextmanager
-def _from_local_model(args: argparse.Namespace) -> Iterator[Ask]:
-    with local_model(args) as (state, runtime):
-        from whimbrel.server.openai.calls import start_chat
-
-        async def stream(body: Json, show: Callable[[Json], None]) -> None:
-            layout = await start_chat(state, body)
-            try:
-                async with aclosing(layout.chunks()) as batches:
-                    async for chunks in batches:
-                        for chunk in chunks:
-                            show(chunk)
-            finally:
-                layout.reply.abort()
-
-        yield lambda body, show: runtime.run(stream(body, show))
-
-
-@contextmanager
-def _from_server(args: argparse.Namespace) -> Iterator[Ask]:
-    import httpx
-
-    root = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
-    keys = (args.api_key or os.environ.get("WHIMBREL_API_KEY", "")).split()  # the server's variable may list several
-
-    def ask(body: Json, show: Callable[[Json], None]) -> None:
-        content = json.dumps({name: value for name, value in body.items() if value is not None})
-        try:
-            with client.stream("POST", f"{root}/v1/chat/completions", content=content) as response:
-                if response.is_error:
-                    advice = " Give it with --api-key." if response.status_code == 401 else ""
-                    raise RequestError(json.loads(response.read())["error"]["message"] + advice)
-                for line in response.iter_lines():
-                    if line == "data: [DONE]":
-                        return
-                    if line.startswith("data: "):
-                        if "error" in (chunk := json.loads(line.removeprefix("data: "))):
-                            raise RequestError(chunk["error"]["message"])
-                        show(chunk)
-        except WhimbrelError:
-            raise
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise RequestError(f"{root} does not answer ({error}); start the server, or check --url.") from None
-        except (ValueError, LookupError, TypeError):
-            pass
-        raise RequestError(f"{root} did not give a whole answer in OpenAI's form; check --url.")
-
-    headers = {b"content-type": b"application/json"}
-    if keys:
-        headers[b"authorization"] = f"Bearer {keys[0]}".encode()
-    try:
-        is_near = is_loopback(urlsplit(root).hostname or "")  # then a proxy could not reach it
-    except ValueError:
-        raise StartupError(f"--url must be an address such as http://127.0.0.1:8000, not {args.url!r}.") from None
-    with httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=10), trust_env=not is_near) as client:
-        yield ask

@@ -1,4 +1,4 @@
-"""Flags and WHIMBREL_ variables, made from the fields of the rooms' settings."""
+"""Flags and WHIMBREL_ variables, made from the fields of the packages' settings."""
 
 import argparse
 import logging

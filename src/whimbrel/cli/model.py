@@ -22,7 +22,7 @@ def take_model(args: argparse.Namespace) -> None:
     args.model = args.given_model or args.model
 
 
-def add_room_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, EngineSettings, "engine")
     add_settings(parser, PromptSettings, "prompts and media")
     add_settings(parser, ClusterSettings, "workers")

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
 async def _route(settings: RouterSettings, listener: socket.socket) -> None:
     from whimbrel.cluster.dynamo.directory import Directory
     from whimbrel.cluster.dynamo.subscriber import following
-    from whimbrel.compat.dynamo_router import serving_routes
+    from whimbrel.server.router import serving_routes
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -33,10 +33,10 @@ def run(args: argparse.Namespace) -> int:
         files = BatchFiles(args.input_file, args.output_file, args.model)
         num_kept = files.num_answered
         if num_kept < files.num_requests:
-            with local_model(args) as (state, runtime):
+            with local_model(args) as (registry, runtime):
                 from whimbrel.server.openai.batch import answer_all
 
-                runtime.run(answer_all(state, files))
+                runtime.run(answer_all(registry, files))
             files.put_in_order()
     except OSError as error:
         name = error.filename or args.output_file

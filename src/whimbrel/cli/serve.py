@@ -13,19 +13,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from whimbrel.cli.flags import add_settings, add_unneeded, read_settings
-from whimbrel.cli.model import add_model_argument, add_room_flags, leave_cores_to_workers, take_model
+from whimbrel.cli.model import add_model_argument, add_model_flags, leave_cores_to_workers, take_model
 from whimbrel.cli.ports import listen, url_of
 from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.compat.persona import persona_defaults
+from whimbrel.compat.vllm_flags import UNNEEDED_OPTIONS
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.serving.limits import Limits
-from whimbrel.serving.settings import UNNEEDED_OPTIONS, ServerSettings, is_loopback
+from whimbrel.serving.settings import ServerSettings, is_loopback
 
 if TYPE_CHECKING:
-    from whimbrel.server.state import ServerState
-    from whimbrel.serving.service import Service
+    from whimbrel.serving.registry import ModelRegistry
+    from whimbrel.serving.served_model import ServedModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Every flag is also a variable: --max-model-len is WHIMBREL_MAX_MODEL_LEN."
     add_model_argument(parser)
     add_settings(parser, ServerSettings, "server")
-    add_room_flags(parser)
+    add_model_flags(parser)
     add_unneeded(parser, UNNEEDED_OPTIONS)
 
 
@@ -88,16 +89,16 @@ def launch(
             import asyncio
 
             from whimbrel.server.lifecycle import Server
-            from whimbrel.server.state import ServerState
+            from whimbrel.serving.registry import ModelRegistry
 
-            def announce(service: "Service") -> None:
-                lines = _summary(service, state, prompts, http_listener, socket_listener)
+            def announce(served: "ServedModel") -> None:
+                lines = _summary(served, registry, http_listener, socket_listener)
                 print("\n".join(f"{label:<10} {text}" for label, text in lines.items() if text), flush=True)
 
-            state = ServerState(settings, cluster, limits, launched_at=launched_at)
-            server = Server(state, engine, prompts, http_listener, socket_listener, on_ready=announce)
+            registry = ModelRegistry(settings, cluster, limits, launched_at=launched_at)
+            server = Server(registry, prompts, http_listener, socket_listener, on_ready=announce)
             if cluster.publisher and cluster.publisher.directory:
-                from whimbrel.compat.dynamo_router import run_beside
+                from whimbrel.server.router import run_beside
 
                 run_beside(server.live(), cluster.publisher.directory, router_listener)
             else:
@@ -120,23 +121,22 @@ def exposure_warning(settings: ServerSettings, workers: ClusterSettings, has_htt
 
 
 def _summary(
-    service: "Service",
-    state: "ServerState",
-    prompts: PromptSettings,
+    served: "ServedModel",
+    registry: "ModelRegistry",
     http_listener: socket.socket | None,
     socket_listener: socket.socket | None,
 ) -> dict[str, str | None]:
-    info, adapters, system_prompt = service.info, service.adapters, state.system_prompt
-    inputs = ", ".join(["text", *service.prompts.modalities])
-    num_workers = len(service.cluster.workers())
+    info, adapters, system_prompt = served.info, served.adapters, served.system_prompt
+    inputs = ", ".join(["text", *served.prompts.modalities])
+    num_workers = len(served.cluster.workers())
     each = f" in each of {num_workers} workers" if num_workers > 1 else ""
     threads = f"{info.num_threads} thread{'s' * (info.num_threads > 1)}"
     details = "the CUDA path has not yet run on a GPU" if info.device == "cuda" else threads
     socket_url = url_of("tcp", socket_listener) if socket_listener else None
     url = f"{url_of('http', http_listener)}/v1" if http_listener else socket_url
-    folders = " and ".join(dict.fromkeys(prompts.allowed_local_media_path))
+    folders = " and ".join(dict.fromkeys(served.prompt_settings.allowed_local_media_path))
     return {
-        "Model": f"{state.settings.model} ({inputs})",
+        "Model": f"{served.settings.model} ({inputs})",
         "Adapters": ", ".join(
             f"{adapter.name} ({adapter.num_modules} modules, scale {adapters.scales.get(place, 1):g})"
             for place, adapter in enumerate(adapters.infos)
@@ -147,5 +147,5 @@ def _summary(
         "KV cache": f"{info.kv_capacity_tokens:,} tokens{each}; context {info.context_tokens:,}",
         "Media": folders and f"requests may name the files in {folders} (--allowed-local-media-path)",
         "Socket": socket_url if http_listener else None,
-        "Ready": f"{url} after {state.load_seconds:.1f} s",
+        "Ready": f"{url} after {registry.load_seconds:.1f} s",
     }

@@ -3,7 +3,7 @@
 import argparse
 
 from whimbrel.cli.flags import add_settings, read_settings
-from whimbrel.cli.model import add_model_argument, add_room_flags, take_model
+from whimbrel.cli.model import add_model_argument, add_model_flags, take_model
 from whimbrel.cli.serve import launch
 from whimbrel.core.settings import EngineSettings
 from whimbrel.serving.settings import ServerSettings
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", dest="num_workers", metavar="N", help="workers (default: one a GPU, or else 1)")
     parser.add_argument("--port", help=f"port to listen on; 0 takes a free one (default: {_PORT})")
     add_settings(parser, ServerSettings, "server", without=("port", *_OF_HTTP))
-    add_room_flags(parser)
+    add_model_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:

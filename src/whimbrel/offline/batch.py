@@ -1,104 +1,77 @@
-"""Run a list of prompts of any length through a service, in bounded memory."""
+"""Run any number of requests through a model, in bounded memory. `LLM` and `whimbrel run-batch` share this."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Protocol
 
-from tqdm import tqdm
-
-from whimbrel.core.errors import RequestError
-from whimbrel.core.request import AdapterUse
-from whimbrel.core.sampling import SamplingParams
-from whimbrel.offline.outputs import RequestOutput, request_output
-from whimbrel.serving.completion import Usage
-from whimbrel.serving.service import Service
-
-if TYPE_CHECKING:
-    from whimbrel.prompts.builder import PreparedPrompt
+from whimbrel.serving.completion import Completion
+from whimbrel.serving.requests import ChatRequest, TextRequest
+from whimbrel.serving.served_model import PreparedRequest, ServedModel
 
 MAX_MEDIA_BYTES = 512 * 2**20  # of processed media that waits for its answer; one prompt may go past it
 
 
-@dataclass(frozen=True)
-class Job:
-    prepare: Callable[[], Awaitable["PreparedPrompt"]]
-    sampling: SamplingParams
-    cache_salt: str | None = None
-    adapters: tuple[AdapterUse, ...] | None = None
+class Job(Protocol):
+    def request(self) -> ChatRequest | TextRequest: ...
+
+    async def read(self, completion: Completion) -> None: ...
+
+    def succeed(self) -> None:
+        """Once `read` has returned."""
+
+    def fail(self, error: Exception) -> None:
+        """Of `request`, the model or `read`. An error that this or `succeed` raises ends the whole batch."""
 
 
-async def run_jobs(service: Service, jobs: Sequence[Job], show_progress: bool) -> list[RequestOutput]:
-    """Results in the order of `jobs`. The first failure aborts the rest and is raised."""
-    with tqdm(total=len(jobs), desc="Generating", unit="prompt", dynamic_ncols=True, disable=not show_progress) as bar:
-        try:
-            return await _Batch(service, len(jobs), bar).run(jobs)
-        except ExceptionGroup as failures:
-            failure = failures.exceptions[0]
+async def run_jobs(served: ServedModel, jobs: Iterable[Job], *, prepares_all: bool) -> None:
+    """With `prepares_all`, preparing runs as far ahead as media allows, so a late bad job is found early."""
+    try:
+        return await _Batch(served, prepares_all).run(jobs)
+    except ExceptionGroup as failures:
+        failure = failures.exceptions[0]
     raise failure
 
 
 class _Batch:
-    def __init__(self, service: Service, num_jobs: int, bar: tqdm) -> None:
-        self._service = service
-        self._num_jobs = num_jobs
-        # Twice what the workers run, so that a free place is filled without a round trip.
-        self._places = asyncio.Semaphore(2 * service.info.max_num_seqs * len(service.cluster.workers()))
-        self._media_bytes = 0
-        self._media_freed = asyncio.Event()
-        self._bar = bar
-        self._started = time.perf_counter()
-        self._num_prompt_tokens = self._num_output_tokens = 0
+    def __init__(self, served: ServedModel, prepares_all: bool) -> None:
+        self._served = served
+        num_places = 2 * served.num_slots  # so that a free slot is filled without a round trip
+        self._places = asyncio.Semaphore(num_places)
+        self._max_prepared = float("inf") if prepares_all else num_places
+        self._num_prepared = 0  # and not yet answered
+        self._num_media_bytes = 0
+        self._job_ended = asyncio.Event()
 
-    async def run(self, jobs: Sequence[Job]) -> list[RequestOutput]:
-        """Preparing runs ahead of generating, so a bad prompt late in the list is found early."""
-        answers = []
+    async def run(self, jobs: Iterable[Job]) -> None:
         async with asyncio.TaskGroup() as group:
-            for place, job in enumerate(jobs):
-                while self._media_bytes > MAX_MEDIA_BYTES:
-                    self._media_freed.clear()
-                    await self._media_freed.wait()
-                with self._blaming(place):
-                    prepared = await job.prepare()
-                    self._service.info.check(prepared.prompt, job.sampling)
-                    if job.sampling.structured_outputs:
-                        job = replace(job, sampling=await self._service.with_grammar(job.sampling))
-                self._media_bytes += media_bytes(prepared)
-                answers.append(group.create_task(self._answer(place, job, prepared)))
-        return [answer.result() for answer in answers]
-
-    async def _answer(self, place: int, job: Job, prepared: "PreparedPrompt") -> RequestOutput:
-        async with self._places:
-            with self._blaming(place):
-                reply = self._service.submit([prepared], job.sampling, cache_salt=job.cache_salt, adapters=job.adapters)
+            for job in jobs:
+                while self._num_prepared >= self._max_prepared or self._num_media_bytes > MAX_MEDIA_BYTES:
+                    self._job_ended.clear()
+                    await self._job_ended.wait()
                 try:
-                    answers = await reply.whole()
-                finally:
-                    reply.abort()
-        self._media_bytes -= media_bytes(prepared)
-        self._media_freed.set()
-        self._count(reply.usage)
-        return request_output(reply, answers, self._service.vocabulary)
+                    prepared = await self._served.prepare(job.request())
+                except Exception as error:
+                    job.fail(error)
+                    continue
+                self._num_prepared += 1
+                self._num_media_bytes += prepared.num_media_bytes
+                group.create_task(self._run_job(job, prepared))
 
-    def _count(self, usage: Usage) -> None:
-        self._num_prompt_tokens += usage.num_prompt_tokens
-        self._num_output_tokens += usage.num_output_tokens
-        seconds = time.perf_counter() - self._started
-        speeds = f"in {self._num_prompt_tokens / seconds:.0f} tok/s, out {self._num_output_tokens / seconds:.0f} tok/s"
-        self._bar.set_postfix_str(speeds, refresh=False)
-        self._bar.update()
-
-    @contextmanager
-    def _blaming(self, place: int) -> Iterator[None]:
+    async def _run_job(self, job: Job, prepared: PreparedRequest) -> None:
         try:
-            yield
-        except RequestError as error:
-            if self._num_jobs == 1:
-                raise
-            raise RequestError(f"Prompt {place}: {error}", error.param, error.status) from None
+            async with self._places:
+                await self._answer(job, prepared)
+        except Exception as error:
+            job.fail(error)
+        else:
+            job.succeed()
+        self._num_prepared -= 1
+        self._num_media_bytes -= prepared.num_media_bytes
+        self._job_ended.set()
 
-
-def media_bytes(prepared: "PreparedPrompt") -> int:
-    return sum(array.nbytes for tensors in prepared.tensors.values() for array in tensors.values())
+    async def _answer(self, job: Job, prepared: PreparedRequest) -> None:
+        completion = self._served.submit(prepared)
+        try:
+            await job.read(completion)
+        finally:
+            completion.abort()

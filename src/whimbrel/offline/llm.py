@@ -1,33 +1,31 @@
-"""The offline door: a model as a Python object."""
+"""A model as a Python object."""
 
 import logging
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from difflib import get_close_matches
-from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from whimbrel.checkpoints.adapters import adapter_uses
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.cluster.settings import ClusterSettings
+from whimbrel.compat.vllm_flags import UNNEEDED_OPTIONS
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterUse
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, Settings
-from whimbrel.offline.batch import Job, run_jobs
+from whimbrel.offline.jobs import answer_requests
 from whimbrel.offline.outputs import RequestOutput
 from whimbrel.offline.runtime import Runtime
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.serving.adapters import AdapterFolders, LoRARequest
 from whimbrel.serving.limits import OFFLINE_DEFAULTS, Limits
-from whimbrel.serving.service import Service, find_checkpoint
-from whimbrel.serving.settings import UNNEEDED_OPTIONS
-
-if TYPE_CHECKING:
-    from whimbrel.prompts.builder import PreparedPrompt
+from whimbrel.serving.loading import find_checkpoint, start_model
+from whimbrel.serving.requests import ChatRequest, TextRequest
+from whimbrel.serving.settings import ModelSettings
 
 S = TypeVar("S", bound=Settings)
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -52,8 +50,10 @@ class LLM:
         self._runtime = Runtime(Cluster(engine, workers))
         self._finalizer = weakref.finalize(self, self._runtime.close)
         try:
-            checkpoint = find_checkpoint(os.fspath(model), revision, engine)
-            self._runtime.start(Service.start(checkpoint, self._runtime.cluster, prompts, limits, trusted=True))
+            settings = ModelSettings(model=os.fspath(model), revision=revision)
+            checkpoint = find_checkpoint(settings, engine)
+            cluster = self._runtime.cluster
+            self._runtime.start(start_model(settings, checkpoint, cluster, prompts, limits, trusted=True))
         except BaseException:
             self.close()
             raise
@@ -67,11 +67,9 @@ class LLM:
         "multi_modal_data", "mm_processor_kwargs" and "cache_salt". `lora_request` is one for all, or one each.
         """
         listed = _list_prompts(prompts)
-        jobs = [
-            self._job(prompt, sampling)
-            for prompt, sampling in zip(listed, _one_each(sampling_params, len(listed)), strict=True)
-        ]
-        return self._run(jobs, lora_request, use_tqdm)
+        samplings = _one_each(sampling_params, len(listed))
+        requests = [_text_request(prompt, sampling) for prompt, sampling in zip(listed, samplings, strict=True)]
+        return self._run(requests, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -89,29 +87,27 @@ class LLM:
         """Answer one conversation (a list of messages in OpenAI's form) or a list of them."""
         is_batch = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
         conversations = messages if is_batch else [messages]
-        if add_generation_prompt is None:
-            add_generation_prompt = not continue_final_message
-        for conversation in conversations:
-            self._runtime.service.limits.check_messages(conversation, tools)
-        prepare = partial(
-            self._runtime.service.prompts.from_messages,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-            mm_processor_kwargs=mm_processor_kwargs,
-        )
-        jobs = [
-            Job(partial(prepare, conversation), sampling)
-            for conversation, sampling in zip(
-                conversations, _one_each(sampling_params, len(conversations)), strict=True
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+        samplings = _one_each(sampling_params, len(conversations))
+        requests = [
+            ChatRequest(
+                sampling=sampling,
+                messages=conversation,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs or {},
+                mm_processor_kwargs=mm_processor_kwargs,
+                is_raw=True,
             )
+            for conversation, sampling in zip(conversations, samplings, strict=True)
         ]
-        return self._run(jobs, lora_request, use_tqdm)
+        return self._run(requests, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""
-        return self._runtime.service.prompts.tokenizer
+        return self._runtime.served.prompts.tokenizer
 
     def close(self) -> None:
         """End the workers and free their memory."""
@@ -123,41 +119,44 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _run(self, jobs: list[Job], lora_request: Adapters, use_tqdm: bool) -> list[RequestOutput]:
-        service = self._runtime.service
-        requests = lora_request if isinstance(lora_request, list | tuple) else [lora_request] * len(jobs)
-        if len(requests) != len(jobs):
+    def _run(
+        self, requests: Sequence[ChatRequest | TextRequest], lora_request: Adapters, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        served = self._runtime.served
+        loras = lora_request if isinstance(lora_request, list | tuple) else [lora_request] * len(requests)
+        if len(loras) != len(requests):
             raise RequestError(
-                f"There are {len(jobs)} prompts and {len(requests)} LoRARequests; give one, or one each.", "lora"
+                f"There are {len(requests)} prompts and {len(loras)} LoRARequests; give one, or one each.", "lora"
             )
-        jobs = [
-            job if request is None else replace(job, adapters=self._adapters(request))
-            for job, request in zip(jobs, requests, strict=True)
+        requests = [
+            request if lora is None else replace(request, adapters=self._adapters(lora))
+            for request, lora in zip(requests, loras, strict=True)
         ]
-        return self._runtime.run(run_jobs(service, jobs, use_tqdm))
+        return self._runtime.run(answer_requests(served, requests, use_tqdm))
 
-    def _adapters(self, request: Any) -> tuple[AdapterUse, ...]:
+    def _adapters(self, lora: Any) -> tuple[AdapterUse, ...]:
         """The requested adapter, on top of the `lora` option's."""
-        service, info = self._runtime.service, self._adapter_folders.read(request)
-        service.cluster.add_adapter(info)
-        scales = {use.digest: use.scale for use in service.adapters.choose()} | {info.digest: 1.0}
+        served, info = self._runtime.served, self._adapter_folders.read(lora)
+        served.cluster.add_adapter(info)
+        scales = {use.digest: use.scale for use in served.adapters.choose()} | {info.digest: 1.0}
         return adapter_uses(scales.items())
 
-    def _job(self, prompt: Any, sampling: SamplingParams) -> Job:
-        if not isinstance(prompt, Mapping):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        if strays := [key for key in prompt if key not in _PROMPT_KEYS]:
-            raise RequestError(f"A prompt has no key {strays[0]!r}; its keys are {', '.join(_PROMPT_KEYS)}.", "prompt")
-        media = {key: prompt.get(key) for key in ("multi_modal_data", "mm_processor_kwargs")}
-        builder = self._runtime.service.prompts
-        prepare: Callable[[], Awaitable[PreparedPrompt]]
-        if prompt.get("prompt_token_ids") is not None:
-            prepare = partial(builder.from_token_ids, prompt["prompt_token_ids"], **media)
-        elif isinstance(prompt.get("prompt"), str):
-            prepare = partial(builder.from_text, prompt["prompt"], **media)
-        else:
-            raise RequestError('A prompt needs a string under "prompt", or "prompt_token_ids".', "prompt")
-        return Job(prepare, sampling, prompt.get("cache_salt"))
+
+def _text_request(prompt: Any, sampling: SamplingParams) -> TextRequest:
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    if strays := [key for key in prompt if key not in _PROMPT_KEYS]:
+        raise RequestError(f"A prompt has no key {strays[0]!r}; its keys are {', '.join(_PROMPT_KEYS)}.", "prompt")
+    token_ids, text = prompt.get("prompt_token_ids"), prompt.get("prompt")
+    if isinstance(token_ids, str) or (token_ids is None and not isinstance(text, str)):
+        raise RequestError('A prompt needs a string under "prompt", or a list under "prompt_token_ids".', "prompt")
+    return TextRequest(
+        sampling=sampling,
+        prompts=[text if token_ids is None else token_ids],
+        cache_salt=prompt.get("cache_salt"),
+        multi_modal_data=prompt.get("multi_modal_data"),
+        mm_processor_kwargs=prompt.get("mm_processor_kwargs"),
+    )
 
 
 def _check_names(options: Mapping[str, Any]) -> None:

@@ -1,15 +1,13 @@
-"""What the offline door returns. The names are vLLM's."""
+"""What `LLM` returns. The names are vLLM's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from whimbrel.core.request import FinishReason, TokenLogprobs
-from whimbrel.replies.choice import Delta
 from whimbrel.replies.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from whimbrel.serving.completion import Completion
+from whimbrel.serving.completion import Completion
+from whimbrel.serving.events import Answer, Update
 
 
 @dataclass(frozen=True)
@@ -59,37 +57,37 @@ class RequestOutput:
         return dict(self).get(key, default)
 
 
-def request_output(reply: "Completion", answers: Sequence[Delta], vocabulary: Vocabulary) -> RequestOutput:
-    (prepared,) = reply.prompts
+def request_output(completion: Completion, answers: Sequence[Answer], vocabulary: Vocabulary) -> RequestOutput:
+    (prepared,) = completion.prompts
     token_ids = prepared.prompt.token_ids
-    is_scored = reply.sampling.prompt_logprobs is not None
+    is_scored = completion.sampling.prompt_logprobs is not None
     return RequestOutput(
-        request_id=reply.id,
+        request_id=completion.id,
         prompt=prepared.text,
         prompt_token_ids=token_ids,
         prompt_logprobs=prompt_logprob_tables(token_ids, answers[0], vocabulary) if is_scored else None,
         outputs=[_completion_output(answer, vocabulary) for answer in answers],
-        num_cached_tokens=answers[0].num_cached_tokens,
+        num_cached_tokens=completion.usage.num_cached_tokens,
     )
 
 
 def prompt_logprob_tables(
-    token_ids: Sequence[int], first: Delta, vocabulary: Vocabulary
+    token_ids: Sequence[int], first: Update, vocabulary: Vocabulary
 ) -> list[dict[int, Logprob] | None]:
     """Nothing predicts a prompt's first token, so its table is None."""
     return [None, *_tables(token_ids[1:], first.prompt_logprobs or [], vocabulary)]
 
 
-def _completion_output(answer: Delta, vocabulary: Vocabulary) -> CompletionOutput:
+def _completion_output(answer: Answer, vocabulary: Vocabulary) -> CompletionOutput:
     logprobs = answer.logprobs
     return CompletionOutput(
         index=answer.index,
-        text=answer.text,
+        text=answer.text(),
         token_ids=answer.token_ids,
         logprobs=None if logprobs is None else _tables(answer.token_ids, logprobs, vocabulary),
         cumulative_logprob=None if logprobs is None else sum(entry.logprob for entry in logprobs),
-        finish_reason=answer.finish_reason,
-        stop_reason=answer.stop_reason,
+        finish_reason="length" if answer.finish.reason == "length" else "stop",
+        stop_reason=answer.finish.stop_reason,
     )
 
 

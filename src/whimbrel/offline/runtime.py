@@ -12,7 +12,7 @@ from whimbrel.cluster.cluster import Cluster
 from whimbrel.core.errors import WhimbrelError, WorkerError
 
 if TYPE_CHECKING:
-    from whimbrel.serving.service import Service
+    from whimbrel.serving.served_model import ServedModel
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Runtime:
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self._service: Service | None = None
+        self._served: ServedModel | None = None
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
@@ -34,15 +34,15 @@ class Runtime:
         self._thread.start()
 
     @property
-    def service(self) -> "Service":
+    def served(self) -> "ServedModel":
         if self._pid != os.getpid():
             raise WorkerError("This LLM belongs to the process that made it; make another after the fork.")
-        if self._service is None:
+        if self._served is None:
             raise WorkerError("This LLM has been closed; make another.")
-        return self._service
+        return self._served
 
-    def start(self, starting: Coroutine[Any, Any, "Service"]) -> None:
-        self._service = self.run(starting)
+    def start(self, starting: Coroutine[Any, Any, "ServedModel"]) -> None:
+        self._served = self.run(starting)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -58,12 +58,12 @@ class Runtime:
     def close(self) -> None:
         if self._pid != os.getpid():
             return
-        service, self._service = self._service, None
+        served, self._served = self._served, None
         self._loop.call_soon_threadsafe(self._closing.set)
         if threading.current_thread() is not self._thread:  # the collector may run on any thread
             self._thread.join()
-        if service:
-            service.prompts.close()
+        if served:
+            served.prompts.close()
 
     def _live(self) -> None:
         async def until_closed() -> None:

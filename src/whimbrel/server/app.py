@@ -1,24 +1,46 @@
 """The routes, put together."""
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from whimbrel.core.errors import RequestError, WhimbrelError
-from whimbrel.server import admin, page
-from whimbrel.server import tokenize as tokens
+from whimbrel.server import admin, health, page, tokenize
+from whimbrel.server.encoding import JsonResponse
+from whimbrel.server.endpoint import Endpoint, registry_of
+from whimbrel.server.errors import error_response
 from whimbrel.server.middleware import KeyGuard, LoopbackGuard, Recorder
-from whimbrel.server.openai import routes as openai
-from whimbrel.server.state import ServerState
-from whimbrel.server.wire import error_response
+from whimbrel.server.openai import chat, completions, models
+from whimbrel.server.openapi import document
+from whimbrel.serving.registry import ModelRegistry
 
 
-def create_app(state: ServerState, is_local: bool) -> ASGIApp:
+async def _openapi(request: Request) -> Response:
+    registry = registry_of(request)
+    return JsonResponse(document(ENDPOINTS, registry.limits, has_key=bool(registry.settings.api_key)))
+
+
+ENDPOINTS = [
+    *chat.ENDPOINTS,
+    *completions.ENDPOINTS,
+    *models.ENDPOINTS,
+    *tokenize.ENDPOINTS,
+    *health.ENDPOINTS,
+    *admin.ENDPOINTS,
+    *page.ENDPOINTS,
+    Endpoint("GET", "/openapi.json", _openapi),
+]
+ROUTES = [Route(each.path, each.handler, methods=[each.method]) for each in ENDPOINTS]
+
+
+def create_app(registry: ModelRegistry, is_local: bool) -> ASGIApp:
     """`is_local`: whether it listens on loopback alone."""
-    settings = state.settings
-    app: ASGIApp = _routes(state)
+    settings = registry.settings
+    app: ASGIApp = _routes(registry)
     if settings.api_key:
         app = KeyGuard(app, settings.api_key)
     if settings.allowed_origins:  # outside the key, which a browser's preflight request lacks
@@ -31,14 +53,12 @@ def create_app(state: ServerState, is_local: bool) -> ASGIApp:
         )
     if is_local:
         app = LoopbackGuard(app, settings)
-    return Recorder(app, state)
+    return Recorder(app, registry.access_log)
 
 
-def _routes(state: ServerState) -> FastAPI:
-    app = FastAPI(title="Whimbrel", openapi_url=None)
-    app.state.server = state
-    for module in (openai, admin, tokens, page):
-        app.include_router(module.router)
+def _routes(registry: ModelRegistry) -> Starlette:
+    app = Starlette(routes=ROUTES)
+    app.state.registry = registry
     for kind in (WhimbrelError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_exception_handler(404, _on_unknown_route)

@@ -2,57 +2,60 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-Json = dict[str, Any]
+import msgspec
+from starlette.responses import Response
 
-MANY_ENTRIES = 4096  # logprobs or listed tokens: some 20 ms of work
+MANY_ENTRIES = 4096  # logprobs or listed tokens: some 10 ms of work
 _SLICE_ITEMS = 128
 
-_encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-# The work is all Python's, so a second thread would only take more of the GIL from the event loop.
+_encoder = msgspec.json.Encoder()
+# The work holds the GIL, so a second thread would only take more of it from the event loop.
 _thread = ThreadPoolExecutor(1, "whimbrel-reply")
 
 
-class Large(dict[str, Any]):
-    """A reply or a chunk with more than MANY_ENTRIES."""
+class JsonResponse(Response):
+    """Of a Struct, of plain data, or of bytes that are JSON already."""
 
+    media_type = "application/json"
 
-async def run_in_thread(work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_thread, work)
+    def render(self, content: object) -> bytes:
+        return content if isinstance(content, bytes) else encode(content)
 
 
 def encode(content: object) -> bytes:
-    text = _encoder.encode(content)
-    if not text.isascii():  # clients that split a stream with `splitlines` would break an event at these
-        text = text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
-    return text.encode(errors="backslashreplace")  # a lone surrogate, quoted in an error, becomes its JSON escape
+    try:
+        data = _encoder.encode(content)
+    except UnicodeEncodeError:  # a client's lone surrogate, on its way back, has only an escape
+        return json.dumps(msgspec.to_builtins(content), separators=(",", ":")).encode()
+    if not data.isascii():  # clients that split a stream with `splitlines` would break an event at these
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data
 
 
-async def encode_large(content: Json) -> bytes:
-    """The bytes of `encode`, which would hold the GIL from start to end."""
-    return await run_in_thread(lambda: b"".join(_in_slices(content)))
+async def encode_each(make: Callable[[], Sequence[msgspec.Struct]], num_entries: int) -> list[bytes]:
+    """The bytes of what `make` gives, which lists about `num_entries` tokens or logprobs in all."""
+    if num_entries <= MANY_ENTRIES:
+        return [encode(content) for content in make()]
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_thread, lambda: [bytes(_in_slices(content)) for content in make()])
 
 
-def _in_slices(content: Any) -> Iterator[bytes]:
-    """The long lists are inside `choices`, and the only keys that are not strings are inside those lists."""
-    if isinstance(content, dict) and content:
-        for place, (key, value) in enumerate(content.items()):
-            yield (b"," if place else b"{") + encode(key) + b":"
-            if key == "choices" and value:
-                for index, choice in enumerate(value):
-                    yield b"," if index else b"["
-                    yield from _in_slices(choice)
-                yield b"]"
-            else:
-                yield from _in_slices(value)
-        yield b"}"
-    elif isinstance(content, list) and content:
-        for start in range(0, len(content), _SLICE_ITEMS):
-            yield (b"," if start else b"[") + encode(content[start : start + _SLICE_ITEMS])[1:-1]
-        yield b"]"
-    else:
-        yield encode(content)
+def _in_slices(content: Any) -> msgspec.Raw:
+    """One call of the encoder would hold the GIL from start to end. The long lists are inside `choices`."""
+    if isinstance(content, msgspec.Struct):
+        fields: dict[str, Any] = {}
+        for name, value in msgspec.structs.asdict(content).items():
+            if name == "choices":
+                fields[name] = [_in_slices(choice) for choice in value]
+            elif value is not msgspec.UNSET:
+                fields[name] = _in_slices(value)
+        return msgspec.Raw(_encoder.encode(msgspec.structs.replace(content, **fields)))
+    if isinstance(content, list):
+        slices = [encode(content[at : at + _SLICE_ITEMS])[1:-1] for at in range(0, len(content), _SLICE_ITEMS)]
+        return msgspec.Raw(b"[%s]" % b",".join(slices))
+    return msgspec.Raw(encode(content))

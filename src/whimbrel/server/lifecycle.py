@@ -6,18 +6,16 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import uvicorn
 
 from whimbrel.compat.socket.server import SocketServer
-from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.server.app import create_app
 from whimbrel.server.connection import Connection
-from whimbrel.server.state import ServerState
-from whimbrel.server.status import clear_state_file, write_state_file
-from whimbrel.serving.service import Service
+from whimbrel.server.health import clear_state_file, write_state_file
+from whimbrel.serving.registry import ModelRegistry
+from whimbrel.serving.served_model import ServedModel
 from whimbrel.serving.settings import is_loopback
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so it is never we who close one in use
@@ -29,25 +27,23 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        state: ServerState,
-        engine: EngineSettings,
+        registry: ModelRegistry,
         prompts: PromptSettings,
         http_listener: socket.socket | None,
         socket_listener: socket.socket | None,
-        on_ready: Callable[[Service], None],
+        on_ready: Callable[[ServedModel], None],
     ) -> None:
-        self._state = state
+        self._registry = registry
         self._http_listener = http_listener
         self._socket_listener = socket_listener
-        self._socket_door = SocketServer(state, prompts)
-        self._engine_settings = engine
+        self._socket_server = SocketServer(registry)
         self._prompt_settings = prompts
         self._on_ready = on_ready
         self._stop_soon = asyncio.Event()
         self._stop_now = asyncio.Event()
         config = uvicorn.Config(
-            create_app(state, is_local=http_listener is None or is_loopback(http_listener.getsockname()[0])),
-            http=Connection.with_patience(state.settings.client_timeout),
+            create_app(registry, is_local=http_listener is None or is_loopback(http_listener.getsockname()[0])),
+            http=Connection.with_patience(registry.settings.client_timeout),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -60,7 +56,7 @@ class Server(uvicorn.Server):
 
     async def live(self) -> None:
         """Serve until a signal comes. Raises StartupError."""
-        clear_state_file(self._state)
+        clear_state_file(self._registry)
         await self.serve([self._http_listener] if self._http_listener else [])
 
     async def main_loop(self) -> None:
@@ -73,20 +69,20 @@ class Server(uvicorn.Server):
                 await stopping
                 await self._drain()
         finally:
-            self._state.is_draining = True
+            self._registry.is_draining = True
             loading.cancel()
-            await self._state.cluster.close()
-            await self._socket_door.close(_LAST_WORDS_SECONDS)
-            write_state_file(self._state, "stopped")
-            if self._state.service:
-                self._state.service.prompts.close()
+            await self._registry.cluster.close()
+            await self._socket_server.close(_LAST_WORDS_SECONDS)
+            write_state_file(self._registry, "stopped")
+            if self._registry.served:
+                self._registry.served.prompts.close()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """SIGTERM drains. Ctrl-C, or a second signal, stops at once."""
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, partial(self._stop, at_once=number == signal.SIGINT))
+            loop.add_signal_handler(number, self._stop, number == signal.SIGINT)
         yield
 
     def _stop(self, at_once: bool) -> None:
@@ -94,23 +90,23 @@ class Server(uvicorn.Server):
             self._stop_now.set()
         self._stop_soon.set()
 
-    async def _load(self) -> Service:
-        service = await self._state.load(self._engine_settings, self._prompt_settings)
-        write_state_file(self._state)
+    async def _load(self) -> ServedModel:
+        served = await self._registry.load(self._prompt_settings)
+        write_state_file(self._registry)
         if self._socket_listener:
-            await self._socket_door.open(self._socket_listener)
+            await self._socket_server.open(self._socket_listener)
         # The imports made millions of objects that live for ever; a collection that walked them would stall streams.
         gc.freeze()
         gc.enable()
-        return service
+        return served
 
     async def _drain(self) -> None:
         """New requests get 503 while those under way finish."""
-        self._state.is_draining = True
-        write_state_file(self._state, "draining")
-        if requests := self.server_state.tasks | self._socket_door.answers:
+        self._registry.is_draining = True
+        write_state_file(self._registry, "draining")
+        if requests := self.server_state.tasks | self._socket_server.answers:
             ends = [asyncio.wait(requests), self._stop_now.wait()]
             waits = [asyncio.ensure_future(end) for end in ends]
             await asyncio.wait(
-                waits, timeout=self._state.settings.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED
+                waits, timeout=self._registry.settings.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED
             )

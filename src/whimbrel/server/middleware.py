@@ -13,8 +13,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from whimbrel.core.errors import RequestError
-from whimbrel.server.state import ServerState
-from whimbrel.server.wire import error_response
+from whimbrel.server.errors import error_response
+from whimbrel.serving.access_log import AccessLog
 from whimbrel.serving.settings import ServerSettings, is_loopback
 
 _HEALTH_PATHS = ("/health", "/v1/health")
@@ -24,9 +24,9 @@ _POLLED_PATHS = (*_HEALTH_PATHS, "/metrics")
 class Recorder:
     """Gives each request an id, a log line and its place in the metrics, once its reply has gone out."""
 
-    def __init__(self, app: ASGIApp, state: ServerState) -> None:
+    def __init__(self, app: ASGIApp, access_log: AccessLog) -> None:
         self._app = app
-        self._state = state
+        self._access_log = access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in _POLLED_PATHS:
@@ -40,7 +40,7 @@ class Recorder:
                 status, headers = message["status"], dict(message["headers"])
                 is_streamed = headers.get(b"content-type", b"").startswith(b"text/event-stream")
                 if b"x-request-id" not in headers:
-                    request_id = notes["reply"].id if "reply" in notes else uuid.uuid4().hex
+                    request_id = notes["completion"].id if "completion" in notes else uuid.uuid4().hex
                     message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             return send(message)
 
@@ -48,7 +48,7 @@ class Recorder:
             return await self._app(scope, receive, watch)
         finally:
             route = f"{scope['method']} {quote(scope['path'][:100])}"
-            self._state.record(route, status, received_at, notes.get("reply"), is_streamed, request_id)
+            self._access_log.record(route, status, received_at, notes.get("completion"), is_streamed, request_id)
 
 
 class LoopbackGuard:
@@ -99,9 +99,8 @@ class KeyGuard:
         if has_key or is_open:
             return await self._app(scope, receive, send)
         fault = "The API key is wrong" if any(offered) else "This server needs an API key"
-        response = error_response(RequestError(f"{fault}; send it as `Authorization: Bearer KEY`.", status=401))
-        response.headers["www-authenticate"] = "Bearer"
-        return await response(scope, receive, send)
+        refusal = RequestError(f"{fault}; send it as `Authorization: Bearer KEY`.", status=401)
+        return await error_response(refusal)(scope, receive, send)
 
 
 def _host_name(url: str) -> str:

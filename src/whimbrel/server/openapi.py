@@ -1,46 +1,21 @@
-"""The OpenAPI document. The routes read and write JSON by hand, so FastAPI's own would show no bodies."""
+"""The OpenAPI document, made from the endpoints' Structs."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel
-from pydantic.json_schema import models_json_schema
+import msgspec
 
 import whimbrel
 from whimbrel.core.sampling import RANGES
-from whimbrel.server.openai.bodies import ChatBody, CompletionBody
-from whimbrel.server.schemas import COMPONENTS, PROMPTS, REQUEST_FIELDS, TEXT, Schema, named
-from whimbrel.server.tokenize import DetokenizeBody, TokenizeBody
+from whimbrel.server.endpoint import Endpoint
+from whimbrel.server.errors import Error
+from whimbrel.server.health import Health, Status, Unhealthy
+from whimbrel.server.openai.messages import Message, Tool
 from whimbrel.serving.limits import Limits
-from whimbrel.serving.settings import ServerSettings
 
-_BODIES: tuple[type[BaseModel], ...] = (ChatBody, CompletionBody, TokenizeBody, DetokenizeBody)
+Schema = dict[str, Any]
 
-
-class _Operation(NamedTuple):
-    name: str
-    summary: str
-    takes: str | None
-    gives: str | None  # None for plain text
-    streams: str | None = None
-
-
-_HEALTH = "The server's state; without a key that it needs, the status alone"
-OPERATIONS = {
-    "POST /v1/chat/completions": _Operation(
-        "chat", "Answer a conversation", "ChatBody", "ChatCompletion", "ChatCompletionChunk"
-    ),
-    "POST /v1/completions": _Operation("complete", "Continue prompts", "CompletionBody", "Completion", "Completion"),
-    "GET /v1/models": _Operation("list_models", "The names of the model and its adapters", None, "Models"),
-    "GET /v1/models/{name}": _Operation("get_model", "One of those names", None, "Model"),
-    "POST /tokenize": _Operation("tokenize", "The tokens of a text or a conversation", "TokenizeBody", "Tokens"),
-    "POST /detokenize": _Operation("detokenize", "The text of some tokens", "DetokenizeBody", "Text"),
-    "GET /health": _Operation("health", _HEALTH, None, "Health"),
-    "GET /v1/health": _Operation("v1_health", _HEALTH, None, "Health"),
-    "GET /props": _Operation("props", "The model and its defaults, as from llama.cpp", None, "Props"),
-    "GET /lora-adapters": _Operation("list_adapters", "The adapters and their scales", None, "Adapters"),
-    "POST /lora-adapters": _Operation("scale_adapters", "Set scales; those left out get 0", "AdapterScales", "Success"),
-    "GET /metrics": _Operation("metrics", "Figures for Prometheus", None, None),
-}
+_TEXT = {"type": "string"}
 _ERRORS = {
     400: "The request is wrong, or past a limit",
     401: "The server needs an API key",
@@ -52,56 +27,62 @@ _ERRORS = {
 }
 
 
-def document(settings: ServerSettings, limits: Limits) -> Schema:
+def document(endpoints: Sequence[Endpoint], limits: Limits, has_key: bool) -> Schema:
+    described = [endpoint for endpoint in endpoints if endpoint.operation_id]
+    kinds = [kind for each in described for kind in (each.takes, each.gives, each.streams) if kind]
+    kinds += [Error, Status, Unhealthy, Message, Tool]
+    references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    schema_of = dict(zip(kinds, references, strict=True)).__getitem__
     paths: Schema = {}
-    for route, operation in OPERATIONS.items():
-        method, path = route.split()
-        paths.setdefault(path, {})[method.lower()] = described = _describe(operation)
-        if "{name}" in path:
-            described["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": TEXT}]
-        if settings.api_key:
-            described["security"] = [{"key": []}, {}] if operation.gives == "Health" else [{"key": []}]
-    keys = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}} if settings.api_key else {}
+    for endpoint in described:
+        operation = _operation(endpoint, schema_of)
+        if has_key:
+            operation["security"] = [{"key": []}, {}] if endpoint.gives is Health else [{"key": []}]
+        paths.setdefault(endpoint.path.replace(":path}", "}"), {})[endpoint.method.lower()] = operation
+        if isinstance(endpoint.takes, type) and issubclass(endpoint.takes, msgspec.Struct):
+            _add_ranges(schemas[endpoint.takes.__name__]["properties"], limits)
+    components: Schema = {"schemas": schemas}
+    if has_key:
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Whimbrel", "version": whimbrel.__version__},
+        "servers": [{"url": "."}],  # wherever a proxy has put this document
         "paths": paths,
-        "components": {"schemas": _request_schemas(limits) | COMPONENTS, **keys},
+        "components": components,
     }
 
 
-def _describe(operation: _Operation) -> Schema:
-    content = _json(operation.gives) if operation.gives else {"text/plain": {"schema": TEXT}}
-    description = operation.summary
-    if operation.streams:
-        content["text/event-stream"] = {"schema": named(operation.streams)}
+def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Schema]) -> Schema:
+    content = _json(schema_of(endpoint.gives)) if endpoint.gives else {"text/plain": {"schema": _TEXT}}
+    description = endpoint.summary
+    if endpoint.streams:
+        content["text/event-stream"] = {"schema": schema_of(endpoint.streams)}
         description += ". With `stream`, each event holds a chunk or an Error, and the last one [DONE]."
-    statuses = [status for status in _ERRORS if operation.takes or status not in (400, 413, 429)]
-    errors = {str(status): {"description": _ERRORS[status], "content": _json("Error")} for status in statuses}
-    responses = {"200": {"description": description, "content": content}, **errors}
-    body = {"requestBody": {"required": True, "content": _json(operation.takes)}} if operation.takes else {}
-    return {"operationId": operation.name, "summary": operation.summary, **body, "responses": responses}
+    responses: Schema = {"200": {"description": description, "content": content}}
+    for status, meaning in _ERRORS.items():
+        if endpoint.takes or status not in (400, 413, 429):
+            responses[str(status)] = {"description": meaning, "content": _json(schema_of(Error))}
+    if endpoint.gives is Health:
+        responses["200"]["content"] = _json({"anyOf": [schema_of(Health), schema_of(Status)]})
+        responses["503"]["content"] = _json(schema_of(Unhealthy))
+    operation: Schema = {"operationId": endpoint.operation_id, "summary": endpoint.summary, "responses": responses}
+    if endpoint.takes:
+        operation["requestBody"] = {"required": True, "content": _json(schema_of(endpoint.takes))}
+    if "{name" in endpoint.path:
+        operation["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": _TEXT}]
+    return operation
 
 
-def _json(name: str) -> Schema:
-    return {"application/json": {"schema": named(name)}}
+def _json(schema: Schema) -> Schema:
+    return {"application/json": {"schema": schema}}
 
 
-def _request_schemas(limits: Limits) -> Schema:
-    _, made = models_json_schema(
-        [(body, "validation") for body in _BODIES], by_alias=False, ref_template=named("{model}")["$ref"]
-    )
-    schemas = made["$defs"]
+def _add_ranges(properties: Schema, limits: Limits) -> None:
+    """SamplingParams and Limits check them, so the Structs do not know them."""
     ranges = {name: {"minimum": lowest, "maximum": highest} for name, (_, lowest, highest) in RANGES.items()}
     ranges["n"]["maximum"] = limits.max_n
     for name in ("logprobs", "top_logprobs", "prompt_logprobs"):
         ranges[name] = {"minimum": 0, "maximum": limits.max_logprobs}
-    for body in _BODIES:
-        properties = schemas[body.__name__]["properties"]
-        properties |= {name: schema for name, schema in REQUEST_FIELDS.items() if name in properties}
-        properties |= {name: properties[name] | bounds for name, bounds in ranges.items() if name in properties}
-        for name, field in body.model_fields.items():
-            if isinstance(field.validation_alias, AliasChoices):
-                properties |= dict.fromkeys(field.validation_alias.choices, properties[name])
-    schemas["CompletionBody"]["properties"]["prompt"] = PROMPTS
-    return schemas
+    for name in ranges.keys() & properties.keys():
+        properties[name] = properties[name] | ranges[name]

@@ -3,9 +3,11 @@
 from functools import cache
 from pathlib import Path
 
-from fastapi import APIRouter, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from whimbrel.core.errors import RequestError
+from whimbrel.server.endpoint import Endpoint
 
 _FOLDER = Path(__file__).with_name("static")
 # Not the system's table of types, which on Windows can call a script plain text.
@@ -18,16 +20,16 @@ _HEADERS = {
     "cache-control": "no-cache",
 }
 
-router = APIRouter(include_in_schema=False)
+
+async def page(request: Request) -> Response:
+    return _file_response("index.html")
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
-async def page() -> Response:
-    return await static_file("index.html")
+async def static_file(request: Request) -> Response:
+    return _file_response(request.path_params["name"])
 
 
-@router.get("/static/{name}")
-async def static_file(name: str) -> Response:
+def _file_response(name: str) -> Response:
     if name not in _files():
         raise RequestError(f"The page has no file {name!r:.100}.", status=404)
     return Response(_files()[name], headers=_HEADERS, media_type=_MEDIA_TYPES[Path(name).suffix])
@@ -36,3 +38,6 @@ async def static_file(name: str) -> Response:
 @cache
 def _files() -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in _FOLDER.iterdir() if file.suffix in _MEDIA_TYPES}
+
+
+ENDPOINTS = [Endpoint("GET", "/", page), Endpoint("GET", "/static/{name}", static_file)]

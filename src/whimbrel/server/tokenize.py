@@ -3,25 +3,23 @@
 import asyncio
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
-from pydantic import ConfigDict, Field, StrictBool, StrictInt
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
 
 from whimbrel.core.errors import RequestError
 from whimbrel.prompts.prepared import PreparedPrompt
-from whimbrel.server.encoding import MANY_ENTRIES, Json, Large, run_in_thread
-from whimbrel.server.openai.bodies import Body, ChatBody
-from whimbrel.server.openai.calls import chat_prompt_of
-from whimbrel.server.state import ServerState, state_of
-from whimbrel.server.wire import JsonResponse, json_response, read_json, while_connected
-from whimbrel.serving.service import Service
+from whimbrel.server.disconnect import while_connected
+from whimbrel.server.encoding import JsonResponse, encode_each
+from whimbrel.server.endpoint import Endpoint, registry_of
+from whimbrel.server.openai.chat import ChatExchange
+from whimbrel.server.request_body import Body, Json, items_as, read_json
+from whimbrel.serving.registry import ModelRegistry
+from whimbrel.serving.served_model import ServedModel
 
-router = APIRouter()
 
-
-class TokenizeBody(Body):
+class TokenizeBody(Body, kw_only=True):
     """One of `prompt`, `content` and `messages`."""
-
-    model_config = ConfigDict(defer_build=True)
 
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -29,78 +27,100 @@ class TokenizeBody(Body):
     content: str | None = None
     add_special: bool = False
     with_pieces: bool = False
-    messages: list[Any] | None = None
-    tools: list[Any] | None = None
-    tool_choice: Any = None
+    messages: Annotated[list[Any], items_as("Message")] | None = None
+    tools: Annotated[list[Any], items_as("Tool")] | None = None
+    tool_choice: str | dict[str, Any] | None = None
     reasoning_effort: str | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
-    enable_thinking: StrictBool | None = None
-    use_default_system_prompt: StrictBool | None = None
+    enable_thinking: bool | None = None
+    use_default_system_prompt: bool | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
 
 
-class DetokenizeBody(Body):
-    model_config = ConfigDict(defer_build=True)
+class Piece(Struct, gc=False):
+    id: int
+    piece: str | tuple[int, ...]  # the bytes, where they are only part of a character
 
-    tokens: Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(fail_fast=True)]
+
+class Tokens(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int | Piece]
+    token_strs: list[str | None] | None
 
 
-@router.post("/tokenize")
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[int]
+
+
+class Text(Struct):
+    prompt: str
+    content: str
+
+
 async def tokenize(request: Request) -> Response:
     """The tokens of a text or, as the model would get them, of a conversation."""
-    state = state_of(request)
-    service = state.ready_service()
-    body, backend = TokenizeBody.read(await read_json(request, state.settings)), _backend(service)
+    registry = registry_of(request)
+    served = registry.find()
+    content = await read_json(request, registry.settings)
+    body, backend = TokenizeBody.read(content), _backend(served)
     if [body.prompt, body.content, body.messages].count(None) != 2:
         raise RequestError("Give one of prompt, content and messages.", "prompt")
-    with state.preparing():
-        token_ids = (await while_connected(request.receive, _prepare(state, body))).prompt.token_ids
+    with served.preparing():
+        prepared = await while_connected(request.receive, _prepare(registry, body, content))
+    token_ids = prepared.prompt.token_ids
 
-    def describe() -> Json:
-        content: Json = {"count": len(token_ids), "max_model_len": service.info.context_tokens, "tokens": token_ids}
-        content["token_strs"] = [backend.id_to_token(each) for each in token_ids] if body.return_token_strs else None
-        if body.with_pieces:
-            content["tokens"] = [{"id": each, "piece": _piece(service.vocabulary.spell(each))} for each in token_ids]
-        return content
+    def describe() -> list[Tokens]:
+        tokens = [_piece(served, each) if body.with_pieces else each for each in token_ids]
+        token_strs = [backend.id_to_token(each) for each in token_ids] if body.return_token_strs else None
+        return [Tokens(len(token_ids), served.info.context_tokens, tokens, token_strs)]
 
-    return await json_response(Large(await run_in_thread(describe)) if len(token_ids) > MANY_ENTRIES else describe())
+    (reply,) = await encode_each(describe, len(token_ids))
+    return JsonResponse(reply)
 
 
-@router.post("/detokenize")
 async def detokenize(request: Request) -> Response:
     """The text of some tokens, special ones included."""
-    state = state_of(request)
-    service = state.ready_service()
-    tokens, backend = DetokenizeBody.read(await read_json(request, state.settings)).tokens, _backend(service)
-    num_ids = max(service.info.vocab_size, backend.get_vocab_size(with_added_tokens=False))
-    if tokens and max(tokens) >= num_ids:
-        raise RequestError(f"tokens has the id {max(tokens)!r:.30}; the model's run from 0 to {num_ids - 1}.", "tokens")
+    registry = registry_of(request)
+    served = registry.find()
+    tokens = DetokenizeBody.read(await read_json(request, registry.settings)).tokens
+    backend = _backend(served)
+    num_ids = max(served.info.vocab_size, backend.get_vocab_size(with_added_tokens=False))
+    if tokens and not 0 <= min(tokens) <= max(tokens) < num_ids:
+        stray = min(tokens) if min(tokens) < 0 else max(tokens)
+        raise RequestError(f"tokens has the id {stray!r:.30}; the model's run from 0 to {num_ids - 1}.", "tokens")
     # The batch call is the one that releases the GIL.
     (text,) = await asyncio.to_thread(backend.decode_batch, [tokens], skip_special_tokens=False)
-    return JsonResponse({"prompt": text, "content": text})
+    return JsonResponse(Text(text, text))
 
 
-async def _prepare(state: ServerState, body: TokenizeBody) -> PreparedPrompt:
-    prompts = state.ready_service().prompts
+async def _prepare(registry: ModelRegistry, body: TokenizeBody, content: Json) -> PreparedPrompt:
+    served = registry.find()
     if body.prompt is not None:
-        return await prompts.from_text(body.prompt, add_special_tokens=body.add_special_tokens)
+        return await served.prompts.from_text(body.prompt, add_special_tokens=body.add_special_tokens)
     if body.content is not None:
-        return await prompts.from_text(body.content, add_special_tokens=body.add_special)
-    prepared, _ = await chat_prompt_of(state, ChatBody.read({name: value for name, value in body if value is not None}))
-    return prepared
+        return await served.prompts.from_text(body.content, add_special_tokens=body.add_special)
+    given = {name: content[name] for name in TokenizeBody.__struct_fields__ if content.get(name) is not None}
+    return await served.chat_prompt(ChatExchange(registry, given).request)
 
 
-def _backend(service: Service) -> Any:
-    if service.prompts.backend is None:
+def _backend(served: ServedModel) -> Any:
+    if served.prompts.backend is None:
         raise RequestError("The model's folder has no tokenizer, so its tokens have no text.")
-    return service.prompts.backend
+    return served.prompts.backend
 
 
-def _piece(spelling: bytes) -> str | list[int]:
-    """As llama.cpp gives it: the bytes, where they are only part of a character."""
+def _piece(served: ServedModel, token_id: int) -> Piece:
+    spelling = served.vocabulary.spell(token_id)
     try:
-        return spelling.decode()
+        return Piece(token_id, spelling.decode())
     except UnicodeDecodeError:
-        return list(spelling)
+        return Piece(token_id, tuple(spelling))
+
+
+ENDPOINTS = [
+    Endpoint("POST", "/tokenize", tokenize, "tokenize", "The tokens of a text or a conversation", TokenizeBody, Tokens),
+    Endpoint("POST", "/detokenize", detokenize, "detokenize", "The text of some tokens", DetokenizeBody, Text),
+]

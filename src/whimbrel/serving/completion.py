@@ -1,20 +1,18 @@
-"""The answers to one call, while they are being made."""
+"""The answers to one request, while they are being made."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from whimbrel.cluster.cluster import Generation
-from whimbrel.core.request import FinishReason
+from whimbrel.core.request import FinishReason, NewTokens
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.replies.choice import Choice, Delta, join
+from whimbrel.prompts.prepared import PreparedPrompt
+from whimbrel.replies.choice import Choice
+from whimbrel.serving.events import Answer, EventWriter, Update
 from whimbrel.serving.limits import Limits
-
-if TYPE_CHECKING:
-    from whimbrel.prompts.builder import PreparedPrompt
 
 
 @dataclass(frozen=True)
@@ -25,27 +23,37 @@ class Usage:
 
 
 class Completion:
-    """Read it once, as `pieces` or `whole`, and `abort` it in a `finally`. Answers are in order of prompt."""
+    """Read it once, as `updates` or `whole`, and `abort` it in a `finally`. Answers are in order of prompt."""
 
     def __init__(
-        self, reply_id: str, prompts: Sequence["PreparedPrompt"], sampling: SamplingParams, limits: Limits
+        self,
+        request_id: str,
+        prompts: Sequence[PreparedPrompt],
+        sampling: SamplingParams,
+        limits: Limits,
+        may_call: bool = False,
     ) -> None:
-        self.id = reply_id
+        self.id = request_id
         self.prompts = prompts
         self.sampling = sampling
         self._limits = limits
+        self._may_call = may_call
         self._children: list[tuple[Generation, Choice]] = []
-        # Seconds on the monotonic clock: of the call, and of each piece of each answer.
+        # Seconds on the monotonic clock: of the request, and of each arrival of each answer's tokens.
         self.started_at = time.monotonic()
         self.arrivals: list[list[float]] = []
         self.finish_reasons: list[FinishReason] = []  # of the answers that have ended
 
-    def add(self, generation: Generation, answer: Choice) -> None:
-        self._children.append((generation, answer))
+    def add(self, generation: Generation, choice: Choice) -> None:
+        self._children.append((generation, choice))
         self.arrivals.append([])
 
-    def prompt_of(self, index: int) -> "PreparedPrompt":
+    def prompt_of(self, index: int) -> PreparedPrompt:
         return self.prompts[index // self.sampling.n]
+
+    @property
+    def num_answers(self) -> int:
+        return len(self.prompts) * self.sampling.n
 
     @property
     def worker_id(self) -> int | None:
@@ -53,11 +61,12 @@ class Completion:
 
     @property
     def usage(self) -> Usage:
-        answers = [answer for _, answer in self._children]
+        """So far. The cached tokens are known from the first update on."""
+        choices = [choice for _, choice in self._children]
         return Usage(
             num_prompt_tokens=sum(len(prepared.prompt.token_ids) for prepared in self.prompts),
-            num_cached_tokens=sum(answer.num_cached_tokens for answer in answers[:: self.sampling.n]),
-            num_output_tokens=sum(answer.num_tokens for answer in answers),
+            num_cached_tokens=sum(choice.num_cached_tokens for choice in choices[:: self.sampling.n]),
+            num_output_tokens=sum(choice.num_tokens for choice in choices),
         )
 
     @property
@@ -71,55 +80,73 @@ class Completion:
         known = [times for times in self.arrivals if times]
         return max(times[-1] for times in known) - min(times[0] for times in known) if known else 0.0
 
-    def pieces(self) -> AsyncGenerator[Delta, None]:
-        """Each answer's pieces come in order; those of different answers interleave."""
-        return self._read(*self._children[0]) if len(self._children) == 1 else self._interleave()
+    def updates(self) -> AsyncGenerator[Update, None]:
+        """Each answer's updates come in order; those of different answers interleave."""
+        return self._read(0) if len(self._children) == 1 else self._interleave()
 
-    async def whole(self) -> list[Delta]:
-        by_answer: list[list[Delta]] = [[] for _ in self._children]
+    async def whole(self) -> list[Answer]:
+        by_answer: list[list[Update]] = [[] for _ in self._children]
         num_logprobs = 0
-        async with aclosing(self.pieces()) as pieces:
-            async for piece in pieces:
-                by_answer[piece.index].append(piece)
-                if piece.logprobs:  # counted as they come, since most answers end long before max_tokens
-                    num_logprobs += len(piece.logprobs) * (1 + (self.sampling.logprobs or 0))
+        async with aclosing(self.updates()) as updates:
+            async for update in updates:
+                by_answer[update.index].append(update)
+                if update.logprobs:  # counted as they come, since most answers end long before max_tokens
+                    num_logprobs += len(update.logprobs) * (1 + (self.sampling.logprobs or 0))
                     self._limits.check_reply(num_logprobs, "logprobs")
-        return [join(pieces) for pieces in by_answer]
+        return [Answer.of(updates) for updates in by_answer]
 
     def abort(self) -> None:
         for generation, _ in self._children:
             generation.abort()
 
-    async def _interleave(self) -> AsyncGenerator[Delta, None]:
-        arrivals: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+    async def _interleave(self) -> AsyncGenerator[Update, None]:
+        arrivals: asyncio.Queue[Update | Exception] = asyncio.Queue()
 
-        async def forward(generation: Generation, answer: Choice) -> None:
+        async def forward(index: int) -> None:
             try:
-                async for piece in self._read(generation, answer):
-                    arrivals.put_nowait(piece)
+                async for update in self._read(index):
+                    arrivals.put_nowait(update)
             except Exception as error:
                 arrivals.put_nowait(error)
 
-        readers = [asyncio.create_task(forward(*child)) for child in self._children]
+        readers = [asyncio.create_task(forward(index)) for index in range(len(self._children))]
         num_unfinished = len(readers)
         try:
             while num_unfinished:
                 arrival = await arrivals.get()
                 if isinstance(arrival, Exception):
                     raise arrival
-                num_unfinished -= arrival.finish_reason is not None
+                num_unfinished -= arrival.finish is not None
                 yield arrival
         finally:
             for reader in readers:
                 reader.cancel()
 
-    async def _read(self, generation: Generation, answer: Choice) -> AsyncGenerator[Delta, None]:
-        async for new in generation:
-            piece = answer.read(new)
-            self.arrivals[piece.index].append(time.monotonic())
-            if piece.finish_reason:
-                generation.abort()  # after a stop string, the worker would go on
-                self.finish_reasons.append(piece.finish_reason)
-                yield piece
-                return
-            yield piece
+    async def _read(self, index: int) -> AsyncGenerator[Update, None]:
+        generation, choice = self._children[index]
+        writer = EventWriter(f"call_{self.id[:20]}_{index}")
+        async for arrived in generation:
+            self.arrivals[index].append(time.monotonic())
+            for new in _one_by_one(arrived) if self._may_call else (arrived,):
+                delta = choice.read(new)
+                if delta.finish_reason:
+                    generation.abort()  # after a stop string, the worker would go on
+                    self.finish_reasons.append(delta.finish_reason)
+                yield writer.write(delta)
+                if delta.finish_reason:
+                    return
+
+
+def _one_by_one(new: NewTokens) -> Iterator[NewTokens]:
+    """So that text and calls stay in the order in which they were written."""
+    last = max(len(new.token_ids) - 1, 0)
+    for place in range(last + 1):
+        yield NewTokens(
+            request_id=new.request_id,
+            offset=new.offset + place,
+            token_ids=new.token_ids[place : place + 1],
+            logprobs=new.logprobs and new.logprobs[place : place + 1],
+            finish_reason=new.finish_reason if place == last else None,
+            num_cached_tokens=new.num_cached_tokens,
+            prompt_logprobs=new.prompt_logprobs if place == 0 else None,
+        )

@@ -1,4 +1,4 @@
-"""How much one request may ask for, at any door."""
+"""How much one request may ask for, at any entry point."""
 
 import json
 from dataclasses import dataclass
@@ -49,8 +49,9 @@ class Limits(Settings):
                 return
             self._check("max_schema_length", len(text), "tools has {} characters as JSON", "tools")
 
-    def check_shape(self, shape: OutputConstraint, param: str) -> None:
-        texts = [text for text in (shape.json, shape.regex, shape.grammar, *(shape.choice or ())) if text is not None]
+    def check_constraint(self, constraint: OutputConstraint, param: str) -> None:
+        given = (constraint.json, constraint.regex, constraint.grammar, *(constraint.choice or ()))
+        texts = [text for text in given if text is not None]
         self._check("max_schema_length", sum(map(len, texts)) + len(texts) - 1, param + " has {} characters", param)
 
     def check_sampling(self, sampling: SamplingParams, num_prompts: int = 1, logprobs_param: str = "logprobs") -> None:

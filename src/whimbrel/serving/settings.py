@@ -1,4 +1,4 @@
-"""The server's own settings."""
+"""The settings of a served model, and those of its server."""
 
 import ipaddress
 import json
@@ -8,22 +8,6 @@ from typing import Any
 
 from whimbrel.core.settings import Settings, absolute_path, byte_size, number, option, switch, whole_number
 
-# vLLM's options that have nothing to set here. Both doors take them, with a notice. True if it takes a value.
-UNNEEDED_OPTIONS = {
-    "async_scheduling": False,
-    "compilation_config": True,
-    "disable_custom_all_reduce": False,
-    "disable_log_stats": False,
-    "distributed_executor_backend": True,
-    "enable_chunked_prefill": False,
-    "enable_log_requests": False,
-    "enable_prompt_tokens_details": False,
-    "max_seq_len_to_capture": True,
-    "swap_space": True,
-    "tokenizer_mode": True,
-    "trust_remote_code": False,
-    "uvicorn_log_level": True,
-}
 # The keys of a generation config that set a default, and the argument of SamplingParams that each stands for.
 GENERATION_KEYS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "max_tokens")},
@@ -86,11 +70,29 @@ def is_loopback(host: str) -> bool:
 
 
 @dataclass(frozen=True)
-class ServerSettings(Settings):
+class ModelSettings(Settings):
+    """Which model is served, under what names, and with what defaults."""
+
     model: str | None = option(None, "the same as MODEL")
     revision: str | None = option(None, "branch, tag or commit of a model on the hub")
     model_type: str | None = option(None, "refuse to start unless the checkpoint has this model_type")
     served_model_name: tuple[str, ...] = option((), "names of the model in the API (default: MODEL)", _names)
+    system_prompt_file: str | None = option(None, "file of a system prompt for every conversation", absolute_path)
+    override_generation_config: dict[str, Any] | None = option(  # noqa: RUF009
+        None, """defaults of requests, such as '{"temperature": 0, "max_new_tokens": 256}'""", _generation_config
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
+        None, """defaults for the chat template, such as '{"enable_thinking": false}'""", _object
+    )
+    strict_max_tokens: bool = option(False, "refuse a request whose prompt and max_tokens exceed the context", switch)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served_model_name or (str(self.model),)
+
+
+@dataclass(frozen=True)
+class ServerSettings(ModelSettings):
     host: str = option("127.0.0.1", "address to listen on; 0.0.0.0 is every interface")
     port: int = option(8000, "port to listen on; 0 takes a free one", whole_number(0, 65535), ("--http-port",))
     socket_port: int | None = option(None, "also speak the socket protocol, on this port", whole_number(0, 65535))
@@ -100,14 +102,6 @@ class ServerSettings(Settings):
     state_file: str | None = option(None, "write what /health gives to this file, once ready", absolute_path)
     disable_log_requests: bool = option(False, "log no line for a request", switch, ("--disable-uvicorn-access-log",))
     stream_by_default: bool = option(False, "stream the replies to requests that have no `stream` field", switch)
-    system_prompt_file: str | None = option(None, "file of a system prompt for every conversation", absolute_path)
-    override_generation_config: dict[str, Any] | None = option(  # noqa: RUF009
-        None, """defaults of requests, such as '{"temperature": 0, "max_new_tokens": 256}'""", _generation_config
-    )
-    default_chat_template_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
-        None, """defaults for the chat template, such as '{"enable_thinking": false}'""", _object
-    )
-    strict_max_tokens: bool = option(False, "refuse a request whose prompt and max_tokens exceed the context", switch)
     max_body_size: int = option(128 * 2**20, "largest request body or frame, such as 64MiB", byte_size)
     max_json_depth: int = option(256, "most levels of nesting in a body or frame", whole_number(1, 400))
     max_json_values: int = option(2**22, "most values in a body or frame, judged by its punctuation", whole_number(1))
@@ -115,7 +109,3 @@ class ServerSettings(Settings):
         300.0, "seconds for which a client may stall in sending or reading", number(0.01, 86400)
     )
     shutdown_timeout: float = option(60.0, "seconds that requests get to finish after SIGTERM", number(0, 86400))
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.served_model_name or (str(self.model),)

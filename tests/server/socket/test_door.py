@@ -149,5 +149,5 @@ def test_our_client_gives_up_after_its_timeout():
 
 
 def test_our_client_imports_nothing_heavy():
-    code = "import sys; from whimbrel import SocketClient; print({'torch', 'numpy', 'fastapi'} & set(sys.modules))"
+    code = "import sys; from whimbrel import SocketClient; print({'torch', 'numpy', 'starlette'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

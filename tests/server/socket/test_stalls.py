@@ -1,4 +1,4 @@
-"""Peers that stall or send too much, at a door whose model is still loading."""
+"""Peers that stall or send too much, at a server whose model is still loading."""
 
 import asyncio
 import socket
@@ -9,23 +9,22 @@ import pytest
 from tests.server.servers import wait_for
 from tests.server.socket.plain_client import PlainClient
 from whimbrel.compat.socket.server import SocketServer
-from whimbrel.prompts.settings import PromptSettings
-from whimbrel.server.state import ServerState
+from whimbrel.serving.registry import ModelRegistry
 from whimbrel.serving.settings import ServerSettings
 
 pytestmark = pytest.mark.parametrize("framing", ["separator", "length"])
 
 
-def at_a_door(visit, **settings):
+def at_a_server(visit, **settings):
     async def main():
-        state = ServerState(ServerSettings(disable_log_requests=True, **settings), cluster=None)
-        door, listener = SocketServer(state, PromptSettings()), socket.create_server(("127.0.0.1", 0))
+        registry = ModelRegistry(ServerSettings(disable_log_requests=True, **settings), cluster=None)
+        server, listener = SocketServer(registry), socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        await door.open(listener)
+        await server.open(listener)
         try:
             await asyncio.to_thread(visit, listener.getsockname()[1])
         finally:
-            await door.close(1)
+            await server.close(1)
 
     asyncio.run(main())
 
@@ -51,7 +50,7 @@ def test_peers_that_are_silent_or_in_mid_frame_hold_up_nobody_and_may_go_on(fram
             with peer:
                 assert refusal(peer, peer.frame(1, [])[cut:]) == "Loading model"
 
-    at_a_door(visit)
+    at_a_server(visit)
 
 
 def test_a_peer_that_stalls_inside_a_frame_is_dropped_and_an_idle_one_is_not(framing):
@@ -62,7 +61,7 @@ def test_a_peer_that_stalls_inside_a_frame_is_dropped_and_an_idle_one_is_not(fra
             assert stalled.socket.recv(1) == b""
             assert is_served(idle)
 
-    at_a_door(visit, client_timeout=0.05)
+    at_a_server(visit, client_timeout=0.05)
 
 
 def test_a_peer_that_stops_reading_is_dropped(framing):
@@ -77,7 +76,7 @@ def test_a_peer_that_stops_reading_is_dropped(framing):
             deaf.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             wait_for(is_dropped)
 
-    at_a_door(visit, client_timeout=0.05)
+    at_a_server(visit, client_timeout=0.05)
 
 
 def test_a_frame_past_a_limit_is_refused_by_the_flag_and_a_large_one_before_its_end(framing):
@@ -90,4 +89,4 @@ def test_a_frame_past_a_limit_is_refused_by_the_flag_and_a_large_one_before_its_
             client.socket.sendall(large[2000:])
             assert is_served(client)
 
-    at_a_door(visit, max_body_size=1000, max_json_depth=5, max_json_values=100)
+    at_a_server(visit, max_body_size=1000, max_json_depth=5, max_json_values=100)

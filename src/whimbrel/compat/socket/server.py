@@ -6,16 +6,18 @@ import re
 import socket
 import time
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 from whimbrel.compat.socket.frames import END, Frame, LengthFraming, SeparatorFraming, framing_for
 from whimbrel.compat.socket.generation_config import read_generation_config
 from whimbrel.core.errors import RequestError, WhimbrelError
-from whimbrel.prompts.settings import PromptSettings
-from whimbrel.server.state import ServerState
-from whimbrel.server.wire import describe_error
+from whimbrel.core.sampling import SamplingParams
 from whimbrel.serving.completion import Completion
+from whimbrel.serving.failures import as_request_error
 from whimbrel.serving.json_input import parse_json
+from whimbrel.serving.registry import ModelRegistry
+from whimbrel.serving.requests import ChatRequest
 
 _READ_BYTES = 2**14  # a turn; the worst input, all separators, takes some 10 ms
 _MAX_OPEN_REQUESTS = 1024  # of one connection; its next frames wait unread
@@ -30,10 +32,9 @@ _logger = logging.getLogger("whimbrel")
 
 
 class SocketServer:
-    def __init__(self, state: ServerState, prompts: PromptSettings) -> None:
-        self.state = state
+    def __init__(self, registry: ModelRegistry) -> None:
+        self.registry = registry
         self.answers: set[asyncio.Task[None]] = set()  # of all connections
-        self._video_defaults = {"fps": prompts.video_fps or 1, "max_frames": prompts.video_max_frames or 180}
         self._server: asyncio.Server | None = None
         self._connections: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
 
@@ -52,22 +53,28 @@ class SocketServer:
             await asyncio.wait(self._connections, timeout=patience_seconds)
 
     async def submit(self, data: Any) -> Completion:
-        state, service = self.state, self.state.ready_service()
+        served = self.registry.find()
         if not isinstance(data, dict) or not isinstance(data.get("conversation"), list):
             raise RequestError('data must be an object with a list of messages under "conversation".')
         _check_media_options(data["conversation"])
-        overrides = state.settings.override_generation_config or {}
+        overrides = served.settings.override_generation_config or {}
         sampled = {"do_sample": True} if overrides.get("temperature") else {}
-        defaults = service.checkpoint.generation_config | sampled | overrides
-        with state.preparing():
-            prepared = await state.chat_prompt(
-                data["conversation"],
-                chat_template_kwargs={"add_system_prompt": True},
-                mm_processor_kwargs=self._video_defaults if "video" in service.prompts.modalities else None,
-            )
-        sampling = read_generation_config(data.get("generation_config"), defaults, len(prepared.prompt.token_ids))
-        state.check_context([prepared], sampling)
-        return service.submit([prepared], sampling, is_streamed=True)
+        defaults = served.checkpoint.generation_config | sampled | overrides
+        video = served.prompt_settings
+        video_defaults = {"fps": video.video_fps or 1, "max_frames": video.video_max_frames or 180}
+        request = ChatRequest(
+            sampling=SamplingParams(),  # until the prompt is known, which `max_length` counts too
+            is_streamed=True,
+            messages=data["conversation"],
+            chat_template_kwargs={"add_system_prompt": True},
+            mm_processor_kwargs=video_defaults if "video" in served.prompts.modalities else None,
+            is_raw=True,
+        )
+        with served.preparing():
+            prepared = await served.prepare(request)
+        num_prompt_tokens = len(prepared.prompts[0].prompt.token_ids)
+        sampling = read_generation_config(data.get("generation_config"), defaults, num_prompt_tokens)
+        return served.submit(replace(prepared, sampling=sampling))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.current_task()
@@ -79,7 +86,7 @@ class SocketServer:
                 if start in _HTTP_STARTS:  # or a web page could slip frames into the body of a POST
                     writer.write(_NOT_HTTP)
                 else:
-                    framing = framing_for(start, self.state.settings.max_body_size)
+                    framing = framing_for(start, self.registry.settings.max_body_size)
                     await _Connection(self, framing, writer).run(start, reader)
         finally:
             del self._connections[task]
@@ -93,10 +100,10 @@ class _Connection:
     """
 
     def __init__(
-        self, door: SocketServer, framing: LengthFraming | SeparatorFraming, writer: asyncio.StreamWriter
+        self, server: SocketServer, framing: LengthFraming | SeparatorFraming, writer: asyncio.StreamWriter
     ) -> None:
-        self._door = door
-        self._settings = door.state.settings
+        self._server = server
+        self._settings = server.registry.settings
         self._framing = framing
         self._writer = writer
         self._answers: dict[int | str, asyncio.Task[None]] = {}
@@ -140,13 +147,13 @@ class _Connection:
                 request_id, content = await self._parse(frame)
             except RequestError as error:
                 salvaged = _salvage_id(frame.content)
-                self._door.state.record("socket", error.status, time.monotonic())
+                self._server.registry.access_log.record("socket", error.status, time.monotonic())
                 # The id of an open request would end that one's answer.
                 await self._send(self._error_frames(None if salvaged in self._answers else salvaged, error))
             else:
                 answer = self._answers[request_id] = asyncio.create_task(self._answer(request_id, content))
-                self._door.answers.add(answer)
-                answer.add_done_callback(self._door.answers.discard)
+                self._server.answers.add(answer)
+                answer.add_done_callback(self._server.answers.discard)
             if len(self._answers) >= _MAX_OPEN_REQUESTS:
                 await asyncio.wait(self._answers.values(), return_when=asyncio.FIRST_COMPLETED)
             await asyncio.sleep(0)  # a flood of frames takes turns with everyone else
@@ -164,13 +171,13 @@ class _Connection:
         return request_id, message.get("data")
 
     async def _answer(self, request_id: int | str, data: Any) -> None:
-        received_at, status, reply = time.monotonic(), 499, None
+        received_at, status, completion = time.monotonic(), 499, None
         try:
-            reply = await self._door.submit(data)
-            async with aclosing(reply.pieces()) as pieces:
-                async for piece in pieces:
-                    if piece.text:
-                        await self._send(self._framing.encode_text(request_id, piece.text))
+            completion = await self._server.submit(data)
+            async with aclosing(completion.updates()) as updates:
+                async for update in updates:
+                    if text := update.text():
+                        await self._send(self._framing.encode_text(request_id, text))
             self._writer.write(self._framing.encode({"id": request_id, "data": END}))
             status = 200
         except ConnectionError:
@@ -178,17 +185,17 @@ class _Connection:
         except Exception as error:
             if not isinstance(error, WhimbrelError):
                 _logger.exception("A socket request failed.")
-            status = describe_error(error)["error"]["code"]
+            status = as_request_error(error).status
             self._writer.write(self._error_frames(request_id, error))
         finally:
             del self._answers[request_id]
-            if reply:
-                reply.abort()
-            self._door.state.record("socket", status, received_at, reply, is_streamed=True)
+            if completion:
+                completion.abort()
+            self._server.registry.access_log.record("socket", status, received_at, completion, is_streamed=True)
 
     def _error_frames(self, request_id: object, error: Exception) -> bytes:
         """Old clients show the text, and new ones see the key."""
-        message = describe_error(error)["error"]["message"][:500]
+        message = str(as_request_error(error))[:500]
         return b"".join(self._framing.encode({"id": request_id, "data": x, "error": message}) for x in (message, END))
 
     async def _send(self, frames: bytes) -> None:

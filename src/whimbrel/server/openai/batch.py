@@ -1,96 +1,105 @@
-"""Answer the lines of a batch as the routes would, in bounded memory."""
+"""Answer the lines of a batch file as the routes would."""
 
-import asyncio
 import json
 import logging
-from typing import Any
+from collections.abc import Iterator
 
+from msgspec import Raw, Struct
 from tqdm import tqdm
 
 from whimbrel.core.errors import RequestError, WhimbrelError
-from whimbrel.offline.batch import MAX_MEDIA_BYTES, media_bytes
+from whimbrel.offline.batch import run_jobs
 from whimbrel.offline.batch_files import BatchFiles, Line
-from whimbrel.server.encoding import Json, encode
-from whimbrel.server.openai.calls import Starter, start_chat, start_completion
-from whimbrel.server.openai.layouts import Layout
-from whimbrel.server.state import ServerState
-from whimbrel.server.wire import describe_error
+from whimbrel.server.encoding import encode
+from whimbrel.server.errors import Error, describe_error
+from whimbrel.server.exchange import Exchange
+from whimbrel.server.openai.chat import ChatExchange
+from whimbrel.server.openai.completions import CompletionExchange
+from whimbrel.server.request_body import Json
+from whimbrel.serving.completion import Completion
+from whimbrel.serving.registry import ModelRegistry
+from whimbrel.serving.requests import ChatRequest, TextRequest
 
-_STARTERS: dict[str, Starter] = {"/v1/chat/completions": start_chat, "/v1/completions": start_completion}
+_EXCHANGES: dict[str, type[Exchange]] = {"/v1/chat/completions": ChatExchange, "/v1/completions": CompletionExchange}
 
 
-async def answer_all(state: ServerState, files: BatchFiles) -> None:
+class LineResponse(Struct):
+    status_code: int
+    request_id: str | None
+    body: Raw
+
+
+class LineError(Struct):
+    code: str
+    message: str
+
+
+class LineResult(Struct):
+    id: str
+    custom_id: Raw
+    response: LineResponse
+    error: LineError | None
+
+
+async def answer_all(registry: ModelRegistry, files: BatchFiles) -> None:
     """Raises OSError if a file fails. Any other fault becomes the result of its line."""
     with tqdm(total=files.num_requests, initial=files.num_answered, unit="request", dynamic_ncols=True) as bar:
-        await _Run(state, files, bar).answer_all()
+        await run_jobs(registry.find(), _open_jobs(registry, files, bar), prepares_all=False)
 
 
-class _Run:
-    def __init__(self, state: ServerState, files: BatchFiles, bar: tqdm) -> None:
-        self._state, self._files, self._bar = state, files, bar
-        # Twice what the workers run, so that a free place is filled without a round trip.
-        self._max_under_way = 2 * state.ready_service().info.max_num_seqs * len(state.cluster.workers())
-        self._under_way: dict[asyncio.Task[None], int] = {}  # the bytes of media that each holds
-        self._numbers_by_custom_id: dict[str, int] = {}
-
-    async def answer_all(self) -> None:
-        try:
-            for line in self._files.lines():
-                await self._start(line)
-                while len(self._under_way) >= self._max_under_way or sum(self._under_way.values()) > MAX_MEDIA_BYTES:
-                    await self._wait_for_one()
-            while self._under_way:
-                await self._wait_for_one()
-        finally:
-            for task in self._under_way:
-                task.cancel()
-            await asyncio.gather(*self._under_way, return_exceptions=True)  # a full disk fails several at once
-
-    async def _wait_for_one(self) -> None:
-        done, _ = await asyncio.wait(self._under_way, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            del self._under_way[task]
-            task.result()
-
-    async def _start(self, line: Line) -> None:
-        custom_id = None
+def _open_jobs(registry: ModelRegistry, files: BatchFiles, bar: tqdm) -> Iterator["_Job"]:
+    """The lines that are done are read too, for their ids."""
+    numbers_by_custom_id: dict[str, int] = {}
+    for line in files.lines():
+        job = _Job(line, files, bar)
         try:
             request = _read_object(line.text)
-            custom_id = _custom_id(request)
-            first = self._numbers_by_custom_id.setdefault(str(custom_id), line.number)
-            if self._files.is_done(line):
-                return
+            job.custom_id = _custom_id(request)
+            first = numbers_by_custom_id.setdefault(str(job.custom_id), line.number)
+            if files.is_done(line):
+                continue
             if first != line.number:
                 raise RequestError(f"custom_id is the same as in line {first}; give each line its own.", "custom_id")
-            start, body = _route(request)
-            layout = await start(self._state, body | {"stream": False})
+            exchange_type, body = _route(request)
+            job.exchange = exchange_type(registry, body | {"stream": False})
         except Exception as error:
-            self._record(line, custom_id, None, error)
-            return
-        task = asyncio.create_task(self._finish(line, custom_id, layout))
-        self._under_way[task] = sum(map(media_bytes, layout.reply.prompts))
+            job.fail(error)
+        else:
+            yield job
 
-    async def _finish(self, line: Line, custom_id: str | int, layout: Layout) -> None:
-        outcome: Json | Exception
-        try:
-            outcome = await layout.whole()
-        except Exception as error:
-            outcome = error
-        finally:
-            layout.reply.abort()
-        self._record(line, custom_id, layout.reply.id, outcome)
 
-    def _record(self, line: Line, custom_id: Any, request_id: str | None, outcome: Json | Exception) -> None:
-        status, error = 200, None
-        if isinstance(outcome, Exception):
-            if not isinstance(outcome, WhimbrelError):
-                logging.getLogger("whimbrel").error("Line %d failed.", line.number, exc_info=outcome)
-            outcome = describe_error(outcome)
-            status = outcome["error"]["code"]
-            error = {"code": outcome["error"]["type"], "message": f"Line {line.number}: {outcome['error']['message']}"}
-        response = {"status_code": status, "request_id": request_id, "body": outcome}
-        result = {"id": line.id, "custom_id": custom_id, "response": response, "error": error}
-        self._files.add(line, encode(result), is_failure=error is not None)
+class _Job:
+    exchange: Exchange
+
+    def __init__(self, line: Line, files: BatchFiles, bar: tqdm) -> None:
+        self.custom_id: str | int | None = None
+        self._line = line
+        self._files = files
+        self._bar = bar
+        self._request_id: str | None = None
+        self._reply = b""
+
+    def request(self) -> ChatRequest | TextRequest:
+        return self.exchange.request
+
+    async def read(self, completion: Completion) -> None:
+        self._request_id = completion.id
+        self._reply = await self.exchange.whole(completion)
+
+    def succeed(self) -> None:
+        self._record(200, self._reply, None)
+
+    def fail(self, error: Exception) -> None:
+        if not isinstance(error, WhimbrelError):
+            logging.getLogger("whimbrel").error("Line %d failed.", self._line.number, exc_info=error)
+        detail = describe_error(error)
+        message = f"Line {self._line.number}: {detail.message}".encode(errors="backslashreplace").decode()
+        self._record(detail.code, encode(Error(detail)), LineError(detail.type, message))
+
+    def _record(self, status: int, body: bytes, error: LineError | None) -> None:
+        response = LineResponse(status, self._request_id, Raw(body))
+        result = LineResult(self._line.id, Raw(encode(self.custom_id)), response, error)
+        self._files.add(self._line, encode(result), is_failure=error is not None)
         self._bar.update()
 
 
@@ -117,12 +126,12 @@ def _custom_id(request: Json) -> str | int:
     return custom_id
 
 
-def _route(request: Json) -> tuple[Starter, Json]:
+def _route(request: Json) -> tuple[type[Exchange], Json]:
     if not isinstance(body := request.get("body"), dict):
         raise RequestError("body must be a JSON object.", "body")
     if str(request.get("method") or "POST").upper() != "POST":
         raise RequestError("method must be POST.", "method")
     url = str(request.get("url") or ("/v1/completions" if "prompt" in body else "/v1/chat/completions"))
-    if url not in _STARTERS:
-        raise RequestError(f"url must be {' or '.join(_STARTERS)}, not {url!r:.60}.", "url", 404)
-    return _STARTERS[url], body
+    if url not in _EXCHANGES:
+        raise RequestError(f"url must be {' or '.join(_EXCHANGES)}, not {url!r:.60}.", "url", 404)
+    return _EXCHANGES[url], body

@@ -22,7 +22,7 @@ _OF_WORKERS = {
     "vllm:generation_tokens_total": ("num_output_tokens", "Output tokens."),
     "vllm:prefix_cache_queries_total": ("num_prompt_tokens", "Prompt tokens that were sought in the cache."),
     "vllm:prefix_cache_hits_total": ("num_cached_tokens", "Prompt tokens that were found in the cache."),
-    "vllm:num_preemptions_total": ("num_preemptions", "Times that a request gave up its KV for lack of room."),
+    "vllm:num_preemptions_total": ("num_preemptions", "Times that a request gave up its KV for lack of memory."),
     "whimbrel:encoder_cache_hits_total": ("num_encoder_hits", "Media items whose encoding was cached."),
     "whimbrel:encoder_cache_misses_total": ("num_encoder_misses", "Media items that were encoded."),
 }
@@ -53,26 +53,26 @@ class Metrics:
         self._output_tokens = _Histogram("vllm:request_generation_tokens", "Output tokens of a request.", _TOKENS)
         self._endings = Counter({"stop": 0, "length": 0, "abort": 0})
 
-    def observe(self, reply: Completion, received_at: float, is_streamed: bool) -> None:
-        """Count a reply that is over."""
-        num_unfinished = len(reply.arrivals) - len(reply.finish_reasons)
-        self._endings.update(reply.finish_reasons, abort=num_unfinished)
-        if not any(reply.arrivals):
+    def observe(self, completion: Completion, received_at: float, is_streamed: bool) -> None:
+        """Count a request that is over."""
+        num_unfinished = len(completion.arrivals) - len(completion.finish_reasons)
+        self._endings.update(completion.finish_reasons, abort=num_unfinished)
+        if not any(completion.arrivals):
             return
-        first_seconds = reply.started_at - received_at + reply.prompt_seconds
+        first_seconds = completion.started_at - received_at + completion.prompt_seconds
         self._first_token.add(first_seconds)
         if num_unfinished:
             return
-        usage = reply.usage
-        self._whole.add(first_seconds + reply.output_seconds)
+        usage = completion.usage
+        self._whole.add(first_seconds + completion.output_seconds)
         self._prompt_tokens.add(usage.num_prompt_tokens)
         self._output_tokens.add(usage.num_output_tokens)
-        if (num_gaps := usage.num_output_tokens - len(reply.arrivals)) <= 0:
+        if (num_gaps := usage.num_output_tokens - len(completion.arrivals)) <= 0:
             return
-        mean_gap = sum(times[-1] - times[0] for times in reply.arrivals) / num_gaps
+        mean_gap = sum(times[-1] - times[0] for times in completion.arrivals) / num_gaps
         self._per_token.add(mean_gap)
         if is_streamed:
-            for times in reply.arrivals:
+            for times in completion.arrivals:
                 for earlier, later in pairwise(times):
                     self._between_tokens.add(later - earlier)
         else:  # its tokens came from the worker in bulk

@@ -1,0 +1,135 @@
+"""The fields that the bodies of chat completions and completions share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from msgspec import Struct, field
+
+from whimbrel.compat.request_fields import refuse_unsupported
+from whimbrel.core.errors import RequestError
+from whimbrel.core.sampling import OutputConstraint
+from whimbrel.server.request_body import Body, items_as
+
+# Older vLLM's and llama.cpp's fields, and the key of `structured_outputs` that each stands for.
+_CONSTRAINT_ALIASES = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "grammar": "grammar",
+}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    """Types are read here; SamplingParams checks the ranges."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    # Of the next four, the first that is given counts.
+    max_completion_tokens: int | None = None
+    max_tokens: int | None = None
+    max_new_tokens: int | None = None
+    n_predict: int | None = None
+    min_tokens: int | None = None
+    n: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    cache_salt: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    lora: Annotated[list[Any], items_as("AdapterScale")] | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: Any = None
+    grammar: str | None = None
+
+    @classmethod
+    def read(cls, content: Mapping[str, Any]) -> Self:
+        refuse_unsupported(content, cls.__struct_fields__)
+        return super().read(content)
+
+    @property
+    def token_limit(self) -> int | None:
+        return _first_given(self.max_completion_tokens, self.max_tokens, self.max_new_tokens, self.n_predict)
+
+    def sampling_arguments(self) -> dict[str, Any]:
+        """Of SamplingParams; None where the body has no value."""
+        return {
+            "max_tokens": self.token_limit,
+            "min_tokens": self.min_tokens,
+            "n": self.n,
+            "seed": self.seed,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "min_p": self.min_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repetition_penalty": _first_given(self.repetition_penalty, self.repeat_penalty),
+            "logit_bias": self.logit_bias,
+            "stop": self.stop,
+            "stop_token_ids": self.stop_token_ids,
+            "ignore_eos": self.ignore_eos,
+            "skip_special_tokens": self.skip_special_tokens,
+            "include_stop_str_in_output": self.include_stop_str_in_output,
+            "prompt_logprobs": self.prompt_logprobs,
+        }
+
+    def constraint(self) -> tuple[str, OutputConstraint | None]:
+        """With the field that asks for it."""
+        asked: dict[str, Any] = {}
+        for name, kind in _CONSTRAINT_ALIASES.items():
+            if (value := getattr(self, name)) not in (None, ""):
+                asked[name] = {kind: value}
+        asked["structured_outputs"] = self.structured_outputs
+        asked["response_format"] = _read_response_format(self.response_format)
+        found = {
+            name: constraint for name, value in asked.items() if (constraint := OutputConstraint.read(value, name))
+        }
+        if len(found) > 1:
+            raise RequestError(f"{' and '.join(found)} each give the answer a shape; keep one.", next(iter(found)))
+        return next(iter(found.items()), ("structured_outputs", None))
+
+
+def _first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def _read_response_format(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
+    """As the fields of `structured_outputs`."""
+    match response_format:
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+            return {"json": schema}
+        case {"type": "json_object" | "json_schema", "schema": schema} if schema is not None:
+            return {"json": schema}
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema"}:
+            raise RequestError('response_format needs "json_schema": {"schema": ...}.', "response_format")
+    if response_format and response_format.get("type") != "text":
+        raise RequestError("The type of response_format must be text, json_object or json_schema.", "response_format")
+    return None

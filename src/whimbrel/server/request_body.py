@@ -1,0 +1,84 @@
+"""From the bytes of a request's body to a Struct."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Self
+
+import msgspec
+from starlette.requests import Request
+
+from whimbrel.core.errors import RequestError
+from whimbrel.serving.json_input import parse_json
+from whimbrel.serving.settings import ServerSettings
+
+Json = dict[str, Any]
+
+_WORDS_FOR_TYPES = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "a string",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "an object",
+}
+
+
+class Body(msgspec.Struct, kw_only=True):
+    """A null is the same as an absent field, and numbers and booleans may be quoted."""
+
+    @classmethod
+    def read(cls, content: Mapping[str, Any]) -> Self:
+        values = {}
+        for field in _fields(cls):
+            if (value := content.get(field.name)) is not None:
+                values[field.name] = _convert(field.name, value, field.type)
+            elif field.required:
+                raise RequestError(f"{field.name} is required.", field.name)
+        return cls(**values)
+
+
+def items_as(name: str) -> msgspec.Meta:
+    """For a list whose items have a lenient reader of their own: the OpenAPI document shows this Struct for them."""
+    return msgspec.Meta(extra_json_schema={"items": {"$ref": f"#/components/schemas/{name}"}})
+
+
+async def read_json(request: Request, settings: ServerSettings) -> Json:
+    content = await read_json_value(request, settings)
+    if not isinstance(content, dict):
+        raise RequestError("The body must be a JSON object.")
+    return content
+
+
+async def read_json_value(request: Request, settings: ServerSettings) -> Any:
+    """The body is JSON whatever its Content-Type says."""
+    max_bytes = settings.max_body_size
+    too_large = RequestError(f"The body is larger than {max_bytes} bytes (--max-body-size).", status=413)
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise too_large
+    return await parse_json(body, settings, "body")
+
+
+@cache
+def _fields(kind: type[Body]) -> tuple[msgspec.structs.FieldInfo, ...]:
+    return msgspec.structs.fields(kind)
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except UnicodeEncodeError:
+        raise RequestError(f"{name} holds a lone surrogate, which is not text.", name) from None
+    except msgspec.ValidationError as error:
+        fault, _, place = str(error).partition(" - at `$")
+    if wrong_type := re.fullmatch(r"Expected `(.+)`, got `(.+)`", fault):
+        wanted = " or ".join(_WORDS_FOR_TYPES.get(each, each) for each in wrong_type[1].split(" | ") if each != "null")
+        is_shown = not place and not isinstance(value, list | dict)
+        found = f"{value!r:.60}" if is_shown else _WORDS_FOR_TYPES.get(wrong_type[2], wrong_type[2])
+        raise RequestError(f"{name}{place.rstrip('`'):.80} must be {wanted}, not {found}.", name)
+    raise RequestError(f"{name}{place.rstrip('`'):.80} is wrong: {fault:.200}.", name)

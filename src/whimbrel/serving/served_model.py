@@ -1,0 +1,260 @@
+"""A loaded model as every entry point sees it: a request in, a Completion out."""
+
+import secrets
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.cluster.cluster import Cluster
+from whimbrel.core.errors import RequestError
+from whimbrel.core.hashing import hash_bytes
+from whimbrel.core.request import AdapterUse, EngineInfo, Prompt, Request
+from whimbrel.core.sampling import SamplingParams, is_text
+from whimbrel.prompts.prepared import PreparedPrompt
+from whimbrel.prompts.settings import PromptSettings
+from whimbrel.replies.chat_format import ChatFormat, OutputFormat
+from whimbrel.replies.choice import Choice
+from whimbrel.replies.grammar.compile import checked_grammar
+from whimbrel.replies.tools.request import Tools
+from whimbrel.replies.vocabulary import Vocabulary
+from whimbrel.serving.adapters import ServedAdapters
+from whimbrel.serving.completion import Completion
+from whimbrel.serving.limits import Limits
+from whimbrel.serving.requests import ChatRequest, GenerationRequest, TextRequest
+from whimbrel.serving.settings import ModelSettings
+from whimbrel.serving.system_prompt import SystemPrompt
+
+if TYPE_CHECKING:
+    from whimbrel.prompts.builder import PromptBuilder
+
+MAX_SALT_CHARACTERS = 1024
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A request whose prompts are tokens and tensors, and whose constraints are one checked grammar."""
+
+    prompts: Sequence[PreparedPrompt]
+    sampling: SamplingParams
+    output_format: OutputFormat | None = None  # None if the answers are plain text
+    adapters: tuple[AdapterUse, ...] | None = None
+    cache_salt: str | None = None
+    is_streamed: bool = False
+
+    @property
+    def num_media_bytes(self) -> int:
+        items = [tensors for prepared in self.prompts for tensors in prepared.tensors.values()]
+        return sum(array.nbytes for tensors in items for array in tensors.values())
+
+
+class ServedModel:
+    """Used from one event loop. Its methods raise RequestError. serving/loading.py makes one."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        checkpoint: Checkpoint,
+        cluster: Cluster,
+        info: EngineInfo,
+        prompts: "PromptBuilder",
+        prompt_settings: PromptSettings,
+        limits: Limits,
+    ) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint
+        self.cluster = cluster
+        self.info = info
+        self.prompts = prompts
+        self.prompt_settings = prompt_settings
+        self.limits = limits
+        self.vocabulary = Vocabulary(prompts.backend)
+        self.chat_format = ChatFormat.of(prompts.chat_template or "", self.vocabulary)
+        self.adapters = ServedAdapters(cluster.engine_settings, info.adapters)
+        self.sampling_defaults: dict[str, Any] = {}
+        self.system_prompt: SystemPrompt | None = None
+        self._num_preparing = 0
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its own, and then those of its adapters."""
+        return (*self.settings.names, *self.adapters.ids_by_name)
+
+    @property
+    def num_slots(self) -> int:
+        """Answers that the workers make at once."""
+        return self.info.max_num_seqs * len(self.cluster.workers())
+
+    def check_name(self, requested: str | None) -> None:
+        """Any name reaches the model, unless it could be a misspelt adapter's."""
+        if requested and self.adapters.ids_by_name and requested not in self.names:
+            raise RequestError(f"No model is named {requested!r:.100}; /v1/models lists the names.", "model", 404)
+
+    def reply_name(self, requested: str | None) -> str:
+        """The name under which a request for `requested` is answered."""
+        return requested if requested is not None and requested in self.names else self.names[0]
+
+    def sampling(self, default_max_tokens: int | None = None, **given: Any) -> SamplingParams:
+        """The `given` arguments that are not None, over the model's defaults."""
+        arguments = {name: value for name, value in given.items() if value is not None}
+        return SamplingParams(**{"max_tokens": default_max_tokens, **self.sampling_defaults, **arguments})
+
+    async def generate(self, request: ChatRequest | TextRequest) -> Completion:
+        """Start the answers to a request. The caller must abort them in the end."""
+        with self.preparing():
+            prepared = await self.prepare(request)
+        return self.submit(prepared)
+
+    def check_queue(self) -> None:
+        """Refuse a request that cannot be taken now."""
+        self.cluster.check_queue(1, self._num_preparing)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Hold a place in the queue while a request waits for its media, its tokens or its grammar."""
+        self.check_queue()
+        self._num_preparing += 1
+        try:
+            yield
+        finally:
+            self._num_preparing -= 1
+
+    async def prepare(self, request: ChatRequest | TextRequest) -> PreparedRequest:
+        """The slow half of `generate`. What is cheap to refuse is refused before any media is fetched."""
+        _check_salt(request.cache_salt)
+        output_format = None
+        if isinstance(request, ChatRequest):
+            self.limits.check_sampling(request.sampling, logprobs_param=request.logprobs_param)
+            prompt, tools = await self._render(request)
+            self.info.check(prompt.prompt, request.sampling)
+            prompts = [prompt]
+            output_format = self._output_format(request, prompt, tools)
+        else:
+            self.limits.check_sampling(request.sampling, len(request.prompts), request.logprobs_param)
+            prompts = [await self._text_prompt(request, prompt) for prompt in request.prompts]
+        if request.echo_param:
+            num_tokens = sum(len(prepared.prompt.token_ids) for prepared in prompts)
+            self.limits.check_reply(request.sampling.n * num_tokens, request.echo_param)
+        sampling = await self._with_grammar(request, output_format)
+        return PreparedRequest(
+            prompts, sampling, output_format, request.adapters, request.cache_salt, request.is_streamed
+        )
+
+    async def chat_prompt(self, request: ChatRequest) -> PreparedPrompt:
+        """The prompt that the model would get, even if it is too long. The request's sampling plays no part."""
+        prompt, _ = await self._render(request)
+        return prompt
+
+    def submit(self, prepared: PreparedRequest, worker_id: int | None = None) -> Completion:
+        """Start `sampling.n` answers to each prompt: all of them, or none."""
+        self._check(prepared)
+        sampling, output_format = prepared.sampling, prepared.output_format
+        adapters = self.adapters.choose() if prepared.adapters is None else prepared.adapters
+        is_watched = prepared.is_streamed or bool(sampling.stop)
+        may_call = bool(output_format and output_format.tools)
+        completion = Completion(uuid.uuid4().hex, prepared.prompts, sampling, self.limits, may_call)
+        try:
+            for index in range(completion.num_answers):
+                prompt = completion.prompt_of(index)
+                child = replace(sampling, n=1, stop=(), seed=_child_seed(sampling.seed, index % sampling.n))
+                request = Request(
+                    f"{completion.id}-{index}", prompt.prompt, child, adapters, prepared.cache_salt, is_watched
+                )
+                choice = Choice(index, self.vocabulary, sampling, self.info.eos_token_ids, output_format)
+                completion.add(self.cluster.submit(request, prompt.tensors, worker_id), choice)
+        except BaseException:
+            completion.abort()
+            raise
+        return completion
+
+    async def _render(self, request: ChatRequest) -> tuple[PreparedPrompt, Tools | None]:
+        self.limits.check_messages(request.messages, request.tools)
+        messages, shown_tools, tools = request.messages, request.tools, None
+        if not request.is_raw:
+            tools = Tools.read(request.tools, request.tool_choice, request.parallel_tool_calls)
+            messages, shown_tools = self.chat_format.tool_format.for_template(messages, tools)
+        opens_turn = request.add_generation_prompt
+        if opens_turn is None:
+            opens_turn = not request.continue_final_message
+        system_prompt = self.system_prompt if request.uses_system_prompt else None
+        with system_prompt.put_before(messages) if system_prompt else nullcontext(messages) as merged:
+            prompt = await self.prompts.from_messages(
+                merged,
+                add_generation_prompt=opens_turn,
+                continue_final_message=request.continue_final_message,
+                tools=shown_tools,
+                chat_template_kwargs=self._template_arguments(request),
+                mm_processor_kwargs=request.mm_processor_kwargs,
+            )
+        return prompt, tools
+
+    def _template_arguments(self, request: ChatRequest) -> dict[str, Any]:
+        return (self.settings.default_chat_template_kwargs or {}) | request.template_arguments
+
+    def _output_format(self, request: ChatRequest, prompt: PreparedPrompt, tools: Tools | None) -> OutputFormat | None:
+        if request.is_raw:
+            return None
+        is_constrained = request.sampling.structured_outputs is not None
+        may_think = self._template_arguments(request).get("enable_thinking") is not False
+        return self.chat_format.form(prompt.text or "", tools, is_constrained, may_think)
+
+    async def _text_prompt(self, request: TextRequest, prompt: Any) -> PreparedPrompt:
+        """Each is checked at once, so that a list of overlong prompts costs no more than its first."""
+        media = {"multi_modal_data": request.multi_modal_data, "mm_processor_kwargs": request.mm_processor_kwargs}
+        if isinstance(prompt, str):
+            prepared = await self.prompts.from_text(prompt, add_special_tokens=request.add_special_tokens, **media)
+        else:
+            if isinstance(prompt, list) and len(prompt) > self.info.context_tokens:  # before they are read one by one
+                self.info.check(Prompt(prompt), request.sampling)
+            prepared = await self.prompts.from_token_ids(prompt, **media)
+        self.info.check(prepared.prompt, request.sampling)
+        return prepared
+
+    async def _with_grammar(self, request: GenerationRequest, output_format: OutputFormat | None) -> SamplingParams:
+        """Put the request's constraint, and the tools' schemas, into one checked grammar."""
+        sampling = request.sampling
+        if not (output_format.is_held if output_format else sampling.structured_outputs):
+            return sampling
+        constraint = None if output_format and output_format.must_call else sampling.structured_outputs
+        blamed = request.constraint_param if constraint else "tools"
+        if constraint:
+            self.limits.check_constraint(constraint, blamed)
+        frame = output_format.grammar() if output_format else "start: shaped"
+        return replace(sampling, structured_outputs=await checked_grammar(constraint, frame, blamed))
+
+    def _check(self, prepared: PreparedRequest) -> None:
+        sampling = prepared.sampling
+        lengths = [len(each.prompt.token_ids) for each in prepared.prompts]
+        self.limits.check_sampling(sampling, len(lengths))
+        for each in prepared.prompts:
+            self.info.check(each.prompt, sampling)
+        if self.settings.strict_max_tokens and sampling.max_tokens:
+            self._check_context(max(lengths), sampling.max_tokens)
+        if sampling.prompt_logprobs is not None:
+            self.limits.check_reply(sampling.n * sum(lengths) * (1 + sampling.prompt_logprobs), "prompt_logprobs")
+        if sampling.stop and self.prompts.backend is None:
+            raise RequestError("The model's folder has no tokenizer, so use stop_token_ids in place of stop.", "stop")
+        self.cluster.check_queue(len(lengths) * sampling.n)
+
+    def _check_context(self, num_prompt_tokens: int, max_tokens: int) -> None:
+        if num_prompt_tokens + max_tokens > self.info.context_tokens:
+            raise RequestError(
+                f"The prompt has {num_prompt_tokens} tokens and max_tokens is {max_tokens}, but the context "
+                f"is {self.info.context_tokens} tokens. Shorten the prompt, or lower max_tokens.",
+                "max_tokens",
+            )
+
+
+def _child_seed(seed: int | None, child: int) -> int:
+    """The first child keeps the seed. The others hash it, so that seeds 1 and 2 share no answer."""
+    if seed is None:
+        return secrets.randbits(63)
+    seed %= 2**64
+    return seed if child == 0 else int.from_bytes(hash_bytes(f"{seed} {child}".encode())[:8]) >> 1
+
+
+def _check_salt(salt: object) -> None:
+    if salt is not None and not (is_text(salt) and len(str(salt)) <= MAX_SALT_CHARACTERS):
+        raise RequestError(f"cache_salt must be text of at most {MAX_SALT_CHARACTERS} characters.", "cache_salt")
