@@ -29,7 +29,7 @@ TOKEN_SECONDS = 1e-4  # a token's matrix products
 ATTENTION_SECONDS = TOKEN_SECONDS / 27_000  # a prompt token's attention to one earlier token
 KV_READ_SECONDS = 8e-8  # a decode's attention to one earlier token
 STEP_TOKENS = 2048
-NUM_SEATS = 256
+NUM_SLOTS = 256
 REPORT_SECONDS = 0.1  # load and cache events reach every policy this often, and with each first token
 
 
@@ -39,10 +39,10 @@ class Job:
     arrival: float
     num_tokens: int
     num_output_tokens: int
-    names: list[int]  # of its full blocks
+    block_hashes: list[int]  # of its full blocks
     num_computed: int = 0
     num_cached: int = 0
-    num_held: int = 0  # names
+    num_held: int = 0  # blocks
     first_token: float = math.nan
 
     @property
@@ -86,19 +86,22 @@ class Worker:
 
     def admit(self):
         # As in the engine, a request is looked up in the cache only when the step has tokens left for it.
-        while self.waiting and len(self.prefilling) + len(self.decoding) < NUM_SEATS:
+        while self.waiting and len(self.prefilling) + len(self.decoding) < NUM_SLOTS:
             if sum(job.num_tokens - job.num_computed for job in self.prefilling) >= STEP_TOKENS:
                 return
             job = self.waiting[0]
             hits = []
-            for name in job.names[: (job.num_tokens - 1) // BLOCK_SIZE]:
-                if name not in self.holders and name not in self.evictable:
+            for block_hash in job.block_hashes[: (job.num_tokens - 1) // BLOCK_SIZE]:
+                if block_hash not in self.holders and block_hash not in self.evictable:
                     break
-                hits.append(name)
-            if self.num_used + job.num_blocks - sum(name in self.holders for name in hits) > self.num_blocks:
+                hits.append(block_hash)
+            if (
+                self.num_used + job.num_blocks - sum(block_hash in self.holders for block_hash in hits)
+                > self.num_blocks
+            ):
                 return
-            for name in hits:
-                self.hold(name)
+            for block_hash in hits:
+                self.hold(block_hash)
             job.num_held = len(hits)
             job.num_computed = job.num_cached = len(hits) * BLOCK_SIZE
             self.num_unnamed += job.num_blocks - len(hits)
@@ -106,9 +109,9 @@ class Worker:
                 self.events.append(BlockRemoved(self.evictable.popitem(last=False)[0]))
             self.prefilling.append(self.waiting.popleft())
 
-    def hold(self, name):
-        self.evictable.pop(name, None)
-        self.holders[name] += 1
+    def hold(self, block_hash):
+        self.evictable.pop(block_hash, None)
+        self.holders[block_hash] += 1
 
     def plan(self, now):
         seconds = STEP_SECONDS + len(self.decoding) * TOKEN_SECONDS + self.context_tokens * KV_READ_SECONDS
@@ -128,9 +131,9 @@ class Worker:
     def commit(self):
         for job, count in self.step:
             job.num_computed += count
-            for name in job.names[job.num_held : job.num_computed // BLOCK_SIZE]:
-                self.hold(name)
-                self.events.append(BlockStored(name, None, 0, [], ()))
+            for block_hash in job.block_hashes[job.num_held : job.num_computed // BLOCK_SIZE]:
+                self.hold(block_hash)
+                self.events.append(BlockStored(block_hash, None, 0, [], ()))
                 job.num_held += 1
                 self.num_unnamed -= 1
             if job.num_computed == job.num_tokens:
@@ -145,11 +148,11 @@ class Worker:
             job = heapq.heappop(self.decoding)[2]
             self.context_tokens -= job.num_tokens + job.num_output_tokens // 2
             self.num_unnamed -= job.num_blocks - job.num_held
-            for name in reversed(job.names):  # tails go first
-                self.holders[name] -= 1
-                if not self.holders[name]:
-                    del self.holders[name]
-                    self.evictable[name] = None
+            for block_hash in reversed(job.block_hashes):  # tails go first
+                self.holders[block_hash] -= 1
+                if not self.holders[block_hash]:
+                    del self.holders[block_hash]
+                    self.evictable[block_hash] = None
             self.policy.on_finish(job)
 
 
@@ -158,14 +161,14 @@ class Whimbrel:
         self.router = Router(num_workers, BLOCK_SIZE, policy, WorkModel.of({"hidden_size": 4096}))
         self.num_blocks = num_blocks
         for worker_id in range(num_workers):
-            self.router.admit_worker(worker_id, NUM_SEATS)
+            self.router.admit_worker(worker_id, NUM_SLOTS)
 
     def route(self, job):
-        return self.router.route(job.id, Demand(job.num_tokens, job.names))
+        return self.router.route(job.id, Demand(job.num_tokens, job.block_hashes))
 
     def on_report(self, worker_id, events, num_used, num_waiting):
         self.router.note_events(worker_id, events)
-        self.router.note_room(worker_id, (self.num_blocks - num_used) * BLOCK_SIZE)
+        self.router.note_free_tokens(worker_id, (self.num_blocks - num_used) * BLOCK_SIZE)
 
     def on_first_token(self, job):
         self.router.note_token(job.id)
@@ -185,7 +188,7 @@ class DynamoExample:
         return int(self.random.choice(np.flatnonzero(costs == costs.min())))
 
     def route(self, job):
-        overlap = self.index.prefix_lengths(job.names) * BLOCK_SIZE / job.num_tokens
+        overlap = self.index.prefix_lengths(job.block_hashes) * BLOCK_SIZE / job.num_tokens
         worker_id = self.lowest(self.usage + self.waiting / max(self.waiting.max(), 1) - 2 * overlap)
         self.waiting[worker_id] += 1
         return worker_id
@@ -211,15 +214,15 @@ class DynamoProduction(DynamoExample):
         self.active, self.holders = BlockIndex(num_workers), Counter()  # a block that requests share counts once
 
     def route(self, job):
-        prefill = job.num_tokens / BLOCK_SIZE - self.index.prefix_lengths(job.names)
-        new_blocks = len(job.names) + 1 - self.active.prefix_lengths(job.names)
+        prefill = job.num_tokens / BLOCK_SIZE - self.index.prefix_lengths(job.block_hashes)
+        new_blocks = len(job.block_hashes) + 1 - self.active.prefix_lengths(job.block_hashes)
         worker_id = self.lowest(self.prefill + prefill + self.decode + new_blocks)
         self.tickets[job] = (worker_id, prefill[worker_id])
         self.prefill[worker_id] += prefill[worker_id]
         self.decode[worker_id] += new_blocks[worker_id]
-        for name in job.names:
-            self.active.add(worker_id, name)
-            self.holders[worker_id, name] += 1
+        for block_hash in job.block_hashes:
+            self.active.add(worker_id, block_hash)
+            self.holders[worker_id, block_hash] += 1
         return worker_id
 
     def on_first_token(self, job):
@@ -229,10 +232,10 @@ class DynamoProduction(DynamoExample):
     def on_finish(self, job):
         worker_id, _ = self.tickets.pop(job)
         self.decode[worker_id] -= 1
-        for name in job.names:
-            self.holders[worker_id, name] -= 1
-            if not self.holders[worker_id, name]:
-                self.active.remove(worker_id, name)
+        for block_hash in job.block_hashes:
+            self.holders[worker_id, block_hash] -= 1
+            if not self.holders[worker_id, block_hash]:
+                self.active.remove(worker_id, block_hash)
                 self.decode[worker_id] -= 1
 
 
@@ -252,8 +255,8 @@ def simulate(trace, policy_name, num_workers, load, kv_tokens):
     workers = [Worker(worker_id, num_blocks, policy) for worker_id in range(num_workers)]
     jobs, now = [], -1.0
     for number, row in enumerate(trace):
-        names = row["hash_ids"][: row["input_length"] // BLOCK_SIZE]
-        job = Job(str(number), row["timestamp"] / 1000 / speed, row["input_length"], row["output_length"], names)
+        block_hashes = row["hash_ids"][: row["input_length"] // BLOCK_SIZE]
+        job = Job(str(number), row["timestamp"] / 1000 / speed, row["input_length"], row["output_length"], block_hashes)
         if job.arrival > now:
             now = job.arrival
             for worker in workers:

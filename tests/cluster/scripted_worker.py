@@ -2,6 +2,7 @@
 
 An answer is the sum of the prompt and its media tensors, plus 0, 1, 2 and so on. The first token may be a cue.
 While the checkpoint's folder has a file "hold", answers stay at three tokens; "refusal" keeps it from starting.
+An adapter is a file that holds its digest.
 """
 
 import os
@@ -10,11 +11,13 @@ import threading
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from whimbrel.cluster import worker
 from whimbrel.core.errors import StartupError
 from whimbrel.core.events import BlockStored, EncodingStored, EngineLoad
 from whimbrel.core.hashing import block_hashes
-from whimbrel.core.request import EngineInfo, NewTokens
+from whimbrel.core.request import AdapterInfo, EngineInfo, NewTokens
 
 CRASH, DEADLOCK, SPIN, SLOW_STEP, BAD_MEDIA = range(9001, 9006)
 SLOW_STEP_SECONDS = 4
@@ -25,6 +28,8 @@ class ScriptedEngine:
         if (refusal := Path(checkpoint.folder) / "refusal").exists():
             raise StartupError(refusal.read_text())
         self.info = EngineInfo("cpu", "portable", 1, "float32", 10000, (), 10**6, 256, settings.block_size, 10**6)
+        adapters = [AdapterInfo(name, path, Path(path).read_text(), 1, 1, 1) for name, path in settings.adapter_paths]
+        self.info = replace(self.info, adapters=tuple(adapters))
         self.hold = Path(checkpoint.folder) / "hold"
         self.requests, self.offsets, self.media, self.names = {}, {}, {}, set()
         self.wanted, self.events, self.failures = [], [], []

@@ -22,6 +22,7 @@ from tests.cluster.scripted_worker import BAD_MEDIA
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster import messages, placement
 from whimbrel.cluster.link import Link
+from whimbrel.cluster.pin import Pin
 from whimbrel.cluster.placement import LocalProcess, deal_cores
 from whimbrel.core.errors import RequestError, StartupError, WorkerError
 from whimbrel.core.settings import EngineSettings
@@ -123,7 +124,7 @@ def test_workers_get_whole_cores_of_their_own_while_there_are_enough():
 async def test_a_worker_on_tcp_obeys_only_whoever_has_its_key(monkeypatch):
     monkeypatch.setattr(placement, "WORKER_COMMAND", SCRIPTED_COMMAND)
     process, replies = LocalProcess(f"tcp://127.0.0.1:{free_ports(1)}"), []
-    start = messages.encode(messages.Start(Checkpoint("/nonexistent", {}, {}), EngineSettings(), False))
+    start = messages.encode(messages.Start(Checkpoint("/nonexistent", {}, {}), EngineSettings(), False, Pin([])))
     with ExitStack() as stack:
         stack.callback(process.kill)
         for key in (None, zmq.curve_keypair()[0]):

@@ -93,6 +93,12 @@ def test_media_adapters_and_salts_in_events_change_the_hash(fields, expected):
     assert (matched(directory, [expected]), matched(directory, [FIRST])) == (1, 0)
 
 
+@pytest.mark.parametrize("odd", [stored([7], TOKENS), stored([7], "text"), stored([1], [-1] * 4), ["BlockStored"]])
+def test_a_stored_event_that_cannot_be_read_costs_no_other_in_its_batch(odd):
+    first, second = stored([1], TOKENS[:4]), stored([2], TOKENS[4:], parent_block_hash=1)
+    assert matched(directory_after(first, odd, second), [FIRST, SECOND]) == 2
+
+
 def test_other_tiers_orphans_and_other_block_sizes_leave_the_index_alone():
     directory = directory_after(
         stored([1], TOKENS[:4]),
@@ -188,7 +194,7 @@ async def test_a_late_start_and_a_gap_are_mended_from_vllms_replay_port(replay_h
         assert directory.num_blocks == 3
 
 
-@pytest.mark.parametrize("junk", [None, b"\xc1", batch(stored([1, 2], [1])), batch(stored([1], [-1] * 4)), batch(5)])
+@pytest.mark.parametrize("junk", [None, b"\xc1", batch(["BlockRemoved", "all"]), batch(5)])
 async def test_after_a_lost_or_unreadable_batch_nothing_stale_is_believed(junk):
     async with mock_vllm() as (publish, directory):
         await publish(batch(stored([1], TOKENS[:4])))

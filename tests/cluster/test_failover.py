@@ -25,6 +25,8 @@ from whimbrel.cluster import supervisor
 from whimbrel.cluster.generation import Generation
 from whimbrel.cluster.worker_requests import WorkerRequests
 from whimbrel.core.errors import WorkerError
+from whimbrel.core.request import NewTokens
+from whimbrel.core.settings import EngineSettings
 
 
 @pytest.fixture
@@ -70,16 +72,45 @@ async def test_with_one_worker_requests_wait_for_its_restart_and_send_their_medi
         assert await tokens_of(new) == [1, 2, 3, 4]
 
 
-async def test_a_request_that_kills_workers_fails_at_its_second_try_and_alone(caplog):
+async def test_a_request_that_kills_workers_fails_at_its_third_try_and_alone(caplog):
     async with scripted_cluster() as cluster:
         before = cluster.submit(make_request([1], 300), {})
         poison = cluster.submit(make_request([CRASH]), {})
         after = cluster.submit(make_request([2], 300), {})
-        with pytest.raises(WorkerError, match="lost its worker twice"):
+        with pytest.raises(WorkerError, match="lost its worker 3 times"):
             await tokens_of(poison)
         assert await tokens_of(before) == counting(before.request)
         assert await tokens_of(after) == counting(after.request)
-    assert caplog.text.count("Restarting it") == 2
+    assert caplog.text.count("Restarting it") == 3
+
+
+async def test_a_request_survives_three_kills_in_a_row_of_the_only_worker(hold):
+    async with scripted_cluster(hold.parent) as cluster:
+        generation = cluster.submit(make_request([1], 20, is_watched=True), {})
+        first = [token for _ in range(3) for token in (await anext(generation)).token_ids]
+        for count in (1, 2, 3):
+            await until(lambda: generation.request.request_id in cluster._requests_of[0].running)
+            signal_worker(cluster, 0)
+            await until(lambda count=count: generation.num_lost_workers == count)
+        hold.unlink()
+        assert first + await tokens_of(generation) == counting(generation.request)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "adapter"])
+async def test_a_new_worker_gets_the_same_weights_or_refuses(hold, monkeypatch, name):
+    monkeypatch.setattr(supervisor, "_FIRST_BACK_OFF_SECONDS", 0.01)
+    for each in ("model.safetensors", "adapter"):
+        hold.with_name(each).write_text("first")
+    async with scripted_cluster(hold.parent, EngineSettings(lora=hold.with_name("adapter"))) as cluster:
+        await until(lambda: cluster.start_message().pin.digest)
+        generation = cluster.submit(make_request([1], 20), {})
+        await anext(generation)
+        hold.with_name(name).write_text("other")
+        signal_worker(cluster, 0)
+        with pytest.raises(WorkerError, match="that the server began with"):
+            await tokens_of(generation)
+        hold.with_name(name).write_text("first")
+        await until(lambda: cluster.is_ready)
 
 
 async def test_two_workers_that_die_together_are_not_blamed_on_a_request(hold):
@@ -132,18 +163,27 @@ def test_a_long_queue_is_not_resumed_one_by_one_for_ever():
     assert list(requests.due(101)) == []
     requests.mark_healthy(generations[0])
     assert list(requests.due(102)) == generations[1:2]
-    assert requests.culprit() is generations[1]
     assert list(requests.due(110)) == [generations[2], generations[4]]
-    assert requests.culprit() is None
 
 
-def test_a_request_that_has_gone_on_is_blamed_for_a_later_loss_only_if_it_ran_alone():
-    requests, (survivor, newcomer) = WorkerRequests(), (Generation(make_request([1]), {}, print) for _ in range(2))
-    survivor.num_lost_workers = 1
-    requests.running = {each.request.request_id: each for each in (survivor, newcomer)}
-    assert requests.culprit() is None
-    requests.remove(newcomer)
-    assert requests.culprit() is survivor
+def lose_worker_with(*generations):
+    requests = WorkerRequests()
+    requests.running = {each.request.request_id: each for each in generations}
+    return requests.note_loss()
+
+
+def test_a_request_is_blamed_only_for_a_loss_that_no_other_could_have_caused():
+    suspect, other = (Generation(make_request([1]), {}, print) for _ in range(2))
+    assert [lose_worker_with(suspect, other) for _ in range(10)] == [None] * 10
+    assert lose_worker_with(suspect) is suspect
+
+
+def test_a_request_that_advances_between_losses_has_eight_tries():
+    generation, verdicts = Generation(make_request([1]), {}, print), []
+    for offset in range(8):
+        generation.deliver(NewTokens("", offset, [1]))
+        verdicts.append(lose_worker_with(generation))
+    assert verdicts == [None] * 7 + [generation]
 
 
 async def test_a_request_goes_on_with_the_instruction_set_it_began_with(hold):

@@ -13,10 +13,10 @@ from whimbrel.core.request import AdapterUse
 PREFIX = list(range(1024))
 
 
-def make_router(num_workers=4, policy="kv", num_seats=256):
+def make_router(num_workers=4, policy="kv", num_slots=256):
     router = Router(num_workers, 32, policy, WorkModel(tokens_per_row=10))
     for worker_id in range(num_workers):
-        router.admit_worker(worker_id, num_seats)
+        router.admit_worker(worker_id, num_slots)
     return router
 
 
@@ -26,7 +26,7 @@ def demand_of(token_ids, **fields):
 
 
 def stored(demand):
-    return [BlockStored(name, None, 0, [], ()) for name in demand.names]
+    return [BlockStored(name, None, 0, [], ()) for name in demand.block_hashes]
 
 
 def test_the_index_agrees_with_plain_sets():
@@ -52,7 +52,7 @@ def test_a_request_goes_to_the_longest_cached_prefix_until_that_is_evicted():
     router.note_events(2, stored(demand))
     assert router.route("a", demand) == 2
     router.finish("a")
-    router.note_events(2, [BlockRemoved(demand.names[4])])
+    router.note_events(2, [BlockRemoved(demand.block_hashes[4])])
     assert router.route("b", demand) == 1
 
 
@@ -100,11 +100,11 @@ def test_a_long_queue_outweighs_a_hit_until_it_has_been_worked_off():
 
 
 def test_a_worker_without_a_seat_or_room_is_passed_over():
-    router, demand = make_router(2, num_seats=1), demand_of(PREFIX[:128])
+    router, demand = make_router(2, num_slots=1), demand_of(PREFIX[:128])
     router.note_events(0, stored(demand))
     assert [router.route(name, demand) for name in "ab"] == [0, 1]
     router = make_router(2)
-    router.note_room(0, 100)
+    router.note_free_tokens(0, 100)
     assert router.route("a", demand_of(PREFIX)) == 1
 
 
@@ -123,7 +123,7 @@ def test_a_lost_worker_is_never_chosen_and_comes_back_empty(policy):
     router.drop_worker(0)
     assert {router.route(str(n), demand) for n in range(100)} == {1}
     router.admit_worker(0, 256)
-    assert router.index.prefix_lengths(demand.names)[0] == 0
+    assert router.index.prefix_lengths(demand.block_hashes)[0] == 0
     assert router.route("back", demand) == 0
 
 

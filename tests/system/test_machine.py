@@ -39,6 +39,19 @@ def test_cores_come_socket_by_socket_and_hold_only_usable_threads(tmp_path, monk
     assert physical_cores(fake_root(tmp_path, files)) == [[0, 4], [2, 6], [1, 5], [3]]
 
 
-def test_free_memory_is_what_the_cgroup_leaves_with_cached_files_counted_as_free(tmp_path):
-    files = {"sys/fs/cgroup/memory.max": "1000000", "sys/fs/cgroup/memory.stat": "anon 300000\nfile 600000"}
-    assert free_memory_bytes(fake_root(tmp_path, files)) == 700000
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        ({"memory.max": "1000000", "memory.stat": "anon 300000\nfile 600000"}, 700000),
+        ({"memory.max": "4000", "memory.stat": "anon 500\nfile 3200\nshmem 3000"}, 500),
+        ({"memory.max": "4000", "memory.stat": "anon 500\npagetables 100\nslab_reclaimable 900"}, 3400),
+        ({"memory.max": "max", "memory.high": "4000", "memory.stat": "anon 500"}, 3500),
+        ({"memory.max": "3000", "memory.high": "4000", "memory.stat": "anon 3500"}, 0),
+        ({"pod/memory.high": "4000", "pod/memory.stat": "anon 3000", "pod/app/memory.max": "2000"}, 1000),
+        ({"memory/memory.limit_in_bytes": "4000", "memory/memory.stat": "shmem 9\ntotal_rss 9\ntotal_shmem 91"}, 3900),
+    ],
+)  # fmt: skip
+def test_free_memory_is_what_the_cgroup_leaves_with_cached_files_counted_as_free(tmp_path, files, free):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    root = fake_root(tmp_path, files | {"proc/self/cgroup": "4:memory:/\n0::/pod/app"})
+    assert free_memory_bytes(root) == free

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import Mapping
 
 import zmq
+from msgspec.structs import replace
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster import messages
@@ -13,6 +15,7 @@ from whimbrel.cluster.dynamo.publisher import Publisher, dump_hashes, wants_hash
 from whimbrel.cluster.generation import Generation
 from whimbrel.cluster.link import raise_socket_limits
 from whimbrel.cluster.messages import Abort, Add, Report, Start
+from whimbrel.cluster.pin import Pin, digest_of, stamps_of
 from whimbrel.cluster.placement import LocalPlacement, Placement
 from whimbrel.cluster.router import Demand, Router, WorkModel
 from whimbrel.cluster.settings import ClusterSettings
@@ -26,6 +29,7 @@ from whimbrel.core.settings import EngineSettings
 __all__ = ["Cluster", "Generation", "WorkerStatus"]
 
 _MAX_FAILED_STARTS = 3  # in a row, of every worker, before requests stop waiting for one
+_BUSY_CHECK_SECONDS = 0.2
 
 
 def _placement(engine: EngineSettings, settings: ClusterSettings) -> Placement:
@@ -52,7 +56,7 @@ class Cluster:
         self._requests_of = [WorkerRequests() for _ in self._workers]
         self._router = Router(settings.num_workers, engine.block_size, settings.router_policy, WorkModel())
         self._routes_by_cache = settings.num_workers > 1 and settings.router_policy == "kv"
-        self._last_named: tuple[object, list[bytes]] = None, []
+        self._last_hashed: tuple[object, list[bytes]] = None, []
         self.publisher = Publisher(settings, engine.block_size, host) if settings.is_published else None
         self._dumps_hashes = wants_hash_dump()
         self._generations: dict[str, Generation] = {}
@@ -65,22 +69,29 @@ class Cluster:
         """Wait until every worker is ready. Raises StartupError."""
         self._started = asyncio.get_running_loop().create_future()
         self._router.model = WorkModel.of(checkpoint.filled_config)
-        start = Start(
-            checkpoint, self.engine_settings, wants_events=self._routes_by_cache or self.publisher is not None
-        )
+        wants_events = self._routes_by_cache or self.publisher is not None
+        self._pin = Pin(stamps_of(checkpoint, self.engine_settings))
+        self._start = Start(checkpoint, self.engine_settings, wants_events, self._pin)
         try:
+            if self.settings.ray_address is not None:  # on another machine, stamps say nothing
+                await asyncio.to_thread(self._pin_digest)
             if self._is_closed:
                 raise StartupError("The engine was shut down before it started.")
             if self.publisher:
                 self.publisher.open()
                 self._tasks.append(asyncio.create_task(self.publisher.run()))
-            self._tasks += [asyncio.create_task(worker.run(start, self)) for worker in self._workers]
+            self._tasks += [asyncio.create_task(worker.run(self)) for worker in self._workers]
             await self._started
+            infos = [worker.info for worker in self._workers if worker.info]
+            self._pin = replace(self._pin, adapters=infos[0].adapters)
+            for info in infos:
+                self._pin.check_adapters(info.adapters)
         except BaseException:
             self._started.cancel()
             await self.close()
             raise
-        infos = [worker.info for worker in self._workers if worker.info]
+        if self._pin.digest is None:
+            threading.Thread(target=self._pin_digest, name="whimbrel-pin", daemon=True).start()
         return min(infos, key=lambda info: info.context_tokens)  # what this one admits, all can run
 
     @property
@@ -152,6 +163,9 @@ class Cluster:
 
     # What the supervisors call.
 
+    def start_message(self) -> Start:
+        return replace(self._start, pin=self._pin)
+
     def on_ready(self, worker: Supervisor) -> None:
         assert worker.info and worker.load
         self._router.admit_worker(worker.id, worker.info.max_num_seqs)
@@ -166,7 +180,7 @@ class Cluster:
     def on_report(self, worker: Supervisor, report: Report) -> None:
         assert worker.info
         self._router.note_events(worker.id, report.events)
-        self._router.note_room(worker.id, worker.info.kv_capacity_tokens * (1 - report.load.kv_cache_usage))
+        self._router.note_free_tokens(worker.id, worker.info.kv_capacity_tokens * (1 - report.load.kv_cache_usage))
         if self.publisher:
             self.publisher.note_report(worker.id, report.load, report.events)
         requests = self._requests_of[worker.id]
@@ -194,19 +208,32 @@ class Cluster:
         if self.publisher:
             self.publisher.note_loss(worker.id)
         requests, self._requests_of[worker.id] = self._requests_of[worker.id], WorkerRequests()
-        culprit = requests.culprit()
-        for generation in requests.running.values():
-            generation.num_lost_workers += 1
+        culprit = requests.note_loss()
         for generation in [*requests.running.values(), *requests.to_resume.values()]:
             self._router.finish(generation.request.request_id)
             if generation is culprit:
-                self._end(generation, WorkerError(f"This request lost its worker twice, so it is given up. {cause}"))
+                reason = f"This request lost its worker {generation.num_lost_workers} times, so it is given up."
+                self._end(generation, WorkerError(f"{reason} {cause}"))
             else:
                 self.num_failovers += 1
                 self._place(generation)
         if all(each.num_failed_starts >= _MAX_FAILED_STARTS for each in self._workers):
             for generation in list(self._unplaced.values()):
                 self._end(generation, WorkerError(f"No worker could be restarted. {cause}"))
+
+    def _pin_digest(self) -> None:
+        """Runs in a thread. Files that are new to the cache are read in full, but only while no request runs."""
+
+        def wait_until_idle() -> None:
+            while self._generations and not self._is_closed:
+                time.sleep(_BUSY_CHECK_SECONDS)
+            if self._is_closed:
+                raise InterruptedError
+
+        checkpoint = self._start.checkpoint
+        digest = digest_of(checkpoint, self.engine_settings, wait_until_idle)
+        if stamps_of(checkpoint, self.engine_settings) == self._pin.stamps:
+            self._pin = replace(self._pin, digest=digest)
 
     def _add_command(self, request: Request) -> bytes:
         added = self._added_adapters
@@ -235,10 +262,10 @@ class Cluster:
         prompt, settings = request.prompt, self.engine_settings
         if not self._routes_by_cache:
             return Demand(len(prompt.token_ids))
-        # The `n` answers to a prompt come in a row, and naming its blocks for each would hold up the event loop.
-        if settings.enable_prefix_caching and self._last_named[0] != (key := (prompt, root_hash(request))):
-            self._last_named = key, block_hashes(request, prompt.token_ids, settings.block_size)
-        return Demand(len(prompt.token_ids), self._last_named[1], prompt.media)
+        # The `n` answers to a prompt come in a row, and hashing its blocks for each would hold up the event loop.
+        if settings.enable_prefix_caching and self._last_hashed[0] != (key := (prompt, root_hash(request))):
+            self._last_hashed = key, block_hashes(request, prompt.token_ids, settings.block_size)
+        return Demand(len(prompt.token_ids), self._last_hashed[1], prompt.media)
 
     def _alike(self, generation: Generation) -> list[int] | None:
         """The workers that would go on with the very bits that a lost one began with, if there are any."""

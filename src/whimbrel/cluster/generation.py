@@ -20,6 +20,9 @@ class Generation:
         self.worker_id: int | None = None
         self.instruction_set: str | None = None  # of that worker
         self.num_lost_workers = 0
+        self.num_fruitless_tries = 0  # the latest workers in a row that were lost before they gave it a token
+        self.num_lone_losses = 0  # workers lost while it was the only suspect
+        self.has_advanced = False  # on its present worker
         self._on_abort = on_abort
         self._token_ids = list(request.output_token_ids)
         self._pieces: deque[NewTokens] = deque()
@@ -55,6 +58,7 @@ class Generation:
 
     def deliver(self, piece: NewTokens) -> None:
         assert piece.offset == len(self._token_ids)
+        self.has_advanced = True
         self._token_ids += piece.token_ids
         self._pieces.append(piece)
         self._arrival.set()

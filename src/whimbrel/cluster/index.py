@@ -6,9 +6,9 @@ import numpy as np
 
 
 class BlockIndex:
-    """A name stands for a whole prefix, so one flat table does the work of a radix tree.
+    """A key, such as a block's hash, stands for a whole prefix, so one flat table does the work of a radix tree.
 
-    A name's holders are the bits of one integer. A look-up thus costs one AND a block of the prompt, whatever the
+    A key's holders are the bits of one integer. A look-up thus costs one AND a block of the prompt, whatever the
     number of blocks indexed, and next to nothing more for a thousand workers than for eight.
     """
 
@@ -19,29 +19,29 @@ class BlockIndex:
     def __len__(self) -> int:
         return len(self._holders)
 
-    def holds(self, worker_id: int, name: Hashable) -> bool:
-        return name in self._held[worker_id]
+    def holds(self, worker_id: int, key: Hashable) -> bool:
+        return key in self._held[worker_id]
 
-    def add(self, worker_id: int, name: Hashable) -> None:
-        self._held[worker_id].add(name)
-        self._holders[name] = self._holders.get(name, 0) | 1 << worker_id
+    def add(self, worker_id: int, key: Hashable) -> None:
+        self._held[worker_id].add(key)
+        self._holders[key] = self._holders.get(key, 0) | 1 << worker_id
 
-    def remove(self, worker_id: int, name: Hashable) -> None:
-        if name in self._held[worker_id]:
-            self._held[worker_id].remove(name)
-            if others := self._holders.pop(name) ^ 1 << worker_id:
-                self._holders[name] = others
+    def remove(self, worker_id: int, key: Hashable) -> None:
+        if key in self._held[worker_id]:
+            self._held[worker_id].remove(key)
+            if others := self._holders.pop(key) ^ 1 << worker_id:
+                self._holders[key] = others
 
     def clear(self, worker_id: int) -> None:
-        for name in list(self._held[worker_id]):
-            self.remove(worker_id, name)
+        for key in list(self._held[worker_id]):
+            self.remove(worker_id, key)
 
-    def prefix_lengths(self, names: Iterable[Hashable]) -> np.ndarray:
-        """[workers]: how many of the names each holds, from the first and without a gap."""
+    def prefix_lengths(self, keys: Iterable[Hashable]) -> np.ndarray:
+        """[workers]: how many of the keys each holds, from the first and without a gap."""
         runs: dict[int, int] = {}  # blocks for which just these workers still match
         matching = -1
-        for name in names:
-            if not (matching := matching & self._holders.get(name, 0)):
+        for key in keys:
+            if not (matching := matching & self._holders.get(key, 0)):
                 break
             runs[matching] = runs.get(matching, 0) + 1
         num_workers = len(self._held)

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.cluster.pin import Pin
 from whimbrel.core.arrays import ArrayLayout, decode_array, encode_array
 from whimbrel.core.events import CacheEvent, EngineLoad
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Request
@@ -26,6 +27,7 @@ class Start(Struct, frozen=True, tag=True):
     checkpoint: Checkpoint
     settings: EngineSettings
     wants_events: bool
+    pin: Pin
 
 
 class Add(Struct, frozen=True, tag=True):

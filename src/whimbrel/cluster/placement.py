@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
 import psutil
 import zmq
 
@@ -71,7 +72,7 @@ class LocalProcess:
         self._observed = psutil.Process(self.pid)
 
     async def prepare(self, start: Start) -> tuple[Endpoint, Start]:
-        return self.endpoint, Start(start.checkpoint, self._settings or start.settings, start.wants_events)
+        return self.endpoint, msgspec.structs.replace(start, settings=self._settings or start.settings)
 
     async def cpu_seconds(self) -> float:
         if (code := self._popen.poll()) is not None:

@@ -1,4 +1,4 @@
-"""Workers on a Ray cluster. An actor holds the CPUs and minds one ordinary worker process; requests bypass Ray."""
+"""Workers on a Ray cluster. An actor holds the CPUs and runs one ordinary worker process; requests bypass Ray."""
 
 import asyncio
 import logging
@@ -42,7 +42,7 @@ def _connected() -> Iterator[None]:
         yield
 
 
-class Minder:
+class WorkerActor:
     """The actor. Its worker ends with it, as every worker does with its parent."""
 
     def __init__(self) -> None:
@@ -78,8 +78,10 @@ class RayProcess:
         self.pid: int | None = None
         self._num_cpus, self._num_gpus = num_cpus, num_gpus
         with _connected():
-            minder = ray.remote(Minder).options(num_cpus=num_cpus, num_gpus=num_gpus, scheduling_strategy="SPREAD")
-            self._actor: Any = minder.remote()
+            actor_class = ray.remote(WorkerActor).options(
+                num_cpus=num_cpus, num_gpus=num_gpus, scheduling_strategy="SPREAD"
+            )
+            self._actor: Any = actor_class.remote()
         self._cpu_seconds = 0.0
         self._question: Any = None
 
@@ -100,7 +102,8 @@ class RayProcess:
             threads=start.settings.threads or max(min(self._num_cpus, int(node_threads * share)), 1),
             gpu_memory_utilization=max(start.settings.gpu_memory_utilization * (1 if self._num_gpus else share), 0.01),
         )
-        return endpoint, Start(msgspec.structs.replace(start.checkpoint, folder=folder), settings, start.wants_events)
+        checkpoint = msgspec.structs.replace(start.checkpoint, folder=folder)
+        return endpoint, msgspec.structs.replace(start, checkpoint=checkpoint, settings=settings)
 
     async def cpu_seconds(self) -> float:
         """The latest answer, without waiting: a lost node leaves a call open long after its silence has told."""

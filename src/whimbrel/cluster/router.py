@@ -18,8 +18,8 @@ from whimbrel.engine.scheduler import doubling_position
 OWN_WORK_WEIGHT = 3.0
 # A running request takes a share of each step and will for a while.
 RUNNING_REQUEST_TOKENS = 64.0
-# One that finds every seat taken waits until another has ended.
-SEAT_WAIT_TOKENS = 1024.0
+# One that finds every slot taken waits until another has ended.
+SLOT_WAIT_TOKENS = 1024.0
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Demand:
     """What a request asks of a worker."""
 
     num_tokens: int
-    names: Sequence[Hashable] = ()  # of its full blocks
+    block_hashes: Sequence[Hashable] = ()  # of its full blocks
     media: Sequence[MediaItem] = ()
 
 
 @dataclass
-class _Ticket:
+class _Assignment:
     worker_id: int
     work: float  # still to do before its first token
     promises: list[Hashable] = field(default_factory=list)
@@ -72,31 +72,31 @@ class Router:
     """The index holds what workers have cached, and also what the requests sent to them are about to leave there."""
 
     def __init__(self, num_workers: int, block_size: int, policy: str, model: WorkModel) -> None:
-        self.index = BlockIndex(num_workers)  # of block names and of media digests
+        self.index = BlockIndex(num_workers)  # of block hashes and of media digests
         self._block_size = block_size
         self._policy = policy
         self.model = model
-        self._tickets: dict[str, _Ticket] = {}
-        # For each worker, the names that are indexed but not yet stored: who will make each, and for how much work.
-        self._promised: list[dict[Hashable, tuple[_Ticket, float]]] = [{} for _ in range(num_workers)]
-        self._num_seats = np.zeros(num_workers)  # 0 while a worker is out
+        self._assignments: dict[str, _Assignment] = {}
+        # For each worker, the keys that are indexed but not yet stored: who will make each, and for how much work.
+        self._promised: list[dict[Hashable, tuple[_Assignment, float]]] = [{} for _ in range(num_workers)]
+        self._num_slots = np.zeros(num_workers)  # 0 while a worker is out
         self._num_requests = np.zeros(num_workers)
         self._queued_work = np.zeros(num_workers)
         self._free_tokens = np.full(num_workers, np.inf)
         self._last_turn = np.zeros(num_workers, np.int64)
         self._turn = 0
 
-    def admit_worker(self, worker_id: int, num_seats: int) -> None:
-        self._num_seats[worker_id] = num_seats
+    def admit_worker(self, worker_id: int, num_slots: int) -> None:
+        self._num_slots[worker_id] = num_slots
 
     def drop_worker(self, worker_id: int) -> None:
         """Forget a lost worker's caches. The caller finishes its requests."""
-        self._num_seats[worker_id] = 0
+        self._num_slots[worker_id] = 0
         self._free_tokens[worker_id] = np.inf
         self._promised[worker_id].clear()
         self.index.clear(worker_id)
 
-    def note_room(self, worker_id: int, num_free_tokens: float) -> None:
+    def note_free_tokens(self, worker_id: int, num_free_tokens: float) -> None:
         """How much of the worker's KV pool no request holds."""
         self._free_tokens[worker_id] = num_free_tokens
 
@@ -104,18 +104,18 @@ class Router:
         promised = self._promised[worker_id]
         for event in events:
             match event:
-                case BlockStored(name=name) | EncodingStored(digest=name):
-                    self.index.add(worker_id, name)
-                    if promise := promised.pop(name, None):
+                case BlockStored(name=key) | EncodingStored(digest=key):
+                    self.index.add(worker_id, key)
+                    if promise := promised.pop(key, None):
                         self._work_off(*promise)
-                case BlockRemoved(name=name) | EncodingRemoved(digest=name):
-                    self.index.remove(worker_id, name)
+                case BlockRemoved(name=key) | EncodingRemoved(digest=key):
+                    self.index.remove(worker_id, key)
 
     def route(self, request_id: str, demand: Demand, among: Sequence[int] | None = None) -> int:
         """Choose among the admitted workers, or among those given, and count the request until `finish`."""
-        candidates = np.flatnonzero(self._num_seats) if among is None else np.array(among)
+        candidates = np.flatnonzero(self._num_slots) if among is None else np.array(among)
         if self._policy == "kv":
-            num_hits = self.index.prefix_lengths(demand.names)
+            num_hits = self.index.prefix_lengths(demand.block_hashes)
             work = self._work(demand, num_hits * self._block_size)
             costs = self._costs(demand, work, num_hits * self._block_size)[candidates]
         else:
@@ -126,30 +126,30 @@ class Router:
         self._turn += 1
         self._last_turn[worker_id] = self._turn
         self._num_requests[worker_id] += 1
-        ticket = self._tickets[request_id] = _Ticket(worker_id, 0.0)
+        assignment = self._assignments[request_id] = _Assignment(worker_id, 0.0)
         if self._policy == "kv":
-            ticket.work = float(work[worker_id])
-            self._queued_work[worker_id] += ticket.work
-            self._promise(ticket, demand, int(num_hits[worker_id]))
+            assignment.work = float(work[worker_id])
+            self._queued_work[worker_id] += assignment.work
+            self._promise(assignment, demand, int(num_hits[worker_id]))
         return worker_id
 
     def note_token(self, request_id: str) -> None:
         """Call after the events that came with it. Prefill is over, so what is still promised will never come."""
-        ticket = self._tickets[request_id]
-        if not ticket.work and not ticket.promises:
+        assignment = self._assignments[request_id]
+        if not assignment.work and not assignment.promises:
             return
-        self._work_off(ticket, ticket.work)
-        promised = self._promised[ticket.worker_id]
-        for name in ticket.promises:
-            if name in promised and promised[name][0] is ticket:
-                del promised[name]
-                self.index.remove(ticket.worker_id, name)
-        ticket.promises.clear()
+        self._work_off(assignment, assignment.work)
+        promised = self._promised[assignment.worker_id]
+        for key in assignment.promises:
+            if key in promised and promised[key][0] is assignment:
+                del promised[key]
+                self.index.remove(assignment.worker_id, key)
+        assignment.promises.clear()
 
     def finish(self, request_id: str) -> None:
-        if request_id in self._tickets:
+        if request_id in self._assignments:
             self.note_token(request_id)
-            self._num_requests[self._tickets.pop(request_id).worker_id] -= 1
+            self._num_requests[self._assignments.pop(request_id).worker_id] -= 1
 
     def _work(self, demand: Demand, num_cached_tokens: np.ndarray) -> np.ndarray:
         """[workers]: the prefill and encoding that the request would need on each."""
@@ -161,30 +161,30 @@ class Router:
 
     def _costs(self, demand: Demand, work: np.ndarray, num_cached_tokens: np.ndarray) -> np.ndarray:
         """[workers]: the time to the first token, and the delay to others, in prompt tokens."""
-        num_unseated = np.maximum(self._num_requests + 1 - self._num_seats, 0)
-        num_tokens_without_room = np.maximum(demand.num_tokens - num_cached_tokens - self._free_tokens, 0)
+        num_without_slot = np.maximum(self._num_requests + 1 - self._num_slots, 0)
+        num_tokens_past_pool = np.maximum(demand.num_tokens - num_cached_tokens - self._free_tokens, 0)
         return (
             OWN_WORK_WEIGHT * work
             + self._queued_work
             + RUNNING_REQUEST_TOKENS * self._num_requests
-            + SEAT_WAIT_TOKENS * num_unseated
-            + num_tokens_without_room
+            + SLOT_WAIT_TOKENS * num_without_slot
+            + num_tokens_past_pool
         )
 
-    def _promise(self, ticket: _Ticket, demand: Demand, num_hits: int) -> None:
-        starts = np.arange(num_hits, len(demand.names)) * self._block_size
+    def _promise(self, assignment: _Assignment, demand: Demand, num_hits: int) -> None:
+        starts = np.arange(num_hits, len(demand.block_hashes)) * self._block_size
         works = self.model.prefill(starts, starts + self._block_size).tolist()
-        to_make: dict[Hashable, float] = dict(zip(demand.names[num_hits:], works, strict=True))
+        to_make: dict[Hashable, float] = dict(zip(demand.block_hashes[num_hits:], works, strict=True))
         for item in demand.media:
             if item.end > num_hits * self._block_size:
                 to_make[item.digest] = self.model.encoding(item)
-        for name, work in to_make.items():
-            if not self.index.holds(ticket.worker_id, name):
-                self.index.add(ticket.worker_id, name)
-                self._promised[ticket.worker_id][name] = (ticket, work)
-                ticket.promises.append(name)
+        for key, work in to_make.items():
+            if not self.index.holds(assignment.worker_id, key):
+                self.index.add(assignment.worker_id, key)
+                self._promised[assignment.worker_id][key] = (assignment, work)
+                assignment.promises.append(key)
 
-    def _work_off(self, ticket: _Ticket, work: float) -> None:
-        work = min(work, ticket.work)
-        ticket.work -= work
-        self._queued_work[ticket.worker_id] -= work
+    def _work_off(self, assignment: _Assignment, work: float) -> None:
+        work = min(work, assignment.work)
+        assignment.work -= work
+        self._queued_work[assignment.worker_id] -= work

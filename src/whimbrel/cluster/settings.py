@@ -33,7 +33,7 @@ class ClusterSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_room_for_ports(self, self.num_workers)
+        _check_port_ranges(self, self.num_workers)
 
     @property
     def is_published(self) -> bool:
@@ -66,7 +66,7 @@ class RouterSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_room_for_ports(self, self.num_workers)
+        _check_port_ranges(self, self.num_workers)
         if len(self.worker_hosts) not in (1, self.num_workers):
             raise StartupError(f"--worker-hosts names {len(self.worker_hosts)} hosts; name 1 or {self.num_workers}.")
 
@@ -75,7 +75,7 @@ class RouterSettings(Settings):
         return f"tcp://{f'[{host}]' if ':' in host else host}:{base_port + worker_id}"
 
 
-def _check_room_for_ports(settings: Settings, num_workers: int) -> None:
+def _check_port_ranges(settings: Settings, num_workers: int) -> None:
     for name, port in vars(settings).items():
         if name.startswith("base_") and port and port + num_workers > 65536:
             raise StartupError(f"{flag_name(name)} {port} leaves no room for {num_workers} ports; choose a lower one.")

@@ -39,6 +39,8 @@ class WorkerStatus:
 
 
 class Listener(Protocol):
+    def start_message(self) -> Start: ...
+
     def on_ready(self, worker: "Supervisor") -> None: ...
 
     def on_report(self, worker: "Supervisor", report: Report) -> None: ...
@@ -85,11 +87,11 @@ class Supervisor:
             self._is_spawned = False
             self._process.kill()
 
-    async def run(self, start: Start, listener: Listener) -> NoReturn:
+    async def run(self, listener: Listener) -> NoReturn:
         num_recent_losses = 0
         while True:
             began = time.monotonic()
-            cause = await self._live(start, listener)
+            cause = await self._live(listener)
             was_ready = self.state == "ready"
             if self.state != "starting":
                 logger.warning("%s Restarting it.", cause)
@@ -100,15 +102,16 @@ class Supervisor:
             self._is_spawned = False
             was_stable = was_ready and time.monotonic() - began > _STABLE_SECONDS
             num_recent_losses = 1 if was_stable else num_recent_losses + 1
-            await asyncio.sleep(back_off_seconds(num_recent_losses))
+            # A worker that does start may have been killed by a request, for which the others should not wait.
+            await asyncio.sleep(back_off_seconds(max(min(num_recent_losses, 2), self.num_failed_starts + 1)))
 
-    async def _live(self, start: Start, listener: Listener) -> str:
+    async def _live(self, listener: Listener) -> str:
         """See one process through to its end, and return the cause."""
         self._refusal, self._silent_seconds = None, 0.0
         try:
             if not self._is_spawned:
                 self._process, self._is_spawned = self._placement.spawn(self.id), True
-            endpoint, start = await self._process.prepare(start)
+            endpoint, start = await self._process.prepare(listener.start_message())
             self._link = Link(endpoint, lambda message: self._receive(message, listener))
             self.send(messages.encode(start))
             return await self._watch(self._link)

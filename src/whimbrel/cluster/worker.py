@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import zmq
 
@@ -24,6 +24,8 @@ from whimbrel.system.processes import wait_until_orphaned
 
 if TYPE_CHECKING:
     from whimbrel.engine.engine import Engine
+
+MakeEngine: TypeAlias = Callable[[Checkpoint, EngineSettings], "Engine"]
 
 # Each report wakes the front end, which takes a core from the kernels, so what nobody waits for is sent in bulk.
 REPORT_INTERVAL_SECONDS = 0.2
@@ -114,7 +116,15 @@ def _exit_with_parent(parent_pid: int, address: str) -> None:
     os._exit(1)
 
 
-def main(make_engine: Callable[[Checkpoint, EngineSettings], "Engine"]) -> None:
+def _pinned_engine(start: Start, make_engine: MakeEngine) -> "Engine":
+    start.pin.check_weights(start.checkpoint, start.settings)
+    engine = make_engine(start.checkpoint, start.settings)
+    start.pin.check_weights(start.checkpoint, start.settings)  # they may have been replaced while they were read
+    start.pin.check_adapters(engine.info.adapters)
+    return engine
+
+
+def main(make_engine: MakeEngine) -> None:
     parser = argparse.ArgumentParser(description="One Whimbrel worker. The front end starts it.")
     parser.add_argument("address")
     parser.add_argument("parent_pid", type=int)
@@ -136,7 +146,7 @@ def main(make_engine: Callable[[Checkpoint, EngineSettings], "Engine"]) -> None:
     start = messages.decode_command(socket.recv())
     assert isinstance(start, Start)
     try:
-        engine = make_engine(start.checkpoint, start.settings)
+        engine = _pinned_engine(start, make_engine)
     except WhimbrelError as error:
         socket.send(messages.encode(StartFailed(str(error))))
         threading.Event().wait()  # the front end ends this process once it has read the cause

@@ -7,12 +7,15 @@ from whimbrel.cluster.generation import Generation
 
 # Trials one by one would keep a long queue waiting for too long. After this, the rest go together.
 _TRIALS_SECONDS = 5.0
+# A worker may be killed from outside, and again right after its restart, so one or two losses prove nothing.
+_MAX_FRUITLESS_TRIES = 3
+_MAX_LONE_LOSSES = 8  # for a request that gets a token out of each worker that it kills
 
 
 class WorkerRequests:
     """A lost worker's requests are resumed one at a time, each as soon as the one before has made a token.
 
-    If one of them is what kills workers, its second try thus shows which, and the others lose nothing.
+    If one of them is what kills workers, its next tries thus show which, and the others lose nothing.
     """
 
     def __init__(self) -> None:
@@ -42,7 +45,16 @@ class WorkerRequests:
         self.to_resume.pop(generation.request.request_id, None)
         self._on_trial.discard(generation)
 
-    def culprit(self) -> Generation | None:
-        """Once the worker is lost: the request that alone can be blamed for this loss and an earlier one."""
+    def note_loss(self) -> Generation | None:
+        """Count the worker's loss against its requests. Returns the one, if any, that is now known to kill workers."""
+        for generation in self.running.values():
+            generation.num_lost_workers += 1
+            generation.num_fruitless_tries = 0 if generation.has_advanced else generation.num_fruitless_tries + 1
+            generation.has_advanced = False
         suspects = list(self._on_trial or self.running.values())
-        return suspects[0] if len(suspects) == 1 and suspects[0].num_lost_workers else None
+        if len(suspects) != 1:
+            return None
+        [suspect] = suspects
+        suspect.num_lone_losses += 1
+        is_guilty = suspect.num_fruitless_tries >= _MAX_FRUITLESS_TRIES or suspect.num_lone_losses >= _MAX_LONE_LOSSES
+        return suspect if is_guilty else None

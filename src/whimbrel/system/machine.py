@@ -8,6 +8,12 @@ from pathlib import Path
 
 import psutil
 
+# Past memory.high a process is not killed, but slowed to a crawl.
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+# In memory.stat. Shared memory and tmpfs are listed among the cached files too, but cannot be given up.
+_UNRECLAIMABLE = ("anon", "shmem", "kernel_stack", "pagetables", "percpu", "slab_unreclaimable", "sock")
+_UNRECLAIMABLE_V1 = ("total_rss", "total_shmem")
+
 
 def physical_cores(root: Path = Path("/")) -> list[list[int]]:
     """The hardware threads within this process's affinity, by core, and the cores by socket. Linux only."""
@@ -34,11 +40,16 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
     """Cached files count as free, since the kernel gives them up."""
     free = psutil.virtual_memory().available
     for folder in _cgroup_folders(root, "memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        if limit.isdigit():
-            usage = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            free = min(free, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
+        limits = [int(text) for name in _MEMORY_LIMITS if (text := _read(folder / name)).isdigit()]
+        if limits:
+            free = min(free, min(limits) - _unreclaimable_bytes(folder))
     return max(free, 0)
+
+
+def _unreclaimable_bytes(cgroup: Path) -> int:
+    usage = dict(line.split() for line in _read(cgroup / "memory.stat").splitlines())
+    names = _UNRECLAIMABLE_V1 if "total_rss" in usage else _UNRECLAIMABLE
+    return sum(int(usage.get(name, 0)) for name in names)
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -114,7 +114,7 @@ class Publisher:
         self.directory = None if settings.router_port is None else Directory(settings.num_workers, block_size)
         self._block_size = block_size
         self._outlets = [_Outlet(worker_id, settings, host) for worker_id in range(settings.num_workers)]
-        self._seeds: OrderedDict[bytes, int] = OrderedDict()  # by the name of a chain's first block, if not SEED
+        self._seeds: OrderedDict[bytes, int] = OrderedDict()  # by the hash of a chain's first block, if not SEED
 
     def open(self) -> None:
         """Raises StartupError."""
@@ -144,9 +144,9 @@ class Publisher:
         if (seed := request_seed(request)) != SEED:
             size = self._block_size
             first_block = request.prompt.token_ids[:size]
-            for name in block_hashes(request, first_block, size):
-                self._seeds[name] = seed
-                self._seeds.move_to_end(name)
+            for block_hash in block_hashes(request, first_block, size):
+                self._seeds[block_hash] = seed
+                self._seeds.move_to_end(block_hash)
             if len(self._seeds) > _MAX_SEEDS:
                 self._seeds.popitem(last=False)
 
@@ -195,5 +195,5 @@ def _is_plain(first: BlockStored) -> bool:
     return block_hashes(plain, first.token_ids, len(first.token_ids)) == [first.name]
 
 
-def _block_id(name: bytes) -> int:
-    return int.from_bytes(name[:8])
+def _block_id(block_hash: bytes) -> int:
+    return int.from_bytes(block_hash[:8])

@@ -117,7 +117,7 @@ class Subscriber:
         if number < self._next_number:  # a replay has brought it already
             return
         try:
-            events = wire.decode_batch(payload)
+            events = wire.decode_batch(payload, self._warn)
         except (ValueError, msgspec.DecodeError) as error:
             self._warn(error)  # and the next batch finds a gap
             return

@@ -1,6 +1,7 @@
 """KV events and load as they travel: Dynamo's maps, and vLLM's arrays and maps."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
@@ -11,7 +12,7 @@ from whimbrel.cluster.dynamo.hashes import hash_seed, media_hash
 # Subscribing to this topic asks a Whimbrel worker to publish all that it holds. Other publishers ignore it.
 SNAPSHOT_TOPIC = b"whimbrel-snapshot"
 
-BlockId: TypeAlias = int | bytes  # the engine's own name for a block
+BlockId: TypeAlias = int | bytes  # the engine's own id for a block
 
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
@@ -93,15 +94,18 @@ def encode_batch(timestamp: float, events: list[Event]) -> bytes:
     return msgspec.msgpack.encode([timestamp, events, 0])
 
 
-def decode_batch(payload: bytes) -> list[Event]:
-    """Events of unknown kinds are left out. Raises ValueError."""
+def decode_batch(payload: bytes, on_skipped: Callable[[Exception], None] = lambda error: None) -> list[Event]:
+    """Events of unknown kinds are left out. Raises ValueError.
+
+    So is a BlockStored that cannot be read, since that costs only a hit. Any other may have been an eviction.
+    """
     match msgspec.msgpack.decode(payload):
         case [_, list() as entries, *_] | {"events": list() as entries}:
-            return [event for entry in entries if (event := _decode_event(entry))]
+            return [event for entry in entries if (event := _decode_event(entry, on_skipped))]
     raise ValueError("a batch must be [time, events] or [time, events, rank]")
 
 
-def _decode_event(entry: Any) -> Event | None:
+def _decode_event(entry: Any, on_skipped: Callable[[Exception], None]) -> Event | None:
     match entry:
         case [str() as tag, *values]:
             fields = dict(zip(_KINDS[tag][1], values, strict=False)) if tag in _KINDS else {}
@@ -111,7 +115,13 @@ def _decode_event(entry: Any) -> Event | None:
             raise ValueError("an event must name its type")
     if tag not in _KINDS:
         return None
-    event = msgspec.convert(fields, _KINDS[tag][0], builtin_types=(bytes,))
-    if isinstance(event, Stored) and len(event.token_ids) != len(event.block_hashes) * event.block_size:
-        raise ValueError(f"{len(event.token_ids)} tokens do not fill {len(event.block_hashes)} blocks")
+    try:
+        event = msgspec.convert(fields, _KINDS[tag][0], builtin_types=(bytes,))
+        if isinstance(event, Stored) and len(event.token_ids) != len(event.block_hashes) * event.block_size:
+            raise ValueError(f"{len(event.token_ids)} tokens do not fill {len(event.block_hashes)} blocks")
+    except (ValueError, msgspec.ValidationError) as error:
+        if tag != "BlockStored":
+            raise
+        on_skipped(error)
+        return None
     return event
