@@ -12,7 +12,9 @@ from whimbrel.serving.limits import Limits
 
 
 def add_model_argument(parser: argparse.ArgumentParser, name: str = "given_model") -> None:
-    parser.add_argument(name, nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        name, nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, a folder or a GGUF file"
+    )
 
 
 def take_model(args: argparse.Namespace) -> None:

@@ -35,7 +35,7 @@ _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_
 
 
 class LLM:
-    """Load `model`, a name on the Hugging Face hub or a folder.
+    """Load `model`, a name on the Hugging Face hub, a folder or a GGUF file.
 
     The options are the flags of `whimbrel serve` for the engine, prompts, workers and limits, with underscores:
     `LLM(model, max_model_len=4096, quantization="int8")`. `close()` or `del` frees everything.

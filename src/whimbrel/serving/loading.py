@@ -80,7 +80,8 @@ async def start_model(
 
 
 def find_checkpoint(settings: ModelSettings, engine: EngineSettings) -> Checkpoint:
-    checkpoint = open_checkpoint(str(settings.model), settings.revision, with_weights=engine.load_format != "dummy")
+    with_weights = engine.load_format != "dummy"
+    checkpoint = open_checkpoint(str(settings.model), settings.revision, with_weights, engine.mmproj, engine.tokenizer)
     model_type = checkpoint.config.get("model_type")
     if settings.model_type not in (None, model_type):
         raise StartupError(
@@ -95,7 +96,7 @@ def sampling_defaults(checkpoint: Checkpoint, overrides: Mapping[str, Any] | Non
     if overrides and (overrides.get("do_sample") or overrides.get("temperature")):
         own["do_sample"] = True
     defaults: dict[str, Any] = {}
-    sources = {f"generation_config.json in {checkpoint.folder}": own, "--override-generation-config": overrides or {}}
+    sources = {str(checkpoint.path_of("generation_config.json")): own, "--override-generation-config": overrides or {}}
     for source, config in sources.items():
         defaults |= {name: config[key] for key, name in GENERATION_KEYS.items() if config.get(key) is not None}
         if config.get("do_sample") is False:
