@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
@@ -19,8 +18,8 @@ from whimbrel.prompts.messages import MediaPart, plain_data, read_messages
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Processor
 from whimbrel.prompts.settings import PromptSettings
-from whimbrel.prompts.template import ChatTemplate, find_templates
-from whimbrel.prompts.tokenizer import CheckpointTokenizer, has_tokenizer
+from whimbrel.prompts.template import ChatTemplate
+from whimbrel.prompts.tokenizer import CheckpointTokenizer, has_tokenizer, templates_of
 from whimbrel.prompts.tokens import TextEncoder, check_text
 
 __all__ = ["PreparedPrompt", "PromptBuilder"]
@@ -58,7 +57,7 @@ class PromptBuilder:
             self._text.reserve([*placeholders.values(), *processor.reserved])
             self._loader = MediaLoader(processor, settings, trusted, self._context_tokens)
             variables |= processor.template_kwargs
-        sources = find_templates(Path(checkpoint.folder), settings.chat_template)
+        sources = templates_of(checkpoint, settings.chat_template)
         self._templates = {
             name: ChatTemplate(sources[name], variables, placeholders)
             for name in ("default", "tool_use")

@@ -13,13 +13,12 @@ They raise `RequestError` for an item that the family cannot take.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 from PIL.Image import Image
 
-from whimbrel.checkpoints.checkpoint import Checkpoint, read_json
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.checkpoints.configs.section import SectionT, read_section
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import MediaTensors, Modality
@@ -98,22 +97,14 @@ class Processor:
         self.checkpoint = checkpoint
         self.text = text
 
-    def config_path(self, name: str) -> Path:
-        return Path(self.checkpoint.folder, name)
-
-    def read_config(self, name: str) -> dict[str, Any]:
-        """A JSON file of the checkpoint, or {} if it has none of that name."""
-        path = self.config_path(name)
-        return read_json(path) if path.exists() else {}
-
     def config_for(self, modality: Modality, kind: type[SectionT]) -> SectionT:
         """The settings of transformers' processor for that modality, from its newer file or its older ones."""
         section, files = _LAYOUTS[modality]
-        if (values := self.read_config(_PROCESSOR_FILE).get(section)) and isinstance(values, dict):
-            return read_section(kind, values, f"{section} in {self.config_path(_PROCESSOR_FILE)}")
+        if (values := self.checkpoint.read(_PROCESSOR_FILE).get(section)) and isinstance(values, dict):
+            return read_section(kind, values, f"{section} in {self.checkpoint.path_of(_PROCESSOR_FILE)}")
         for name in files:
-            if values := self.read_config(name):
-                return read_section(kind, values, self.config_path(name))
+            if values := self.checkpoint.read(name):
+                return read_section(kind, values, self.checkpoint.path_of(name))
         raise StartupError(
             f"{self.checkpoint.folder} has no {files[-1]}, nor {section} in {_PROCESSOR_FILE}; "
             "copy these files from the original model."

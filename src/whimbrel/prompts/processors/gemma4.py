@@ -94,9 +94,9 @@ class Gemma4Processor(Processor):
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
         super().__init__(checkpoint, text)
-        if not (values := self.read_config("processor_config.json")):
+        if not (values := checkpoint.read("processor_config.json")):
             raise StartupError(f"{checkpoint.folder} has no processor_config.json; copy it from the original model.")
-        config = read_section(Gemma4ProcessorConfig, values, self.config_path("processor_config.json"))
+        config = read_section(Gemma4ProcessorConfig, values, checkpoint.path_of("processor_config.json"))
         self._images = config.image_processor
         self._frames = config.video_processor
         self._sound = config.feature_extractor

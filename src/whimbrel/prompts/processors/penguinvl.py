@@ -57,8 +57,8 @@ class PenguinVLProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
         super().__init__(checkpoint, text)
         values = structs.asdict(self.config_for("image", PenguinVLImageConfig))
-        values |= self.read_config("processor_config.json")
-        self.config = read_section(PenguinVLImageConfig, values, self.config_path("processor_config.json"))
+        values |= checkpoint.read("processor_config.json")
+        self.config = read_section(PenguinVLImageConfig, values, checkpoint.path_of("processor_config.json"))
         self.patch_size = self.config.patch_size
         self.default_fps, self.default_max_frames = self.config.fps, self.config.max_frames
         self.image_id = text.token_id(IMAGE)
