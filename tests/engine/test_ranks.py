@@ -66,7 +66,9 @@ def assert_agrees_with_one_rank(folder, size, prompts, tmp_path, tensors=None):
     for got, expected in zip(batched, run(whole, *requests, tensors=tensors), strict=True):
         assert got.token_ids == expected.token_ids
         assert np.abs(logprobs(got) - logprobs(expected)).max() < EXACT
-    assert [kind.num_heads for kind in engine.runner.kinds] == [max(k.num_heads // size, 1) for k in whole.runner.kinds]
+    assert [kind.num_heads for kind in engine.executor.specs] == [
+        max(k.num_heads // size, 1) for k in whole.executor.specs
+    ]
 
 
 @pytest.mark.parametrize(

@@ -71,11 +71,11 @@ def test_an_answer_from_a_lost_worker_does_not_queue_again():
     assert list(toy.cached) == ["begun", "new"]
 
 
-def test_a_request_without_room_is_not_looked_up_again_until_a_block_comes_free():
+def test_a_request_that_does_not_fit_is_not_looked_up_again_until_a_block_comes_free():
     toy = Toy((FULL,), num_blocks=30)
     toy.add("stream", range(100, 160), max_tokens=20)
     toy.add("blocked", range(200, 300))
-    with mock.patch.object(toy.kv_cache, "has_room_for", wraps=toy.kv_cache.has_room_for) as asked:
+    with mock.patch.object(toy.kv_cache, "can_hold", wraps=toy.kv_cache.can_hold) as asked:
         assert [len(tokens) for tokens in toy.finish().values()] == [20, 6]
     assert asked.call_count == 4
 
@@ -103,8 +103,8 @@ def test_a_window_holds_only_its_window_and_a_hit_needs_no_more():
     toy.add("first", range(100, 200))
     while toy.scheduler.sequences:
         toy.step()
-        assert len(toy.kv_cache.pools[1].holders) <= 3
-    window = toy.kv_cache.pools[1]
+        assert len(toy.kv_cache.groups[1].pool.ref_counts) <= 3
+    window = toy.kv_cache.groups[1].pool
     window.num_blocks = window.num_touched
     for block in [window.allocate() for _ in range(20)]:  # evicts its oldest blocks
         window.release(block)
@@ -149,9 +149,9 @@ def test_an_image_is_encoded_once_and_no_other_image_hits_past_it():
     assert toy.cached["same"] == 16 and len(toy.encoded) == 1000
 
 
-def test_requests_wait_for_room_for_their_images_and_none_is_encoded_twice():
+def test_requests_wait_for_blocks_for_their_images_and_none_is_encoded_twice():
     toy = Toy((MEDIA, FULL), encoder_bytes=0)
-    toy.kv_cache.pools[0].num_blocks = 8
+    toy.kv_cache.groups[0].pool.num_blocks = 8
     run(toy, **{str(n): with_images(range(9), (1, str(n))) for n in range(5)})
     assert sorted(toy.encoded) == list("01234") and toy.scheduler.totals["preemptions"] == 0
 

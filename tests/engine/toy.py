@@ -4,32 +4,29 @@ Each KV slot holds a hash of all that its token saw, the last hash is the token'
 from it. So a wrong block, a stale slot or a split span changes the answer, just as it would with a real model.
 """
 
-from types import SimpleNamespace
-
 import numpy as np
 from msgspec.structs import replace
 
 from tests.driving import make_request
 from whimbrel.core.request import EngineInfo, MediaItem, Prompt
-from whimbrel.engine import step_inputs
-from whimbrel.engine.cache.encoder import EncoderCache
-from whimbrel.engine.cache.manager import KVCacheManager
+from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.cache.sizing import PoolSize, longest_sequence
 from whimbrel.engine.engine import Engine
-from whimbrel.engine.plan import Sampled
 from whimbrel.engine.sampling.grammar import Grammars
-from whimbrel.engine.sampling.sampler import wanted_slots
-from whimbrel.engine.scheduler import Budgets, Scheduler
-from whimbrel.engine.towers import Towers
-from whimbrel.models.batch import CacheSpec
+from whimbrel.engine.scheduler import Budgets
+from whimbrel.engine.step_inputs import StepInputs
+from whimbrel.models.caches import ChunkSpec, CrossSpec, FullSpec, WindowSpec
+from whimbrel.models.layers.lora import Adapters
+from whimbrel.ops.interface import QueuedTokens, Scores
 
 BLOCK = 4
 PLACEHOLDER = 99
 ITEM_TOKENS = 5
-FULL = CacheSpec(1, 1)
-WINDOW = CacheSpec(1, 1, "window", 6, sees_spans=True)
-CHUNK = CacheSpec(1, 1, "chunk", 10)
-MEDIA = CacheSpec(1, 1, "media", 8)
+FULL = FullSpec(1, 1)
+WINDOW = WindowSpec(1, 1, 6, sees_spans=True)
+CHUNK = ChunkSpec(1, 1, 10)
+MEDIA = CrossSpec(1, 1, 8)
+TOWER_ADAPTER = "2"
 
 
 def with_images(token_ids, *starts_and_digests, spans=False):
@@ -46,8 +43,8 @@ def token_after(state):
     return state % 1009 % 3
 
 
-def tower_row(digest, row):
-    return int(digest) % (2**31 - 1) * 10 + row
+def tower_row(digest, row, uses):
+    return int(digest) % (2**31 - 1) * 100 + row + 10 * any(use.digest == TOWER_ADAPTER for use in uses)
 
 
 def flavour(request):
@@ -57,15 +54,18 @@ def flavour(request):
 
 def states_by_definition(kinds, request, token_ids):
     """Each token's last hash, worked out with no blocks, chunks or caches."""
-    media, slots = request.prompt.media, range(len(token_ids))
-    rows = {} if MEDIA in kinds else {i.start + n: tower_row(i.digest, n) for i in media for n in range(i.num_rows)}
+    media, slots, uses = request.prompt.media, range(len(token_ids)), request.adapters
+    embedded = () if MEDIA in kinds else media
+    rows = {item.start + n: tower_row(item.digest, n, uses) for item in embedded for n in range(item.num_rows)}
     states = [hash((rows.get(slot, token_ids[slot]), slot, flavour(request))) for slot in slots]
     for kind in kinds:
         keys, states = states, []
         for slot in slots:
             if kind is MEDIA:
                 latest = [item for item in media if item.start <= slot][-1:]
-                seen = [tower_row(item.digest, n) + flavour(request) for item in latest for n in range(item.num_rows)]
+                seen = [tower_row(i.digest, n, uses) + flavour(request) for i in latest for n in range(i.num_rows)]
+            elif kind is FULL:
+                seen = keys[: slot + 1]
             else:
                 ends = [end for start, end in request.prompt.spans if kind.sees_spans and start <= slot < end]
                 seen = keys[kind.first_seen(slot) : max(ends, default=slot + 1)]
@@ -73,38 +73,72 @@ def states_by_definition(kinds, request, token_ids):
     return states
 
 
+class ToyOps:
+    """A row of logits is a token's last hash."""
+
+    max_logit_rows = 7
+
+    def sample(self, logits, rows, draws):
+        return [token_after(logits[row]) for row in rows]
+
+    def score(self, logits, rows, token_ids, num_top):
+        nothing = np.empty((len(rows), 0))
+        return Scores(np.array([logits[row] for row in rows], object), nothing, nothing)
+
+
+class AsynchronousToyOps(ToyOps):
+    """Work that is queued in order gives what work that is done at once gives."""
+
+    max_logit_rows = 64
+
+    def __init__(self):
+        self.log = []
+
+    def queue_sample(self, logits, rows, draws):
+        token_ids = self.sample(logits, rows, draws)
+        return QueuedTokens(np.array(token_ids, np.int32)[:, None], lambda: self.log.append("wait") or token_ids)
+
+    def upload(self, array):
+        return array
+
+    def take_rows(self, x, indices):
+        return x[indices[:, 0]]
+
+    def put_rows(self, x, indices, rows):
+        self.log.append("feed")
+        x = x.copy()
+        x[indices[:, 0]] = rows
+        return x
+
+
 class Toy:
-    """It is the engine's runner and model, and its front end too. An encoding takes 40 bytes."""
+    """It is the engine's executor and model, and its front end too. An encoding takes 40 bytes."""
 
     max_span_tokens = ITEM_TOKENS
+    hidden_size = num_position_axes = 1
+    vocab_size = 10**4
 
-    def __init__(self, kinds=(FULL, WINDOW), num_blocks=1000, caching=True, encoder_bytes=1000, sizes=None, **budgets):
-        self.kinds, self.events, self.plans, self.encoded = kinds, [], [], []
+    def __init__(
+        self, kinds=(FULL, WINDOW), num_blocks=1000, caching=True, encoder_bytes=1000, sizes=None, ops=ToyOps, **budgets
+    ):
+        self.specs, self.ops, self.model, self.adapters = kinds, ops(), self, Adapters(None, None, "float32")
+        self.adapters.digests, self.adapters.tower_digests = {"1", TOWER_ADAPTER}, {TOWER_ADAPTER}
+        self.plans, self.encoded, self.outputs, self.cached, self.scores = [], [], {}, {}, {}
         sizes = sizes or [PoolSize(kind, num_blocks, num_blocks) for kind in kinds]
         budgets = dict(max_num_seqs=100, num_tokens=1000, encoder_rows=1000, speculative_rows=0) | budgets
-        self.kv_cache = KVCacheManager(sizes, BLOCK, caching, self.events)
-        self.encoder_cache = EncoderCache(encoder_bytes, self.events)
-        self.scheduler = Scheduler(Budgets(**budgets), self.kv_cache, self.encoder_cache)
-        self.model, self.has_placeholders, self.slots = self, MEDIA not in kinds, [{} for _ in kinds]
-        self.outputs, self.cached = {}, {}
-        info = EngineInfo("toy", "", 1, "", 10**4, (), 1000, 100, BLOCK, longest_sequence(sizes, BLOCK))
-        self.engine = object.__new__(Engine)  # its constructor would load a checkpoint
-        vars(self.engine).update(
-            info=info,
-            rank=SimpleNamespace(adapters=SimpleNamespace(digests={"1", "2"})),
-            kv_cache=self.kv_cache,
-            scheduler=self.scheduler,
-            towers=Towers(self, self.encoder_cache),
-            runner=self,
-            grammars=Grammars(None, info),
-            _suppressed_ids=[],
-            _failures=[],
-            _waits_for_media=False,
-        )
+        info = EngineInfo("toy", "", 1, "", self.vocab_size, (), 1000, 100, BLOCK, longest_sequence(sizes, BLOCK))
+        self.engine = engine = object.__new__(Engine)  # its constructor would load a checkpoint
+        vars(engine).update(info=info, executor=self, grammars=Grammars(None, info), _suppressed_ids=[])
+        engine._assemble(EngineSettings(enable_prefix_caching=caching), sizes, Budgets(**budgets))
+        engine.encoder_cache.capacity_bytes = encoder_bytes
+        self.kv_cache, self.encoder_cache, self.scheduler = engine.kv_cache, engine.encoder_cache, engine.scheduler
+        self.pools, self.events = [group.pool for group in self.kv_cache.groups], self.kv_cache.events
+        forward = engine.runner.forward
+        engine.runner.forward = lambda plan, before: forward(self._note(plan), before)
 
-    def add(self, request_id, prompt, max_tokens=6, output_token_ids=()):
-        request = make_request(prompt, request_id, max_tokens=max_tokens, logprobs=None)
-        self.engine.add(replace(request, output_token_ids=output_token_ids))
+    def add(self, request_id, prompt, max_tokens=6, output_token_ids=(), parent_id=None, **sampling):
+        request = make_request(prompt, request_id, max_tokens=max_tokens, **{"logprobs": None} | sampling)
+        self.engine.add(replace(request, output_token_ids=output_token_ids, parent_id=parent_id))
         self.outputs[request_id] = list(output_token_ids)
 
     def step(self):
@@ -112,13 +146,14 @@ class Toy:
             assert new.offset == len(self.outputs[new.request_id])
             self.outputs[new.request_id] += new.token_ids
             self.cached.setdefault(new.request_id, new.num_cached_tokens)
+            self.scores.setdefault(new.request_id, new.prompt_logprobs)
         for digest in self.engine.take_wanted_media():
             self.engine.supply_media(digest, digest)
 
     def finish(self):
         for _ in range(5000):
             if not self.scheduler.sequences:
-                assert all(pool.num_free == pool.num_blocks for pool in self.kv_cache.pools)
+                assert all(pool.num_free == pool.num_blocks for pool in self.pools)
                 return self.outputs
             self.step()
         raise AssertionError("the scheduler is stuck")
@@ -126,43 +161,48 @@ class Toy:
     def encode(self, modality, digest):
         yield from (1, 1, 1)
         self.encoded.append(digest)
-        return np.array([tower_row(digest, row) for row in range(ITEM_TOKENS)], np.int64)[:, None]
+        rows = [tower_row(digest, row, self.adapters.tower_uses) for row in range(ITEM_TOKENS)]
+        return np.array(rows, np.int64)[:, None]
 
-    def run(self, plan):
-        self.plan = plan
-        self.plans.append([(chunk.sequence.request.request_id, chunk.start, chunk.end) for chunk in plan.chunks])
-        for write in plan.media_writes:
-            for row, [value] in enumerate(self.encoder_cache.get(write.item.digest).tolist()):
-                owner = next(c for c in plan.chunks if list(c.sequence.tables[write.group].ids) == write.block_ids)
-                assert write.adapters == owner.sequence.request.adapters
-                slot = write.block_ids[row // BLOCK] * BLOCK + row % BLOCK
-                self.slots[write.group][slot] = value + flavour(owner.sequence.request)
-        states = self._embed(plan.chunks)
-        for group, kind in enumerate(self.kinds):
-            slots, table, key_ranges = step_inputs.cache_access(plan.chunks, group, kind, BLOCK)
-            slots, table, held = slots.ravel().tolist(), table.ravel().tolist(), self.slots[group]
+    def allocate(self, num_blocks, block_size):
+        self.slots = [{} for _ in num_blocks]
+
+    def run(self, task, arrays, scales):
+        if task == "store_media":
+            return self._store_media(*(each.ravel().tolist() for each in arrays), scales)
+        if task == "logits":
+            return [self.hidden[row] for row in arrays[0].ravel()]
+        inputs = StepInputs.unflatten(arrays, self.specs)
+        states = self._embed(inputs)
+        for held, group in zip(self.slots, inputs.groups, strict=True):
+            slots, table = group["slots"].ravel().tolist(), group["table"].ravel().tolist()
             assert len(set(slots)) == len(slots)
             held.update(zip(slots, states, strict=False))
             states = [
                 hash((state, *(held[table[offset + t // BLOCK] * BLOCK + t % BLOCK] for t in range(first, end))))
-                for state, (offset, first, end) in zip(states, key_ranges.tolist(), strict=True)
+                for state, (offset, first, end) in zip(states, group["key_ranges"].tolist(), strict=True)
             ]
-        results = []
-        for chunk in plan.chunks:
-            own = {slot: states[slot - chunk.start] for slot in wanted_slots(chunk)}
-            scored = [state for slot, state in own.items() if slot < len(chunk.sequence.token_ids) - 1]
-            drawn = [*own.values()][len(scored) :]
-            results.append(Sampled([*map(token_after, drawn)], drawn, scored))
-            states = states[chunk.num_rows :]
-        return results
+        self.hidden = [states[row] for row in inputs.wanted_rows.ravel()]
+        return self.hidden if task == "step" else None
 
-    def _embed(self, chunks):
-        values, positions = (
-            step_inputs.token_ids(chunks).ravel().tolist(),
-            step_inputs.positions(chunks, 1).ravel().tolist(),
-        )
-        targets, rows = step_inputs.media(chunks if self.has_placeholders else [], self.encoder_cache, 1)
-        for [target], [value] in zip(targets.tolist(), rows.tolist(), strict=True):
+    def _note(self, plan):
+        self.plan = plan
+        self.plans.append([(chunk.sequence.request.request_id, chunk.start, chunk.end) for chunk in plan.chunks])
+        return plan
+
+    def _store_media(self, slots, rows, scales):
+        group = self.specs.index(MEDIA)
+        sequences = (chunk.sequence for chunk in self.plan.chunks)
+        owner = next(each.request for each in sequences if slots[0] // BLOCK in each.tables[group].ids)
+        assert {digest: column[0, 0] for digest, column in scales.items()} == {
+            u.digest: u.scale for u in owner.adapters
+        }
+        self.slots[group].update((slot, row + flavour(owner)) for slot, row in zip(slots, rows, strict=True))
+
+    def _embed(self, inputs):
+        values = inputs.token_ids.ravel().tolist()
+        assert min(values) >= 0
+        for [target], [value] in zip(inputs.media_targets.tolist(), inputs.media_rows.tolist(), strict=True):
             values[target] = value
-        flavours = [flavour(chunk.sequence.request) for chunk in chunks for _ in range(chunk.num_rows)]
-        return [hash(each) for each in zip(values, positions, flavours, strict=True)]
+        flavours = [flavour(chunk.sequence.request) for chunk in self.plan.chunks for _ in range(chunk.num_rows)]
+        return [hash(each) for each in zip(values, inputs.positions.ravel().tolist(), flavours, strict=True)]

@@ -177,7 +177,7 @@ def test_a_prefix_hit_may_end_inside_an_image_but_never_passes_into_another(fold
 @pytest.mark.parametrize("name", ["e_series", "dense"])
 def test_sliding_layers_hold_only_their_window_and_prefixes_still_hit(folder, engine, name):
     caching = make_engine(folder(name), block_size=16, max_num_batched_tokens=32, speculation="off")
-    sliding, full = caching.kv_cache.pools
+    sliding, full = (group.pool for group in caching.kv_cache.groups)
     caching.add(make_request(TEXT_IDS, max_tokens=100))
     held, output = [], []
     while caching.has_work:
@@ -195,7 +195,7 @@ def test_sliding_layers_hold_only_their_window_and_prefixes_still_hit(folder, en
 
 def test_a_prompt_far_longer_than_the_sliding_pool_runs_and_its_next_turn_hits(folder, engine):
     small = make_engine(folder("e_series"), block_size=16, max_num_batched_tokens=32, max_num_seqs=1)
-    assert small.kv_cache.pools[0].num_blocks * 16 < len(TEXT_IDS) / 3
+    assert small.kv_cache.groups[0].pool.num_blocks * 16 < len(TEXT_IDS) / 3
     first = answer(small, TEXT_IDS)
     assert first == answer(engine("e_series"), TEXT_IDS)
     next_turn, branch = TEXT_IDS + first.token_ids + [50] * 9, TEXT_IDS[:150] + [50] * 9
@@ -214,7 +214,7 @@ def test_requests_with_images_that_are_preempted_keep_their_bits(folder, prepare
 
 
 def test_layers_that_share_their_kv_take_no_pages(engine):
-    assert [len(pages) for pages in engine("e_series").rank.pages] == [2, 2]  # of six layers
+    assert [len(pages) for pages in engine("e_series").executor.pages] == [2, 2]  # of six layers
 
 
 @pytest.mark.parametrize(("quantization", "limit"), [("int8", 0.1), ("int4", 0.6)])

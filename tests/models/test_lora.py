@@ -229,9 +229,9 @@ def test_a_digest_follows_what_shapes_the_answer(adapters, tmp_path):
         *[(name, True) for name in ("use_dora", "lora_bias", "use_qalora", "an_option_of_a_later_peft")],
         *[("init_lora_weights", name) for name in ("pissa", "pissa_niter_4", "olora", "loftq", "corda")],
         *[(name, [1]) for name in ("trainable_token_indices", "alora_invocation_tokens", "layer_replication")],
-        *[(name, ["lm_head"]) for name in ("modules_to_save", "target_parameters")],
+        ("target_parameters", ["mlp.experts.down_proj"]),
         *[(name, {"top_k": 2}) for name in ("use_bdlora", "arrow_config")],
-        *[("bias", "all"), ("peft_type", "IA3"), ("lora_alpha", "big"), ("rank_pattern", {"(": 4})],
+        *[("bias", "some"), ("peft_type", "IA3"), ("lora_alpha", "big"), ("rank_pattern", {"(": 4})],
     ],
 )
 def test_options_that_change_the_maths_are_refused_by_name(tmp_path, option, value):
@@ -251,14 +251,13 @@ def _scaled(factor):
         (_scaled(torch.nan), "NaNs.*q_proj.lora_A"),
         (_scaled(1e30), "huge.*q_proj.lora_A"),
         (dict([_scaled(1).popitem()]), "missing from .*q_proj"),
-        (_scaled(1) | {"model.embed_tokens.lora_embedding_A": torch.ones(4, 1003)}, "no use for .*lora_embedding_A"),
-        (_scaled(1) | low_rank("model.layers.9.mlp.up_proj", 202, 96), r"no linear layer named model\.layers\.9"),
+        (_scaled(1) | {f"{Q_PROJ}.lora_magnitude_vector": torch.ones(256)}, "no use for .*lora_magnitude_vector"),
+        (_scaled(1) | low_rank("model.layers.9.mlp.up_proj", 202, 96), r"nothing named model\.layers\.9"),
         (_scaled(1) | low_rank(f"model.{Q_PROJ}", *Q_SHAPE), "second update.*q_proj"),
         (low_rank(Q_PROJ, 128, 96), "other shapes in .*q_proj"),
-        (
-            low_rank("lm_head", 1003, 96) | {"lm_head.base_layer.weight": torch.ones(1003, 96)},
-            "base weights of lm_head",
-        ),
+        (_scaled(1) | {"base_model.model.score.weight": torch.ones(2, 96)}, "nothing named score.weight"),
+        (_scaled(1) | {"lm_head.weight": torch.ones(1005, 96)}, "merge_and_unload.*adds tokens to lm_head"),
+        (_scaled(1) | {"model.norm.weight": torch.ones(95)}, "other shapes in model.norm"),
     ],
 )
 def test_a_tensor_that_would_go_unused_fails_the_start(qwen3, tmp_path, tensors, complaint):
@@ -290,15 +289,14 @@ def test_a_config_that_a_windows_editor_saved_is_the_same_adapter(tmp_path, enco
 @pytest.mark.parametrize(
     "name, module, shape",
     [
-        ("qwen2_5_vl", "model.visual.blocks.0.attn.proj", None),
+        ("qwen2_5_vl", "model.visual.patch_embed.proj", (8, 8)),
         ("qwen3_moe", "model.layers.0.mlp.experts.3.up_proj", (76, 96)),
     ],
 )
-def test_a_tower_or_an_expert_is_refused_unless_its_update_is_zero(tmp_path_factory, tmp_path, name, module, shape):
+def test_a_convolution_or_an_expert_is_refused_unless_unchanged(tmp_path_factory, tmp_path, name, module, shape):
     checkpoint = small_checkpoint(tmp_path_factory, name)
-    shape = shape or reference_model(checkpoint).get_submodule(module).weight.shape
     tensors = load_file(text_adapter(checkpoint, tmp_path) / "adapter_model.safetensors") | low_rank(module, *shape)
-    with pytest.raises(StartupError, match=f"only the decoder's.*{module}"):
+    with pytest.raises(StartupError, match=f"not experts or convolutions such as {module}"):
         make_engine(checkpoint, lora=write_adapter(tmp_path, tensors))
     tensors[f"base_model.model.{module}.lora_B.weight"].zero_()
     (info,) = make_engine(checkpoint, lora=write_adapter(tmp_path, tensors)).info.adapters

@@ -22,7 +22,12 @@ from whimbrel.core.settings import MAX_LORA_SCALE, number
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype("<f2"), "F32": np.dtype("<f4"), "F64": np.dtype("<f8")}
 # Rows of other requests pass through an adapter with a scale of zero, which an overflow would turn into NaN.
 _MAX_VALUE = 1e6
-_KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<part>lora_A|lora_B|base_layer)(?:\.default)?\.weight")
+# What PEFT, torch.compile, DDP, FSDP and gradient checkpointing wrap around a model or one of its layers.
+_WRAPPERS = re.compile(
+    r"^(?:_orig_mod\.|module\.)*(?:base_model\.model\.)?"
+    r"|(?<=\.)(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer|modules_to_save|default)\."
+)
+_HALF = re.compile(r"(?P<module>.+)\.lora_(?:(?P<half>[AB])\.weight|embedding_(?P<table_half>[AB])(?:\.default)?)")
 
 # Options that are read here, or that matter only to training. Any other that is switched on is refused, so that a
 # variant from a later PEFT is never served as plain LoRA. PEFT itself ignores fan_in_fan_out on a linear layer.
@@ -31,10 +36,12 @@ _KNOWN_OPTIONS = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("lora_dropout", "fan_in_fan_out", "eva_config", "velora_config", "qalora_group_size", "runtime_config"),
-    *("megatron_config", "megatron_core"),
+    *("megatron_config", "megatron_core", "merge_weights", "modules_to_save"),
+    *("loftq_config", "corda_config", "lora_ga_config"),  # they act only if init_lora_weights names them
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # of ms-swift
 }
 # The other initializations change the base weights, or the formula.
-_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_PLAIN_VALUES = {"bias": ("none", "all", "lora_only"), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,6 @@ class LowRank:
     a: np.ndarray  # [rank, inputs]
     b: np.ndarray  # [outputs, rank]
     scale: float
-    base: np.ndarray | None = None  # PEFT saves the base weight beside an adapted head
 
     @property
     def is_zero(self) -> bool:
@@ -56,6 +62,7 @@ class LowRank:
 class Adapter:
     info: AdapterInfo
     modules: dict[str, LowRank]  # by their names in the model that was trained
+    saved: dict[str, np.ndarray]  # tensors that take the place of the model's own, by their names there
 
 
 def read_adapter(name: str, path: str) -> Adapter:
@@ -64,8 +71,9 @@ def read_adapter(name: str, path: str) -> Adapter:
     try:
         config = _read_config(folder)
         tensors = _read_tensors(folder)
-        modules = _paired(tensors, config)
-        if all(module.is_zero for module in modules.values()):
+        halves, saved = _sorted_out(tensors)
+        modules = _paired(halves, config)
+        if not saved and all(module.is_zero for module in modules.values()):
             raise ValueError(f"its update is all zero, as before training ({listed(modules)})")
     except ValueError as error:
         raise StartupError(f"The adapter in {folder} cannot be used: {error}.") from None
@@ -74,7 +82,9 @@ def read_adapter(name: str, path: str) -> Adapter:
         digest.update(f"{key} {tensor.dtype.name} {tensor.shape}".encode())
         digest.update(tensor.reshape(-1).view(np.uint8).data)
     num_nonzero = sum(bool(tensor.any()) for tensor in tensors.values())
-    return Adapter(AdapterInfo(name, str(folder), digest.hexdigest(), len(modules), len(tensors), num_nonzero), modules)
+    num_modules = len(modules.keys() | {key.rpartition(".")[0] for key in saved})
+    info = AdapterInfo(name, str(folder), digest.hexdigest(), num_modules, len(tensors), num_nonzero)
+    return Adapter(info, modules, saved)
 
 
 def read_again(info: AdapterInfo) -> Adapter:
@@ -105,11 +115,20 @@ def _parsed(file: Path, parse: Callable[[bytes], Any], advice_if_missing: str) -
         raise ValueError(fault_in(file, error)) from None
 
 
+def _advice_on(folder: Path) -> str:
+    """For a folder without an adapter's config. A trainer's output folder has its adapters one level down."""
+    if inner := [file.parent.name for file in folder.glob("*/adapter_config.json")]:
+        return f"give one of the folders in it that have one ({listed(inner)})"
+    return "give the folder that PEFT's save_pretrained wrote"
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
     file = folder / "adapter_config.json"
-    config = _parsed(file, json.loads, "give the folder that PEFT's save_pretrained wrote")
+    config = _parsed(file, json.loads, _advice_on(folder))
     if not isinstance(config, dict):
         raise ValueError(f"{file.name} does not hold a JSON object")
+    if "peft_type" not in config and "lora_parameters" in config:
+        raise ValueError("it is in MLX's format, not PEFT's; merge it into its model (mlx_lm.fuse)")
     if config.get("peft_type") != "LORA":
         raise ValueError(f"its peft_type is {config.get('peft_type')!r}, and only LORA is supported")
     refused = [
@@ -124,7 +143,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
     file = folder / "adapter_model.safetensors"
-    entries = _parsed(file, safetensors.deserialize, "other weight formats are not read")
+    advice = "other weight formats are not read, so load the adapter with PEFT and call save_pretrained"
+    entries = _parsed(file, safetensors.deserialize, advice)
     tensors = {}
     for key, stored in sorted(entries, key=lambda entry: entry[0]):
         if stored["dtype"] not in _DTYPES:
@@ -132,33 +152,49 @@ def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
         tensors[key] = np.frombuffer(stored["data"], _DTYPES[stored["dtype"]]).reshape(stored["shape"])
     if not tensors:
         raise ValueError(f"{file.name} is empty, so no module is adapted")
-    if damaged := [key for key, tensor in tensors.items() if not (abs(tensor.astype(np.float64)) < _MAX_VALUE).all()]:
+    if damaged := [key for key, tensor in tensors.items() if not _is_moderate(tensor)]:
         raise ValueError(f"there are NaNs or huge values in {listed(damaged)}")
     return tensors
 
 
-def _paired(tensors: dict[str, np.ndarray], config: dict[str, Any]) -> dict[str, LowRank]:
-    parts: dict[str, dict[str, np.ndarray]] = {}
-    strays = []
+def _is_moderate(tensor: np.ndarray) -> bool:
+    pieces = np.array_split(tensor.reshape(-1), 1 + tensor.size // 2**22)  # a saved embedding may take gigabytes
+    return all((abs(piece.astype(np.float64)) < _MAX_VALUE).all() for piece in pieces)
+
+
+def _sorted_out(tensors: dict[str, np.ndarray]) -> tuple[dict[str, dict[str, np.ndarray]], dict[str, np.ndarray]]:
+    """The halves "A" and "B" of each module, and the tensors that were saved whole."""
+    halves: dict[str, dict[str, np.ndarray]] = {}
+    saved, strays = {}, []
     for key, tensor in tensors.items():
-        match = _KEY.fullmatch(key)
-        if match and tensor.ndim == 2 and match["part"] not in parts.get(match["module"], ()):
-            parts.setdefault(match["module"], {})[match["part"]] = tensor
-        else:
+        name = _WRAPPERS.sub("", key)
+        if (match := _HALF.fullmatch(name)) and tensor.ndim >= 2:
+            half, matrix = match["half"], tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
+            if half is None:  # PEFT holds an embedding's update transposed
+                half, matrix = {"A": "B", "B": "A"}[match["table_half"]], matrix.T
+            if halves.setdefault(match["module"], {}).setdefault(half, matrix) is not matrix:
+                strays.append(key)
+        elif "lora_" in name or name in saved:
             strays.append(key)
+        elif ".original_module." not in name:  # the untrained twin of a module that was saved whole
+            saved[name] = tensor
     if strays:
-        raise ValueError(f"only linear layers can be adapted, which leaves no use for {listed(strays)}")
-    if halves := [module for module, found in parts.items() if not found.keys() >= {"lora_A", "lora_B"}]:
-        raise ValueError(f"lora_A or lora_B is missing from {listed(halves)}")
+        raise ValueError(f"plain LoRA has no use for {listed(strays)}")
+    return halves, saved
+
+
+def _paired(halves: dict[str, dict[str, np.ndarray]], config: dict[str, Any]) -> dict[str, LowRank]:
+    if lone := [module for module, found in halves.items() if len(found) < 2]:
+        raise ValueError(f"lora_A or lora_B is missing from {listed(lone)}")
     modules = {}
-    for module, found in parts.items():
-        a, b = found["lora_A"], found["lora_B"]
+    for module, found in halves.items():
+        a, b = found["A"], found["B"]
         rank = _setting_of(module, config, "r", "rank_pattern")
         if not 0 < rank == len(a) == b.shape[1]:
             raise ValueError(f"its config gives {module} rank {rank}, but its shapes are {a.shape} and {b.shape}")
         alpha = _setting_of(module, config, "lora_alpha", "alpha_pattern")
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        modules[module] = LowRank(a, b, scale, found.get("base_layer"))
+        modules[module] = LowRank(a, b, scale)
     return modules
 
 

@@ -76,6 +76,8 @@ class Request(Struct, frozen=True):
     is_watched: bool = True
     # What an earlier worker has already produced; the answer goes on from there.
     output_token_ids: tuple[int, ...] = ()
+    # Shared by the completions of one call (its prompts, times n), which together get one share of the engine.
+    parent_id: str | None = None
 
 
 class TokenLogprobs(Struct, frozen=True):

@@ -11,8 +11,9 @@ from whimbrel.engine.cache.encoder import EncoderCache
 from whimbrel.engine.cache.manager import KVCacheManager
 from whimbrel.engine.cache.sizing import PoolSize, longest_sequence, size_pools
 from whimbrel.engine.executor import ModelExecutor
+from whimbrel.engine.media import media_planner
 from whimbrel.engine.plan import Plan, Sampled
-from whimbrel.engine.runner import Runner
+from whimbrel.engine.runner import InFlight, Runner
 from whimbrel.engine.sampling.grammar import Grammars
 from whimbrel.engine.sampling.penalties import Penalties
 from whimbrel.engine.scheduler import Budgets, Scheduler, doubling_position
@@ -20,6 +21,7 @@ from whimbrel.engine.sequence import Sequence
 from whimbrel.engine.towers import Towers
 from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend
+from whimbrel.ops.interface import AsynchronousOps
 
 # A tower's layer is about as wide as a decoder's, and a decoder has some 30: so this is a quarter of a full step.
 _ENCODER_ROWS_PER_TOKEN = 8
@@ -29,7 +31,7 @@ class Engine:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         """Load the model and warm it up. Raises StartupError."""
         adapters = [read_adapter(name, path) for name, path in settings.adapter_paths]  # before the long wait
-        self.rank = _open_rank(checkpoint, settings)
+        self.executor = _open_executor(checkpoint, settings)
         try:
             self._start(checkpoint, settings, adapters)
         except BaseException:
@@ -38,23 +40,23 @@ class Engine:
 
     def close(self) -> None:
         """End the processes of the other ranks, if any. The end of this process does that too."""
-        self.rank.close()
+        self.executor.close()
 
     def _start(self, checkpoint: Checkpoint, settings: EngineSettings, adapters: list[Adapter]) -> None:
-        rank = self.rank
-        ops, loaded, model = rank.ops, rank.loaded, rank.model
+        executor = self.executor
+        ops, loaded, model = executor.ops, executor.loaded, executor.model
         max_model_len = settings.max_model_len or model.max_positions
         if max_model_len > model.max_positions:
             raise StartupError(
                 f"--max-model-len is {max_model_len}, but the model has {model.max_positions} positions."
             )
         for adapter in adapters:
-            rank.attach(adapter)
-        sizes = _size_pools(rank, settings, max_model_len)
+            executor.attach(adapter)
+        sizes = _size_pools(executor, settings, max_model_len)
         self.info = EngineInfo(
             device=ops.device,
             instruction_set=ops.instruction_set,
-            num_threads=rank.num_threads,
+            num_threads=executor.num_threads,
             precision=loaded.precision,
             vocab_size=model.vocab_size,
             eos_token_ids=tuple(token_id for token_id in checkpoint.eos_token_ids if 0 <= token_id < model.vocab_size),
@@ -64,9 +66,6 @@ class Engine:
             kv_capacity_tokens=longest_sequence(sizes, settings.block_size),
             adapters=tuple(adapter.info for adapter in adapters),
         )
-        self._events: list[CacheEvent] = []
-        self._failures: list[tuple[str, str]] = []
-        self._waits_for_media = False
         num_tokens = settings.max_num_batched_tokens
         budgets = Budgets(
             settings.max_num_seqs,
@@ -75,14 +74,24 @@ class Engine:
             speculative_rows=ops.num_spare_rows if settings.speculation == "auto" else 0,
             doubling_position=doubling_position(model.hidden_size) if ops.device == "cpu" else None,
         )
-        self.kv_cache = KVCacheManager(sizes, settings.block_size, settings.enable_prefix_caching, self._events)
-        self.encoder_cache = EncoderCache(settings.encoder_cache_memory, self._events)
-        self.scheduler = Scheduler(budgets, self.kv_cache, self.encoder_cache)
-        self.towers = Towers(model, self.encoder_cache)
-        self.runner = Runner(rank, sizes, settings.block_size, self.encoder_cache)
         self.grammars = Grammars(checkpoint.read_tokenizer().json if checkpoint.has_tokenizer else None, self.info)
         self._suppressed_ids = [each for each in checkpoint.suppressed_token_ids if 0 <= each < model.vocab_size]
+        self._assemble(settings, sizes, budgets)
         self._warm_up()
+
+    def _assemble(self, settings: EngineSettings, sizes: list[PoolSize], budgets: Budgets) -> None:
+        self._events: list[CacheEvent] = []
+        self._failures: list[tuple[str, str]] = []
+        self._waits_for_media = False
+        # Other ranks take their tokens from the host, so they cannot be given any that the device is still choosing.
+        self._plans_ahead = isinstance(self.executor.ops, AsynchronousOps) and settings.tensor_parallel_size == 1
+        self._in_flight: InFlight | None = None
+        self.kv_cache = KVCacheManager(sizes, self.info.block_size, settings.enable_prefix_caching, self._events)
+        self.encoder_cache = EncoderCache(settings.encoder_cache_memory, self._events)
+        self.media = media_planner(self.kv_cache, self.encoder_cache)
+        self.scheduler = Scheduler(budgets, self.kv_cache, self.media)
+        self.towers = Towers(self.executor.model, self.executor.adapters, self.encoder_cache)
+        self.runner = Runner(self.executor, self.kv_cache, self.media)
 
     def add(self, request: Request) -> None:
         """Queue a request. Raises RequestError if it can never run."""
@@ -92,7 +101,8 @@ class Engine:
         if request.request_id in self.scheduler.sequences or request.request_id in self.grammars.pending:
             raise RequestError(f"The request {request.request_id} is already running.")
         info = self.info
-        sequence = Sequence(request, info.context_tokens, info.eos_token_ids, len(self.kv_cache.pools))
+        tower_adapters = tuple(use for use in request.adapters if use.digest in self.executor.adapters.tower_digests)
+        sequence = Sequence(request, info.context_tokens, info.eos_token_ids, len(self.kv_cache.groups), tower_adapters)
         if self._suppressed_ids:
             stop_ids = sequence.stop_token_ids
             sequence.penalties = Penalties(request.sampling, sequence.num_prompt_tokens, stop_ids, self._suppressed_ids)
@@ -100,14 +110,17 @@ class Engine:
             raise RequestError(
                 f"The answer cannot go on: this worker holds only {info.context_tokens} tokens.", status=503
             )
-        (self.grammars if request.sampling.structured_outputs else self.scheduler).add(sequence)
+        if request.sampling.structured_outputs:
+            self.grammars.add(sequence)
+        else:
+            self.scheduler.add(sequence)
         self._waits_for_media = False
 
     def load_adapter(self, adapter: AdapterInfo) -> None:
         """Let requests use one more adapter. Raises RequestError, and then nothing has changed."""
-        if adapter.digest not in self.rank.adapters.digests:
+        if adapter.digest not in self.executor.adapters.digests:
             try:
-                self.rank.attach(read_again(adapter))
+                self.executor.attach(read_again(adapter))
             except StartupError as error:
                 raise RequestError(str(error), "lora") from None
 
@@ -118,8 +131,7 @@ class Engine:
         self.grammars.remove(request_id)
         self.scheduler.remove(request_id)
         self._waits_for_media = False
-        if not self.scheduler.sequences:  # no further step would tell the towers
-            self.towers.keep_only({})
+        self._tidy_if_idle()
 
     def take_wanted_media(self) -> list[str]:
         """Digests whose tensors the engine lacks. Ask after each step; each is named once per need."""
@@ -137,15 +149,28 @@ class Engine:
         return bool(self.grammars.pending) or (bool(self.scheduler.sequences) and not self._waits_for_media)
 
     def step(self) -> list[NewTokens]:
-        """Advance every running request as far as one token budget allows."""
+        """Advance every running request as far as one token budget allows.
+
+        On an asynchronous backend, this mostly leaves its step running and returns the tokens of the one before.
+        """
         if self.grammars.pending:
             for sequence in self.grammars.take_ready(is_idle=self._waits_for_media or not self.scheduler.sequences):
                 self.scheduler.add(sequence)
+        before, self._in_flight = self._in_flight, None
         plan = self.scheduler.plan()
-        self._waits_for_media = bool(plan.to_encode) and not plan.chunks and not self.towers.encodings
-        sampled = self.runner.run(plan)
-        self._drop_failed(plan, sampled, self.towers.advance(plan))
-        return self.scheduler.commit(plan, sampled)
+        self._waits_for_media = bool(plan.to_encode) and not (plan.chunks or self.towers.encodings or before)
+        forward = self.runner.forward(plan, before)
+        # Only now are the tokens of the step before needed, for penalties and grammars. The device is busy meanwhile.
+        news = self._commit(before.plan, before.wait()) if before else []
+        if self._plans_ahead and not self._is_for_guessing(plan):
+            self._in_flight = self.runner.queue_sample(forward)
+        if self._in_flight:
+            self.scheduler.assume_done(plan)
+        else:
+            news += self._commit(plan, self.runner.sample(forward))
+        self._run_towers(plan)
+        self._tidy_if_idle()
+        return news
 
     def take_failures(self) -> list[tuple[str, str]]:
         """(request id, cause) of the requests that were dropped since the last call."""
@@ -175,45 +200,46 @@ class Engine:
 
     def _check_adapters(self, request: Request) -> None:
         for use in request.adapters:
-            if use.digest not in self.rank.adapters.digests:
+            if use.digest not in self.executor.adapters.digests:
                 raise RequestError(f"The adapter {use.digest[:12]} is not loaded; its files may have changed.", "lora")
 
     def _check_media(self, prompt: Prompt) -> None:
-        if (
-            longest := max((end - start for start, end in prompt.spans), default=0)
-        ) > self.runner.model.max_span_tokens:
+        longest = max((end - start for start, end in prompt.spans), default=0)
+        if longest > self.executor.model.max_span_tokens:
             raise RequestError(f"A media item has {longest} tokens in a row, more than this model takes at once.")
-        for item in prompt.media:
-            for group in self.kv_cache.media_groups:
-                if item.num_rows > (room := self.kv_cache.pools[group].num_blocks * self.info.block_size):
-                    raise RequestError(
-                        f"The {item.modality} needs {item.num_rows} KV entries, "
-                        f"but the cache holds {room} (--kv-cache-memory)."
-                    )
-            count = prompt.token_ids[item.start : item.end].count(item.placeholder_id)
-            if self.runner.has_placeholders and count != item.num_rows:
-                raise RequestError(
-                    f"The {item.modality} needs {item.num_rows} placeholders, but the prompt has {count}."
-                )
+        self.media.check(prompt)
 
-    def _drop_failed(self, plan: Plan, sampled: list[Sampled], causes_by_digest: dict[str, str]) -> None:
-        causes = {
-            chunk.sequence.request.request_id: _why_no_token(chunk.sequence)
-            for chunk, result in zip(plan.chunks, sampled, strict=True)
-            if -1 in result.token_ids[: 1 + _num_confirmed(chunk.draft, result.token_ids)]
-        }
-        for sequence in self.scheduler.running if causes_by_digest else ():
-            for item in sequence.request.prompt.media:
-                if item.digest in causes_by_digest:
-                    causes[sequence.request.request_id] = causes_by_digest[item.digest]
-        for request_id in causes:
-            self.abort(request_id)
-        self._failures += causes.items()
+    def _is_for_guessing(self, plan: Plan) -> bool:
+        """A guess follows from the latest token, so a step with rows to spare for guesses waits for its tokens."""
+        return 2 * len(plan.chunks) <= self.scheduler.budgets.speculative_rows
+
+    def _commit(self, plan: Plan, sampled: list[Sampled]) -> list[NewTokens]:
+        news = self.scheduler.commit(plan, sampled)
+        while self.scheduler.failed:
+            sequence = self.scheduler.failed.pop(0)
+            self._fail(sequence, _why_no_token(sequence))
+        return news
+
+    def _run_towers(self, plan: Plan) -> None:
+        for key, cause in self.towers.advance(plan).items():
+            for sequence in [each for each in self.scheduler.running if key in self.media.unread_keys(each)]:
+                self._fail(sequence, cause)
+
+    def _fail(self, sequence: Sequence, cause: str) -> None:
+        self.abort(sequence.request.request_id)
+        self._failures.append((sequence.request.request_id, cause))
+
+    def _tidy_if_idle(self) -> None:
+        """No further step would do it."""
+        if not self.scheduler.sequences:
+            self.towers.keep_only({})
+            self._in_flight = None
 
     def _warm_up(self) -> None:
         """Record the step and touch the weights now, so that the first user waits for neither."""
         self.add(Request("warm-up", Prompt([0]), SamplingParams(temperature=0, max_tokens=1)))
-        self.step()
+        while self.has_work:
+            self.step()
         if failures := self.take_failures():
             raise StartupError(f"{failures[0][1]} Its weights may be damaged; download them again.")
         self.scheduler.totals.clear()
@@ -224,11 +250,7 @@ def _why_no_token(sequence: Sequence) -> str:
     return failure or "The model gave no finite logit to any token that the request allows."
 
 
-def _num_confirmed(draft: list[int], token_ids: list[int]) -> int:
-    return next((index for index, guess in enumerate(draft) if guess != token_ids[index]), len(draft))
-
-
-def _open_rank(checkpoint: Checkpoint, settings: EngineSettings) -> ModelExecutor:
+def _open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> ModelExecutor:
     if settings.tensor_parallel_size > 1:
         from whimbrel.engine.parallel.leader import Leader
 
@@ -237,18 +259,16 @@ def _open_rank(checkpoint: Checkpoint, settings: EngineSettings) -> ModelExecuto
     return ModelExecutor(ops, load_model(checkpoint, settings, ops))
 
 
-def _size_pools(rank: ModelExecutor, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
-    ops, loaded = rank.ops, rank.loaded
+def _size_pools(executor: ModelExecutor, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
+    ops, loaded = executor.ops, executor.loaded
     block_bytes = {
-        group.kind: group.num_layers
-        * settings.block_size
-        * ops.kv_bytes_per_token(group.kind.num_heads, group.kind.head_dim)
+        group.spec: group.num_layers * group.spec.bytes_per_block(ops, settings.block_size)
         for group in loaded.cache_groups
     }
     max_step_tokens = settings.max_num_batched_tokens + loaded.model.max_span_tokens  # a span may run past the budget
     memory_bytes = settings.kv_cache_memory
     if memory_bytes is None:
-        memory_bytes = int(settings.gpu_memory_utilization * rank.free_memory_bytes(max_step_tokens))
+        memory_bytes = int(settings.gpu_memory_utilization * executor.free_memory_bytes(max_step_tokens))
     return size_pools(
         block_bytes,
         memory_bytes,

@@ -1,38 +1,40 @@
-"""What the scheduler asks of one step, and what the runner answers."""
+"""What the scheduler asks of one step, and what the runner answers.
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+A step makes several of these for each request, so they are Structs, which cost a fraction of what a dataclass does.
+"""
 
-from whimbrel.core.request import MediaItem, TokenLogprobs
-from whimbrel.engine.cache.manager import MediaWrite
+from msgspec import Struct
+
+from whimbrel.core.request import AdapterUse, MediaItem, TokenLogprobs
 from whimbrel.engine.sequence import Sequence
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, gc=False):
     """Tokens [start, end) of one sequence, and then its guesses at what follows."""
 
     sequence: Sequence
     start: int
     end: int
-    draft: list[int]
-
-    @property
-    def num_rows(self) -> int:
-        return self.end - self.start + len(self.draft)
+    num_rows: int  # guesses included
+    catches_up: bool  # it ends with the sequence's last token
+    draft: list[int] = []
 
 
-@dataclass
-class Plan:
-    chunks: list[Chunk] = field(default_factory=list)
-    media_writes: list[MediaWrite] = field(default_factory=list)
-    to_encode: dict[str, MediaItem] = field(default_factory=dict)  # by digest, most urgent first
+class EncoderJob(Struct, frozen=True):
+    item: MediaItem
+    adapters: tuple[AdapterUse, ...]
+
+
+class Plan(Struct):
+    chunks: list[Chunk] = []
+    to_encode: dict[str, EncoderJob] = {}  # by encoding key, most urgent first
     encoder_budget: int = 0  # in rows through one layer
+    is_assumed_done: bool = False  # the next step was planned before this one was committed
 
 
-@dataclass
-class Sampled:
+class Sampled(Struct, gc=False):
     """For one chunk: a token after its last token and after each guess, and scores of its prompt tokens."""
 
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprobs] = []
+    prompt_logprobs: list[TokenLogprobs] = []

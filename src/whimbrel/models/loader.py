@@ -9,7 +9,7 @@ from whimbrel.checkpoints.gguf.weights import GgufWeights
 from whimbrel.checkpoints.weights import DummyWeights, SafetensorsWeights, Weights
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
-from whimbrel.models.batch import CacheGroup
+from whimbrel.models.caches import CacheGroup
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.lora import Adapters
 from whimbrel.models.layers.sharding import ProcessGroup

@@ -88,7 +88,8 @@ class Tracer:
 
     def trace(self, function: Callable[..., TracedTensor], num_inputs: int) -> Trace:
         inputs = [TracedTensor(self._ops) for _ in range(num_inputs)]
-        self._noted = noted = []
+        noted: list[Op] = []
+        self._noted = noted
         try:
             result = function(*inputs)
         finally:

@@ -1,4 +1,4 @@
-"""What the towers have put out, by digest. It never looks inside an entry."""
+"""What the towers have put out, by `Sequence.encoding_key`. It never looks inside an entry."""
 
 from collections import OrderedDict
 from typing import Any
@@ -12,25 +12,25 @@ class EncoderCache:
         self.entries: OrderedDict[str, Any] = OrderedDict()  # least recently used first
         self.num_bytes = 0
 
-    def __contains__(self, digest: str) -> bool:
-        return digest in self.entries
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
 
-    def get(self, digest: str) -> Any:
-        self.entries.move_to_end(digest)
-        return self.entries[digest]
+    def get(self, key: str) -> Any:
+        self.entries.move_to_end(key)
+        return self.entries[key]
 
-    def put(self, digest: str, rows: Any) -> None:
-        self.entries[digest] = rows
+    def put(self, key: str, rows: Any) -> None:
+        self.entries[key] = rows
         self.num_bytes += rows.nbytes
-        self.events.append(EncodingStored(digest))
+        self.events.append(EncodingStored(key))
 
     def trim(self, needed: set[str]) -> None:
         """What running requests still need stays, even past the capacity: their contexts bound its size."""
-        unneeded = (digest for digest in self.entries if digest not in needed)
+        unneeded = (key for key in self.entries if key not in needed)
         evicted = []
-        while self.num_bytes > self.capacity_bytes and (digest := next(unneeded, None)) is not None:
-            self.num_bytes -= self.entries[digest].nbytes
-            evicted.append(digest)
-        for digest in evicted:
-            del self.entries[digest]
-            self.events.append(EncodingRemoved(digest))
+        while self.num_bytes > self.capacity_bytes and (key := next(unneeded, None)) is not None:
+            self.num_bytes -= self.entries[key].nbytes
+            evicted.append(key)
+        for key in evicted:
+            del self.entries[key]
+            self.events.append(EncodingRemoved(key))

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from whimbrel.core.errors import StartupError
-from whimbrel.models.batch import CacheSpec
+from whimbrel.models.caches import CacheSpec
 
 
 @dataclass(frozen=True)
 class PoolSize:
-    kind: CacheSpec
+    spec: CacheSpec
     num_blocks: int
     peak_blocks: int  # the most that one sequence holds at a time
 
@@ -22,28 +22,22 @@ def size_pools(
     max_num_seqs: int,
     max_step_tokens: int,
 ) -> list[PoolSize]:
-    """Every group gets the same number of blocks, unless that leaves the longest context without room."""
+    """Every group gets the same number of blocks, unless that leaves too few for the longest context."""
     context_blocks = -(-max_model_len // block_size)
-
-    def peak(kind: CacheSpec) -> int:
-        if kind.keeps == "everything":
-            return context_blocks
-        if kind.keeps == "media":
-            return -(-kind.size // block_size)
-        return min(context_blocks, -(-(kind.size + max_step_tokens) // block_size) + 1)
-
+    peaks = {spec: spec.peak_blocks(block_size, max_model_len, max_step_tokens) for spec in block_bytes}
     even_blocks = memory_bytes // sum(block_bytes.values())
-    bounded = [kind for kind in block_bytes if kind.keeps != "everything"]
-    full_bytes = sum(size for kind, size in block_bytes.items() if kind not in bounded)
+    bounded = [spec for spec in block_bytes if not spec.grows_with_context]
+    full_bytes = sum(size for spec, size in block_bytes.items() if spec.grows_with_context)
     counts = {}
     if bounded:
         # They give way to a long context, but keep a quarter so that short requests can still run side by side.
         spare_bytes = max(memory_bytes - full_bytes * context_blocks, memory_bytes // 4)
-        spare_blocks = spare_bytes // sum(block_bytes[kind] for kind in bounded)
-        counts = {kind: min(even_blocks, max(spare_blocks, peak(kind)), max_num_seqs * peak(kind)) for kind in bounded}
-    left_bytes = memory_bytes - sum(block_bytes[kind] * count for kind, count in counts.items())
+        spare_blocks = spare_bytes // sum(block_bytes[spec] for spec in bounded)
+        for spec in bounded:
+            counts[spec] = min(even_blocks, max(spare_blocks, peaks[spec]), max_num_seqs * peaks[spec])
+    left_bytes = memory_bytes - sum(block_bytes[spec] * count for spec, count in counts.items())
     full_blocks = min(left_bytes // max(full_bytes, 1), max_num_seqs * context_blocks)
-    sizes = [PoolSize(kind, counts.get(kind, full_blocks), peak(kind)) for kind in block_bytes]
+    sizes = [PoolSize(spec, counts.get(spec, full_blocks), peaks[spec]) for spec in block_bytes]
     if any(size.num_blocks < 1 for size in sizes):
         raise StartupError(
             f"The KV cache has {memory_bytes} bytes, but one block takes {sum(block_bytes.values())}. "
@@ -53,7 +47,6 @@ def size_pools(
 
 
 def longest_sequence(sizes: list[PoolSize], block_size: int) -> int:
-    """In tokens. A group that can hold its whole window sets no limit."""
-    token_groups = [size for size in sizes if size.kind.keeps != "media"]
-    limits = [s.num_blocks for s in token_groups if s.kind.keeps == "everything" or s.num_blocks < s.peak_blocks]
+    """In tokens."""
+    limits = [size.num_blocks for size in sizes if size.spec.limits_length(size.num_blocks, size.peak_blocks)]
     return block_size * min(limits, default=2**31 // block_size)

@@ -8,7 +8,8 @@ import numpy as np
 
 from whimbrel.checkpoints.configs.mllama import MllamaConfig, MllamaTextConfig, MllamaVisionConfig
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.batch import Batch, CacheSpec, GroupBatch
+from whimbrel.models.batch import Batch, GroupBatch
+from whimbrel.models.caches import CrossSpec
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, GatedMLP, SelfAttention
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution
@@ -44,7 +45,8 @@ class Mllama(Model):
         ]
         self.norm = body.rms_norm("norm", self.hidden_size, text.rms_norm_eps)
         self.lm_head = builder.head(head, self.hidden_size, text.vocab_size)
-        self.images_at_work: WeakValueDictionary[bytes, SharedEncoding] = WeakValueDictionary()
+        self.adapters = builder.adapters
+        self.images_at_work: WeakValueDictionary[object, SharedEncoding] = WeakValueDictionary()
 
     def forward(self, batch: Batch) -> Tensor:
         hidden, rotate = self.embed_tokens(batch.token_ids), self.rope(batch.positions)
@@ -69,7 +71,8 @@ class Mllama(Model):
         images = []
         for index in range(sum(key.startswith("name.") for key in tensors)):
             steps = self._encode_image(tensors[f"tiles.{index}"], tensors["levels"], int(tensors[f"shape.{index}"][0]))
-            images.append(self.images_at_work.setdefault(tensors[f"name.{index}"].tobytes(), SharedEncoding(steps)))
+            key = tensors[f"name.{index}"].tobytes(), self.adapters.tower_uses
+            images.append(self.images_at_work.setdefault(key, SharedEncoding(steps)))
         rows = []
         for image in images:
             rows.append((yield from image.finish()))
@@ -122,7 +125,7 @@ class CrossAttentionLayer:
         self.o_proj = attention.linear("o_proj", q, width)
         self.q_norm = attention.rms_norm("q_norm", head_dim, eps)
         self.k_norm = attention.rms_norm("k_norm", head_dim, eps)
-        self.cache = builder.kv_cache(CacheSpec(len(kv) // head_dim, head_dim, "media", max_rows))
+        self.cache = builder.kv_cache(CrossSpec(len(kv) // head_dim, head_dim, max_rows))
         self.attention_gate = _gate(builder, "cross_attn_attn_gate")
         self.post_attention_layernorm = builder.rms_norm("post_attention_layernorm", width, eps)
         self.mlp = GatedMLP(builder / "mlp", width, config.intermediate_size, config.hidden_act)

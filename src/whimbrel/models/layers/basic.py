@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from whimbrel.models.batch import Batch
-from whimbrel.models.layers.lora import LoraTarget
+from whimbrel.models.layers.lora import EmbeddingTarget, LoraTarget, NormTarget
 from whimbrel.ops.interface import Activation, Handle, Ops, Tensor
 
 Collective: TypeAlias = Callable[[Any], Any]
@@ -68,8 +68,12 @@ class Experts:
 class Embedding:
     ops: Ops
     table: Handle
+    lora_target: EmbeddingTarget
 
     def __call__(self, ids: Tensor) -> Tensor:
+        return self.lora_target.add_updates(ids, self._look_up(ids))
+
+    def _look_up(self, ids: Tensor) -> Tensor:
         return self.ops.embed(ids, self.table)
 
 
@@ -81,8 +85,8 @@ class ShardedEmbedding(Embedding):
     is_own: Tensor  # [ids, 1]: 1 or 0
     all_reduce: Collective
 
-    def __call__(self, ids: Tensor) -> Tensor:
-        rows = super().__call__(self.ops.take_rows(self.own_rows, ids))
+    def _look_up(self, ids: Tensor) -> Tensor:
+        rows = super()._look_up(self.ops.take_rows(self.own_rows, ids))
         return self.ops.call_host(self.all_reduce, rows * self.ops.take_rows(self.is_own, ids))
 
 
@@ -91,9 +95,11 @@ class RMSNorm:
     ops: Ops
     weight: Tensor
     eps: float
+    lora_target: NormTarget | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.rms_norm(x, self.weight, self.eps)
+        y = self.ops.rms_norm(x, self.weight, self.eps)
+        return self.lora_target.add_updates(x, y, self.ops.rms_norm, self.eps) if self.lora_target else y
 
 
 @dataclass(frozen=True)
@@ -102,9 +108,11 @@ class LayerNorm:
     weight: Tensor
     bias: Tensor
     eps: float
+    lora_target: NormTarget | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.layer_norm(x, self.weight, self.bias, self.eps)
+        y = self.ops.layer_norm(x, self.weight, self.bias, self.eps)
+        return self.lora_target.add_updates(x, y, self.ops.layer_norm, self.eps) if self.lora_target else y
 
 
 @dataclass(frozen=True)

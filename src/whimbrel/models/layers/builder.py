@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
+from typing import cast
 
 import numpy as np
 
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.checkpoints.weights import Weights
 from whimbrel.core.settings import EngineSettings
-from whimbrel.models.batch import CacheGroup, CacheSpec
+from whimbrel.models.caches import CacheGroup, CacheSpec
 from whimbrel.models.layers.basic import (
     Embedding,
     Experts,
@@ -25,7 +26,7 @@ from whimbrel.models.layers.basic import (
     ShardedEmbedding,
 )
 from whimbrel.models.layers.formats import Role, format_for
-from whimbrel.models.layers.lora import Adapters, Projection
+from whimbrel.models.layers.lora import Adapters, EmbeddingTarget, LoraTarget, NormTarget, Projection, TowerOps
 from whimbrel.models.layers.sharding import ProcessGroup, Shard, as_shard, even_shards, head_shards, shard_matrix
 from whimbrel.ops.interface import Activation, Format, Ops, Tensor
 
@@ -41,6 +42,7 @@ class LayerBuilder:
     process_group: ProcessGroup | None = None  # of tensor parallelism
     prefix: str = ""
     role: Role = "decoder"
+    is_in_tower: bool = False
     # Shared by all levels of one model.
     layers_of_spec: Counter[CacheSpec] = field(default_factory=Counter)
     weights_in_format: Counter[str] = field(default_factory=Counter)
@@ -50,7 +52,8 @@ class LayerBuilder:
 
     def for_tower(self) -> "LayerBuilder":
         """Encoders stay at 8 bits or more, and whole: rank 0 runs them alone."""
-        return replace(self, role="tower", process_group=None)
+        ops = cast(Ops, TowerOps(self.adapters))
+        return replace(self, ops=ops, role="tower", is_in_tower=True, process_group=None)
 
     def unquantized(self) -> "LayerBuilder":
         """For small layers that decide much, such as a router."""
@@ -58,7 +61,7 @@ class LayerBuilder:
 
     @property
     def cache_groups(self) -> list[CacheGroup]:
-        return [CacheGroup(kind, count) for kind, count in self.layers_of_spec.items()]
+        return [CacheGroup(spec, count) for spec, count in self.layers_of_spec.items()]
 
     @property
     def precision(self) -> str:
@@ -141,7 +144,7 @@ class LayerBuilder:
         projections = [self._projection(name, inputs, num_outputs) for name in (gate, up)]
         gate_matrix, up_matrix = (shard_matrix(each.matrix, inputs, num_outputs) for each in projections)
         linear = self.linear_of(up_matrix, None, activation, gate_matrix)
-        return replace(linear, lora_target=self.adapters.lora_target(inputs, projections))
+        return replace(linear, lora_target=LoraTarget(self.adapters, self.is_in_tower, inputs, projections))
 
     def linear_of(
         self,
@@ -166,7 +169,7 @@ class LayerBuilder:
             if process_group
             else None
         )
-        return Head(self.ops, weight, self.adapters.lora_target(inputs, [projection]), join)
+        return Head(self.ops, weight, LoraTarget(self.adapters, self.is_in_tower, inputs, [projection]), join)
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
@@ -180,28 +183,36 @@ class LayerBuilder:
 
     def embedding(self, name: str, num_rows: int, width: int) -> Embedding:
         shard = self.shard(num_rows)
-        matrix = self.matrix(f"{name}.weight", num_rows, width).rows(shard.start, shard.end)
+        whole = self.matrix(f"{name}.weight", num_rows, width)
+        target = EmbeddingTarget(self.adapters, self.is_in_tower, self.prefix + name, whole)
+        matrix = whole.rows(shard.start, shard.end)
         table = self.ops.load_embedding(matrix, format_for("table", self.settings, matrix))
         if not self.process_group:
-            return Embedding(self.ops, table)
+            return Embedding(self.ops, table, target)
         own_rows, is_own = np.zeros((num_rows, 1), np.int32), np.zeros((num_rows, 1), np.float32)
         own_rows[shard.span, 0] = np.arange(len(shard))
         is_own[shard.span] = 1
         upload = self.ops.upload
-        return ShardedEmbedding(self.ops, table, upload(own_rows), upload(is_own), self.process_group.all_reduce)
+        return ShardedEmbedding(
+            self.ops, table, target, upload(own_rows), upload(is_own), self.process_group.all_reduce
+        )
 
     def rms_norm(self, name: str, width: int, eps: float) -> RMSNorm:
-        return RMSNorm(self.ops, self.row(f"{name}.weight", width), eps)
+        target = self._norm_target(width, f"{name}.weight")
+        (weight,) = (self.ops.upload(vector[None]) for vector in target.vectors.values())
+        return RMSNorm(self.ops, weight, eps, target)
 
     def weightless_norm(self, width: int, eps: float) -> RMSNorm:
         return RMSNorm(self.ops, self.ops.upload(np.ones((1, width), np.float32)), eps)
 
     def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
-        return LayerNorm(self.ops, self.row(f"{name}.weight", width), self.row(f"{name}.bias", width), eps)
+        target = self._norm_target(width, f"{name}.weight", f"{name}.bias")
+        weight, bias = (self.ops.upload(vector[None]) for vector in target.vectors.values())
+        return LayerNorm(self.ops, weight, bias, eps, target)
 
-    def kv_cache(self, kind: CacheSpec) -> KVCache:
-        self.layers_of_spec[kind] += 1
-        return KVCache(self.ops, list(self.layers_of_spec).index(kind), self.layers_of_spec[kind] - 1)
+    def kv_cache(self, spec: CacheSpec) -> KVCache:
+        self.layers_of_spec[spec] += 1
+        return KVCache(self.ops, list(self.layers_of_spec).index(spec), self.layers_of_spec[spec] - 1)
 
     def _format(self, *matrices: Matrix) -> Format:
         chosen = format_for(self.role, self.settings, *matrices)
@@ -209,6 +220,10 @@ class LayerBuilder:
             name = matrix.quantized.encoding.name if matrix.quantized and chosen == "stored" else chosen
             self.weights_in_format[name] += matrix.num_outputs * matrix.num_inputs
         return chosen
+
+    def _norm_target(self, width: int, *names: str) -> NormTarget:
+        vectors = {self.prefix + name: self.array(name, width) for name in names}
+        return NormTarget(self.adapters, self.is_in_tower, vectors)
 
     def _projection(self, name: str, inputs: Shard, num_outputs: int | Shard) -> Projection:
         outputs = as_shard(num_outputs)
@@ -219,14 +234,15 @@ class LayerBuilder:
     ) -> Linear:
         assert not (inputs.process_group and activation), "an activation would come before the sum over ranks"
         matrix = Matrix.stack([shard_matrix(each.matrix, inputs, each.outputs) for each in projections.values()])
-        biases = [
-            self.array(f"{name}.bias", each.outputs.total)[each.outputs.span]
-            for name, each in projections.items()
-            if has_bias
-        ]
+        if has_bias:
+            projections = {
+                name: each._replace(bias=self.array(f"{name}.bias", each.outputs.total))
+                for name, each in projections.items()
+            }
+        biases = [each.bias[each.outputs.span] for each in projections.values() if each.bias is not None]
         bias = np.concatenate(biases) if has_bias and inputs.start == 0 else None  # of ranks that sum, one adds it
         return replace(
             self.linear_of(matrix, bias, activation),
-            lora_target=self.adapters.lora_target(inputs, list(projections.values())),
+            lora_target=LoraTarget(self.adapters, self.is_in_tower, inputs, list(projections.values())),
             collective=inputs.process_group.all_reduce if inputs.process_group else None,
         )

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from whimbrel.checkpoints.configs.decoder import DecoderConfig
-from whimbrel.models.batch import Batch, CacheSpec, Keeps
+from whimbrel.models.batch import Batch
+from whimbrel.models.caches import CacheSpec, ChunkSpec, FullSpec, WindowSpec
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.rope import Rotation
 from whimbrel.ops.interface import Activation, Tensor
@@ -32,8 +33,13 @@ class SelfAttention:
         self.o_proj = builder.linear("o_proj", q, width, out_bias)
         self.q_norm = builder.rms_norm("q_norm", head_dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = builder.rms_norm("k_norm", head_dim, config.rms_norm_eps) if qk_norm else None
-        keeps: Keeps = "window" if window else "chunk" if chunk else "everything"
-        self.cache = builder.kv_cache(CacheSpec(len(kv) // head_dim, head_dim, keeps, window or chunk or 0))
+        num_kv_heads = len(kv) // head_dim
+        spec: CacheSpec = FullSpec(num_kv_heads, head_dim)
+        if window:
+            spec = WindowSpec(num_kv_heads, head_dim, window)
+        elif chunk:
+            spec = ChunkSpec(num_kv_heads, head_dim, chunk)
+        self.cache = builder.kv_cache(spec)
         self.scale = head_dim**-0.5
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:

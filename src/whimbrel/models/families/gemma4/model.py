@@ -9,7 +9,8 @@ import numpy as np
 
 from whimbrel.checkpoints.configs.gemma4 import BaseGemma4Config, Gemma4Config, Gemma4TextConfig, Gemma4UnifiedConfig
 from whimbrel.core.request import MediaTensors, Modality
-from whimbrel.models.batch import Batch, CacheSpec
+from whimbrel.models.batch import Batch
+from whimbrel.models.caches import CacheSpec, FullSpec, WindowSpec
 from whimbrel.models.families.gemma4.audio import AudioTower, SampleEmbedder
 from whimbrel.models.families.gemma4.vision import PixelEmbedder, VisionTower
 from whimbrel.models.layers.basic import KVCache, RMSNorm
@@ -38,10 +39,10 @@ class Attention:
         self.o_proj = builder.linear("o_proj", q, width, bias)
         self.q_norm, self.k_norm = builder.rms_norm("q_norm", head_dim, eps), builder.rms_norm("k_norm", head_dim, eps)
         self.v_norm = builder.weightless_norm(head_dim, eps)
-        kind = CacheSpec(len(kv) // head_dim, head_dim)
+        spec: CacheSpec = FullSpec(len(kv) // head_dim, head_dim)
         if is_sliding:
-            kind = replace(kind, keeps="window", size=config.sliding_window, sees_spans=_sees_whole_images(config))
-        self.cache = builder.kv_cache(kind)
+            spec = WindowSpec(len(kv) // head_dim, head_dim, config.sliding_window, _sees_whole_images(config))
+        self.cache = builder.kv_cache(spec)
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
         projected = self.qkv_proj(hidden)

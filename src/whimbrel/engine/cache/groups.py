@@ -1,0 +1,278 @@
+"""One class for each kind of cache: which blocks a sequence holds, and what it can take over from others.
+
+A new kind is a `CacheSpec`, a `Group` and a row of `GROUP_CLASSES`.
+"""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from whimbrel.core.hashing import hash_bytes, root_hash
+from whimbrel.core.request import MediaItem
+from whimbrel.engine.cache.block_pool import BlockPool
+from whimbrel.engine.cache.sizing import PoolSize
+from whimbrel.engine.plan import Chunk
+from whimbrel.engine.sequence import BlockTable, Sequence
+from whimbrel.engine.step_inputs import column
+from whimbrel.models.caches import CacheSpec, ChunkSpec, CrossSpec, FullSpec, WindowSpec
+
+
+class Group(ABC):
+    """The pool of the layers that have one spec. A sequence's blocks in it are `sequence.tables[index]`."""
+
+    def __init__(self, index: int, size: PoolSize, block_size: int, shares_prefixes: bool) -> None:
+        self.index = index
+        self.spec = size.spec
+        self.peak_blocks = size.peak_blocks
+        self.block_size = block_size
+        self.shares_prefixes = shares_prefixes
+        self.pool = BlockPool(size.num_blocks)
+
+    @abstractmethod
+    def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
+        """The most blocks, from `first` to `last`, after which a sequence that has `first` of them could go on."""
+
+    @abstractmethod
+    def adopt(self, sequence: Sequence, first: int, end: int) -> None:
+        """Take over a hit that ends at block `end`."""
+
+    @abstractmethod
+    def num_lacking(self, sequence: Sequence) -> int:
+        """The most blocks that its present tokens will need beyond those that it holds."""
+
+    @abstractmethod
+    def can_grow(self, sequence: Sequence, num_tokens: int) -> bool: ...
+
+    @abstractmethod
+    def grow(self, sequence: Sequence, num_tokens: int) -> None:
+        """Hold what a step needs that computes up to `num_tokens`. A decode asks only once a block."""
+
+    @abstractmethod
+    def publish_planned(self, sequence: Sequence, num_blocks: int) -> None:
+        """The step that is being planned completes its first `num_blocks`. Others in that step may read what is
+        published now."""
+
+    @abstractmethod
+    def publish_computed(self, sequence: Sequence) -> None:
+        """A step has taken `num_computed_tokens` past the end of a block, and no guess is left in what it covers."""
+
+    @abstractmethod
+    def step_inputs(self, chunks: list[Chunk]) -> dict[str, np.ndarray]:
+        """By the spec's `input_names`."""
+
+    def free(self, sequence: Sequence) -> None:
+        table = sequence.tables[self.index]
+        self._release(table, len(table.ids))
+        sequence.tables[self.index] = BlockTable()
+
+    def _release(self, table: BlockTable, end: int) -> None:
+        # Last block first: it is evicted first, and a prefix is of use without its tail but not the other way round.
+        for block in reversed(table.ids[table.first_held : end]):
+            self.pool.release(block)
+        table.first_held = max(table.first_held, end)
+
+    def _num_blocks(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+
+class FullGroup(Group):
+    """Keys and values of every token."""
+
+    on_publish: Callable[[Sequence, int], None] | None = None  # is given the block's place in the sequence
+
+    def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
+        block_of = self.pool.block_of
+        return next((index for index in range(first, last) if hashes[index] not in block_of), last)
+
+    def adopt(self, sequence: Sequence, first: int, end: int) -> None:
+        table = sequence.tables[self.index]
+        for block in table.ids[first:]:
+            self.pool.release(block)
+        del table.ids[first:]
+        first_seen = self._first_block_seen(end * self.block_size)
+        self._release(table, min(first_seen, first))
+        if first_seen > first:
+            table.ids.extend([0] * (first_seen - first))
+            table.first_held = first_seen
+        table.ids.extend(map(self.pool.acquire, sequence.block_hashes[len(table.ids) : end]))
+        table.num_published = end
+
+    def num_lacking(self, sequence: Sequence) -> int:
+        table = sequence.tables[self.index]
+        needed = min(self._num_blocks(len(sequence.token_ids)), table.first_held + self.peak_blocks)
+        return max(needed - len(table.ids), 0)
+
+    def can_grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        return self._num_blocks(num_tokens) - len(sequence.tables[self.index].ids) <= self.pool.num_free
+
+    def grow(self, sequence: Sequence, num_tokens: int) -> None:
+        ids = sequence.tables[self.index].ids
+        ids.extend([self.pool.allocate() for _ in range(self._num_blocks(num_tokens) - len(ids))])
+
+    def publish_planned(self, sequence: Sequence, num_blocks: int) -> None:
+        """A layer writes all of a step's keys before it reads any, so requests that arrive together compute their
+        common prefix once."""
+        if not self.shares_prefixes:
+            return
+        table = sequence.tables[self.index]
+        for index in range(table.num_published, num_blocks):
+            is_new = self.pool.publish(table.ids[index], sequence.block_hashes[index])
+            if is_new and self.on_publish:
+                self.on_publish(sequence, index)
+            table.num_published = index + 1
+
+    def publish_computed(self, sequence: Sequence) -> None:
+        self.publish_planned(sequence, sequence.num_computed_tokens // self.block_size)
+
+    def step_inputs(self, chunks: list[Chunk]) -> dict[str, np.ndarray]:
+        index, size = self.index, self.block_size
+        slots: list[int] = []
+        key_ranges: list[int] = []
+        table = array("i")
+        for chunk in chunks:
+            ids = chunk.sequence.tables[index].ids
+            offset = len(table)
+            table += ids
+            for slot in range(chunk.start, chunk.start + chunk.num_rows):
+                slots.append(ids[slot // size] * size + slot % size)
+                key_ranges += (offset, 0, slot + 1)
+        self._narrow(key_ranges, chunks)
+        return {"slots": column(slots), "table": column(table), "key_ranges": column(key_ranges, 3)}
+
+    def _narrow(self, key_ranges: list[int], chunks: list[Chunk]) -> None:
+        """Change each row's (offset, first, end), where a token does not see just all that came before it."""
+
+    def _first_block_seen(self, slot: int) -> int:
+        return 0
+
+
+class WindowGroup(FullGroup):
+    """Keys and values of the tokens that are still in sight."""
+
+    spec: WindowSpec
+
+    def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
+        end = index = last
+        while index > max(first, self._first_block_seen(end * self.block_size)):
+            index -= 1
+            if hashes[index] not in self.pool.block_of:
+                end = index  # any end between would see this block too
+        return end
+
+    def can_grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        self._slide(sequence)
+        return super().can_grow(sequence, num_tokens)
+
+    def publish_computed(self, sequence: Sequence) -> None:
+        super().publish_computed(sequence)
+        self._slide(sequence)
+
+    def _slide(self, sequence: Sequence) -> None:
+        """Let go of the blocks that no later token will see."""
+        self._release(sequence.tables[self.index], self._first_block_seen(sequence.num_computed_tokens))
+
+    def _narrow(self, key_ranges: list[int], chunks: list[Chunk]) -> None:
+        key_ranges[1::3] = [self.spec.first_seen(end - 1) for end in key_ranges[2::3]]
+        if not self.spec.sees_spans:
+            return
+        first_row = 0
+        for chunk in chunks:
+            spans = () if chunk.sequence.is_decoding else chunk.sequence.request.prompt.spans_in(chunk.start, chunk.end)
+            for start, end in spans:
+                for slot in range(max(start, chunk.start), end):
+                    key_ranges[3 * (first_row + slot - chunk.start) + 2] = end
+            first_row += chunk.num_rows
+
+    def _first_block_seen(self, slot: int) -> int:
+        return self.spec.first_seen(slot) // self.block_size
+
+
+class MediaWrite(NamedTuple):
+    """An item's rows must be written to these blocks before the step reads them."""
+
+    sequence: Sequence
+    item: MediaItem
+    block_ids: list[int]
+
+
+class CrossGroup(Group):
+    """Keys and values of the one media item that a sequence's next tokens attend to."""
+
+    def __init__(self, index: int, size: PoolSize, block_size: int, shares_prefixes: bool) -> None:
+        super().__init__(index, size, block_size, shares_prefixes)
+        self.writes: list[MediaWrite] = []  # that the planned step must begin with
+
+    @staticmethod
+    def attended_item(sequence: Sequence) -> MediaItem | None:
+        begun = sequence.request.prompt.media_in(0, sequence.num_computed_tokens + 1)
+        return begun[-1] if begun else None
+
+    def holds(self, sequence: Sequence, item: MediaItem) -> bool:
+        """Whether the sequence can attend to the item without its encoding."""
+        if sequence.tables[self.index].item == item:
+            return True
+        return all(block_hash in self.pool.block_of for block_hash in self._hashes(sequence, item))
+
+    def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
+        return last  # an item's rows can be written again from its encoding
+
+    def adopt(self, sequence: Sequence, first: int, end: int) -> None:
+        """`grow` turns to the item that it then attends to."""
+
+    def num_lacking(self, sequence: Sequence) -> int:
+        table = sequence.tables[self.index]
+        coming = (item for item in sequence.request.prompt.media if not table.item or item.start > table.item.start)
+        needed = self._num_blocks(max((item.num_rows for item in coming), default=0))
+        return max(needed - len(table.ids), 0)
+
+    def can_grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        item = self.attended_item(sequence)
+        if item is None or self.holds(sequence, item):
+            return True
+        num_own = sum(self.pool.ref_counts[block] == 1 for block in sequence.tables[self.index].ids)
+        return self._num_blocks(item.num_rows) <= self.pool.num_free + num_own
+
+    def grow(self, sequence: Sequence, num_tokens: int) -> None:
+        item = self.attended_item(sequence)
+        if item is None or sequence.tables[self.index].item == item:
+            return
+        self.free(sequence)
+        table, hashes = sequence.tables[self.index], self._hashes(sequence, item)
+        if self.holds(sequence, item):
+            table.ids.extend(map(self.pool.acquire, hashes))
+        else:
+            table.ids.extend([self.pool.allocate() for _ in hashes])
+            self.writes.append(MediaWrite(sequence, item, list(table.ids)))
+            if self.shares_prefixes:
+                for block, block_hash in zip(table.ids, hashes, strict=True):
+                    self.pool.publish(block, block_hash)
+        table.item = item
+
+    def publish_planned(self, sequence: Sequence, num_blocks: int) -> None:
+        """An item's blocks were published by `grow`."""
+
+    def publish_computed(self, sequence: Sequence) -> None:
+        """Tokens add nothing to this group."""
+
+    def step_inputs(self, chunks: list[Chunk]) -> dict[str, np.ndarray]:
+        table, key_ranges = array("i"), array("i")
+        for chunk in chunks:
+            own = chunk.sequence.tables[self.index]
+            key_ranges.extend((len(table), 0, own.item.num_rows if own.item else 0) * chunk.num_rows)
+            table += own.ids
+        return {"slots": column([]), "table": column(table), "key_ranges": column(key_ranges, 3)}
+
+    def _hashes(self, sequence: Sequence, item: MediaItem) -> list[bytes]:
+        stem = root_hash(sequence.request) + item.digest.encode()
+        return [hash_bytes(stem, index.to_bytes(4)) for index in range(self._num_blocks(item.num_rows))]
+
+
+GROUP_CLASSES: dict[type[CacheSpec], type[Group]] = {
+    FullSpec: FullGroup,
+    WindowSpec: WindowGroup,
+    ChunkSpec: WindowGroup,
+    CrossSpec: CrossGroup,
+}
