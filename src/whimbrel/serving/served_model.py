@@ -160,7 +160,13 @@ class ServedModel:
                 prompt = completion.prompt_of(index)
                 child = replace(sampling, n=1, stop=(), seed=_child_seed(sampling.seed, index % sampling.n))
                 request = Request(
-                    f"{completion.id}-{index}", prompt.prompt, child, adapters, prepared.cache_salt, is_watched
+                    f"{completion.id}-{index}",
+                    prompt.prompt,
+                    child,
+                    adapters,
+                    prepared.cache_salt,
+                    is_watched,
+                    parent_id=completion.id,
                 )
                 choice = Choice(index, self.vocabulary, sampling, self.info.eos_token_ids, output_format)
                 completion.add(self.cluster.submit(request, prompt.tensors, worker_id), choice)
