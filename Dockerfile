@@ -3,8 +3,7 @@
 FROM python:3.11-slim-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++
 ENV PATH=/opt/whimbrel/bin:$PATH PIP_NO_CACHE_DIR=1
-RUN python -m venv /opt/whimbrel \
-    && pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
+RUN python -m venv /opt/whimbrel
 COPY . /source
 RUN pip install /source
 

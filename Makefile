@@ -1,20 +1,45 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
-# An image becomes 5 tiles in place of 17, so that two cores answer within seconds.
-FLAGS ?= --quantization int8 --max-image-tokens 320
+# A GGUF is quantized already. An image becomes 5 tiles in place of 17, so that two cores answer within seconds.
+IS_GGUF := $(findstring gguf,$(MODEL))$(findstring GGUF,$(MODEL))$(findstring :,$(MODEL))
+FLAGS ?= $(if $(IS_GGUF),,--quantization int8) --max-image-tokens 320
 BIN := .venv/bin
-CORE := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
+CORE := pyproject.toml CMakeLists.txt src/whimbrel/ops/cpu/instruction_sets.json $(shell find csrc -type f)
+# Python compiles what it imports, which is a small part of what is installed.
+INSTALL := $(BIN)/pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+# The environment of a build for these instruction sets.
+BUILD = PATH="$(CURDIR)/$(BIN):$$PATH" WHIMBREL_INSTRUCTION_SETS=$1
+# Prints a list in pyproject.toml.
+LISTED = $(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["$1"]["$2"], sep="\n")'
 
-.PHONY: serve test test-slow test-oldest lint gpu-check
+.PHONY: serve fetch-model test test-slow test-bare test-oldest lint gpu-check
 
-serve: .venv/installed
+# The dependencies and the model come in while the core compiles.
+serve:
+	@$(MAKE) --no-print-directory -q .venv/installed || $(MAKE) --no-print-directory -j2 .venv/installed fetch-model
 	$(BIN)/whimbrel serve $(MODEL) $(FLAGS)
+
+# Flags may change what is needed. If the download fails, the server says why.
+fetch-model: .venv/dependencies
+ifeq ($(origin FLAGS),file)
+	@PYTHONPATH=src $(BIN)/python -c 'import sys, whimbrel.server.lifecycle, whimbrel.prompts.builder; \
+		from whimbrel.checkpoints.checkpoint import open_checkpoint; open_checkpoint(sys.argv[1])' $(MODEL) 2>/dev/null || true
+endif
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow'
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow
+
+# The wheel alone, with no extra, serves text and an image.
+test-bare: .venv/build-tools
+	rm -rf build/bare build/wheel
+	$(call BUILD,native) $(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
+	$(PYTHON) -m venv --without-pip build/bare
+	$(BIN)/pip --python build/bare install -q --no-compile build/wheel/*.whl
+	build/bare/bin/python tests/install/serve_bare.py
 
 # Every dependency at its lower bound. Needs uv.
 test-oldest:
@@ -32,13 +57,29 @@ lint: .venv/installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: $(CORE) | $(BIN)/pip
-	$(BIN)/pip install -e .
+# With the build's tools in .venv, a later build compiles only what has changed.
+.venv/build-tools: pyproject.toml | $(BIN)/pip
+	$(call LISTED,build-system,requires) > $@.txt
+	$(INSTALL) -q -r $@.txt ninja $(if $(shell command -v cmake),,cmake)
 	touch $@
 
-.venv/installed-dev: $(CORE) | $(BIN)/pip
-	$(BIN)/pip install -e '.[test,lint,ray]'
-	touch .venv/installed $@
+.venv/core: $(CORE) .venv/build-tools
+	@echo "Compiling the core for this CPU, which takes about a minute."
+	$(call BUILD,native) $(INSTALL) -q --no-build-isolation --no-deps -e .
+	touch $@
+
+.venv/dependencies: .venv/build-tools
+	$(call LISTED,project,dependencies) > $@.txt
+	$(INSTALL) -q -r $@.txt
+	touch $@
+
+.venv/installed: .venv/core .venv/dependencies
+	touch $@
+
+# The tests compare every instruction set that this CPU runs.
+.venv/installed-dev: $(CORE) .venv/build-tools
+	$(call BUILD,runnable) $(INSTALL) --no-build-isolation -e '.[test,lint,ray]'
+	touch .venv/core .venv/dependencies .venv/installed $@
 
 # Runs from the source tree in an environment that has a CUDA build of torch: no network, no C++ core.
 GPU_BENCH := PYTHONPATH=src $(PYTHON) -m whimbrel.cli bench --device cuda --load-format dummy --engine all --model

@@ -7,10 +7,13 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
-from whimbrel.checkpoints.checkpoint import open_checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint, GgufFiles, open_checkpoint
 from whimbrel.checkpoints.hub_cache import CachedRepository, cache_root
 from whimbrel.checkpoints.names import find_model
+from whimbrel.cluster.node_files import on_this_machine
+from whimbrel.cluster.pin import files_read_by_workers
 from whimbrel.core.errors import StartupError
+from whimbrel.core.settings import EngineSettings
 
 NAME = "owner/model"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -190,3 +193,16 @@ def test_a_damaged_file_in_the_cache_comes_with_the_command_that_replaces_it(hub
     commit = hub.publish(NAME, version(1) | {"config.json": '{"model_ty'})
     with pytest.raises(StartupError, match=f"hf download {NAME} config.json --revision {commit} --force-download"):
         open_checkpoint(NAME)
+
+
+def test_another_machine_fetches_the_very_files_of_the_front_end(hub):
+    commit = hub.publish(NAME, [*QUANTS, *SPLIT, *NO_MODELS])
+    hub.publish(NAME, ["Newer-Q6_K.gguf"])
+    there = f"/elsewhere/models--owner--model/snapshots/{commit}"
+    gguf = GgufFiles(f"{there}/{SPLIT[0]}", f"{there}/mmproj-F16.gguf")
+    here = on_this_machine(Checkpoint(gguf.model, {}, {}, gguf=gguf), with_weights=True)
+    pinned = files_read_by_workers(here, EngineSettings())
+    assert [file.read_text() for file in pinned] == [f"content of {path}" for path in (*SPLIT, "mmproj-F16.gguf")]
+    assert len(hub.downloads) == 3
+    with pytest.raises(StartupError, match="copy it to every node"):
+        on_this_machine(Checkpoint("/elsewhere/model", {}, {}), with_weights=True)

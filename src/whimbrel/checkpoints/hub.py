@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from whimbrel.checkpoints.hub_cache import CachedRepository, cache_root, is_commit, origin_of
-from whimbrel.checkpoints.selection import Selection, select_checkpoint
+from whimbrel.checkpoints.selection import Selection
 from whimbrel.core.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -44,10 +44,6 @@ def fetch(name: str, revision: str | None, select: Select, check: Callable[[Path
         raise
     except Exception as error:  # the hub, its HTTP client and its native downloader each have their own
         return _older_copy(name, revision, select, error)
-
-
-def download(name: str, revision: str | None, with_weights: bool, check: Callable[[Path], object]) -> Path:
-    return fetch(name, revision, lambda listing: select_checkpoint(name, listing, with_weights), check)[0]
 
 
 def how_to_replace(path: Path) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.selection import split_parts
 from whimbrel.checkpoints.weights import weight_files
 from whimbrel.core.errors import StartupError
 from whimbrel.core.request import AdapterInfo
@@ -57,6 +58,9 @@ def digest_of(
 
 def files_read_by_workers(checkpoint: Checkpoint, settings: EngineSettings) -> list[Path]:
     """All else that they need of a checkpoint is sent to them."""
-    folder = Path(checkpoint.folder)
-    weights = [] if settings.load_format == "dummy" else weight_files(folder)
-    return [*weights, *folder.glob("tokenizer.json")]
+    tokenizer = list(Path(checkpoint.tokenizer_folder or checkpoint.folder).glob("tokenizer.json"))
+    if gguf := checkpoint.gguf:
+        return [*map(Path, split_parts(gguf.model)), *map(Path, filter(None, [gguf.mmproj])), *tokenizer]
+    if settings.load_format == "dummy":
+        return tokenizer
+    return [*weight_files(Path(checkpoint.folder)), *tokenizer]

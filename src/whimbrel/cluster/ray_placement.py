@@ -2,19 +2,18 @@
 
 import asyncio
 import logging
-import re
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from whimbrel.checkpoints.checkpoint import open_checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster.messages import Endpoint, Start
+from whimbrel.cluster.node_files import on_this_machine
 from whimbrel.cluster.placement import LocalProcess, ProcessEnded
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
@@ -23,11 +22,10 @@ from whimbrel.system.machine import usable_threads
 try:
     import ray
 except ImportError:
-    raise StartupError("--ray-address needs Ray; install Whimbrel with its extra [ray].") from None
+    raise StartupError("--ray-address needs Ray; run `pip install '.[ray]'` in Whimbrel's clone.") from None
 
 _CONNECT_TIMEOUT_SECONDS = 5
 _PLACEMENT_TIMEOUT_SECONDS = 60
-_HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/(\w+)$")
 
 
 # A call into Ray after `ray.shutdown` would connect anew, or even start a cluster; and kills come from other threads.
@@ -57,14 +55,11 @@ class WorkerActor:
         node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
         return self._process.endpoint, self._process.pid, node["Resources"]["CPU"], usable_threads()
 
-    def find_model(self, folder: str, with_weights: bool) -> str:
-        """The checkpoint's folder on this node. A model from the hub is downloaded, at the front end's revision."""
-        path = Path(folder)
-        if (path / "config.json").exists() and (not with_weights or any(path.glob("*.safetensors"))):
-            return folder
-        if snapshot := _HUB_SNAPSHOT.search(folder):
-            return open_checkpoint(snapshot[1].replace("--", "/"), snapshot[2], with_weights).folder
-        raise ProcessEnded(f"found no model in {folder} at {self._address}; copy it to every node")
+    def find_model(self, checkpoint: Checkpoint, with_weights: bool) -> Checkpoint:
+        try:
+            return on_this_machine(checkpoint, with_weights)
+        except StartupError as error:
+            raise ProcessEnded(f"found no model at {self._address}: {str(error).rstrip('.')}") from None
 
     async def cpu_seconds(self) -> float:
         return await self._process.cpu_seconds()
@@ -89,7 +84,7 @@ class RayProcess:
         try:
             async with asyncio.timeout(_PLACEMENT_TIMEOUT_SECONDS):
                 endpoint, self.pid, node_cpus, node_threads = await self._call("describe")
-            folder = await self._call("find_model", start.checkpoint.folder, start.settings.load_format != "dummy")
+            checkpoint = await self._call("find_model", start.checkpoint, start.settings.load_format != "dummy")
         except TimeoutError:
             raise ProcessEnded(
                 f"found no Ray node with {self._num_cpus} free CPUs and {self._num_gpus} GPUs; see `ray status`"
@@ -102,7 +97,6 @@ class RayProcess:
             threads=start.settings.threads or max(min(self._num_cpus, int(node_threads * share)), 1),
             gpu_memory_utilization=max(start.settings.gpu_memory_utilization * (1 if self._num_gpus else share), 0.01),
         )
-        checkpoint = msgspec.structs.replace(start.checkpoint, folder=folder)
         return endpoint, msgspec.structs.replace(start, checkpoint=checkpoint, settings=settings)
 
     async def cpu_seconds(self) -> float:
