@@ -78,7 +78,7 @@ $(BIN)/pip:
 
 # The tests compare every instruction set that this CPU runs.
 .venv/installed-dev: $(CORE) .venv/build-tools
-	$(call BUILD,runnable) $(INSTALL) --no-build-isolation -e '.[test,lint,ray]'
+	$(call BUILD,all) $(INSTALL) --no-build-isolation -e '.[test,lint,ray]'
 	touch .venv/core .venv/dependencies .venv/installed $@
 
 # Runs from the source tree in an environment that has a CUDA build of torch: no network, no C++ core.
