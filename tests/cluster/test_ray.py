@@ -52,7 +52,7 @@ async def test_what_keeps_ray_workers_from_starting_is_named(two_nodes):
             Cluster(EngineSettings(), ClusterSettings(ray_address=wrong))
     with pytest.raises(StartupError, match="too few for 3 workers"):
         Cluster(EngineSettings(), ClusterSettings(num_workers=3, ray_address=address))
-    with pytest.raises(StartupError, match="no model at .*/nonexistent is missing"):
+    with pytest.raises(StartupError, match=r"no model at .*/nonexistent is missing"):
         async with running_cluster(Checkpoint("/nonexistent", {}, {}), ray_address=address):
             pass
 
