@@ -9,6 +9,7 @@ import pytest
 import uvicorn
 from uvicorn.server import ServerState
 
+from whimbrel.server import sse
 from whimbrel.server.connection import MAX_HEAD_BYTES, Connection
 from whimbrel.server.sse import EventStream
 
@@ -120,6 +121,46 @@ async def test_a_stream_with_a_backlog_takes_turns_with_others():
         await asyncio.sleep(0)
         assert len(writes) - num_before <= 5
     stream.cancel()
+
+
+@pytest.mark.parametrize("num_behind", [1, 20])
+@pytest.mark.parametrize("is_late", [False, True])
+@on_a_loop
+async def test_a_request_with_others_pipelined_behind_it_learns_that_its_client_has_left(num_behind, is_late):
+    closed = asyncio.Event()
+    async with connected(silence, closed.set) as (connection, client):
+        for data in [REQUEST, REQUEST * num_behind] if is_late else [REQUEST * (1 + num_behind)]:
+            await send(connection, client, data)
+        await asyncio.get_running_loop().sock_recv(client, 1000)
+        client.close()
+        await closed.wait()
+
+
+@on_a_loop
+async def test_a_silent_stream_shows_that_it_is_alive(monkeypatch):
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.001)
+    async with connected(silence) as (connection, client):
+        await send(connection, client, REQUEST)
+        received = b""
+        while received.count(b"beat") < 2:
+            received += await asyncio.get_running_loop().sock_recv(client, 1000)
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (b"\x16\x03\x01\x02\x00", b"use http://"),
+        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"prior knowledge"),
+        (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", b"proxy settings"),
+        (b"GET /a b HTTP/1.1\r\n\r\n", b"not valid HTTP"),
+    ],
+)
+@on_a_loop
+async def test_another_protocol_is_named(start, words):
+    loop = asyncio.get_running_loop()
+    async with connected(silence) as (_, client):
+        await loop.sock_sendall(client, start)
+        assert words in await loop.sock_recv(client, 1000)
 
 
 @on_a_loop
