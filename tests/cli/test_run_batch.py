@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import subprocess
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import openai
@@ -12,9 +13,13 @@ import psutil
 import pytest
 
 from tests.server.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for, warmed
+from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
-from whimbrel.offline.batch_files import BatchFiles
+from whimbrel.core.settings import EngineSettings
+from whimbrel.offline.batch_files import BatchFiles, locked
+from whimbrel.offline.provenance import provenance_of
+from whimbrel.prompts.settings import PromptSettings
 
 
 def line(custom_id, url="/v1/chat/completions", **body):
@@ -55,7 +60,7 @@ def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
     assert "3 answered, 6 failed" in remarks
 
 
-def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_path):
+def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_path, capsys):
     lengths = [60, 1, 2, 60]
     lines = [line(f"r{at}", messages=user("Hi"), max_tokens=n, ignore_eos=True) for at, n in enumerate(lengths)]
     (tmp_path / "in").write_text("\n".join(lines))
@@ -67,10 +72,59 @@ def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_pa
     assert len(before) >= 2
     with out.open("ab") as file:
         file.write(b'{"id":"batch_req_12')  # as if the kill had come in the middle of a write
+    assert main([*command(smollm2, tmp_path)[len(WHIMBREL) :], "--load-format", "dummy"]) == 1
+    assert "--load-format was unset, and is now dummy" in capsys.readouterr().err
     results, _ = run_batch(smollm2, tmp_path)
     assert [each["response"]["body"]["usage"]["completion_tokens"] for each in results] == lengths
     assert all(each in results for each in before)
     assert run_batch(smollm2, tmp_path)[0] == results
+
+
+def test_a_second_run_on_one_output_is_refused_by_any_name(tmp_path, capsys):
+    (tmp_path / "in").write_text(line("a"))
+    (tmp_path / "out").symlink_to("results")
+    with locked(tmp_path / "results"):
+        assert main(command("model", tmp_path)[len(WHIMBREL) :]) == 1
+        assert "Another run-batch is writing" in capsys.readouterr().err
+        assert (tmp_path / ".results.lock").exists()
+    assert sorted(os.listdir(tmp_path)) == ["in", "out"]
+
+
+@pytest.mark.parametrize(
+    ("changed", "settings", "words"),
+    [
+        ("model.safetensors", {}, "the files of the weights differ"),
+        ("generation_config.json", {}, "the config"),
+        ("tokenizer.json", {}, "the tokenizer"),
+        ("chat_template.jinja", {}, "the chat template"),
+        ("adapter_model.safetensors", {}, "--lora differ"),
+        ("README.md", {"quantization": "int4"}, "--quantization was int8, and is now int4"),
+        ("README.md", {"threads": 1, "max_model_len": 99}, None),
+    ],
+)
+def test_answers_that_were_made_in_another_way_are_not_added_to(tmp_path, changed, settings, words):
+    def open_files(**more):
+        engine = EngineSettings(**{"quantization": "int8", "lora": tmp_path} | more)
+        provenance = provenance_of(Checkpoint(str(tmp_path), {}, {}), engine, PromptSettings())
+        return BatchFiles(tmp_path / "in", tmp_path / "out", "model", lambda: provenance)
+
+    for name in ("model.safetensors", changed):
+        (tmp_path / name).write_text("before")
+    (tmp_path / "in").write_text(f"{line('a')}\n{line('b')}")
+    files = open_files()
+    first = next(files.lines())
+    result = {"id": first.id, "error": None, "made_with": files.provenance()}
+    files.add(first, json.dumps(result, separators=(",", ":")).encode(), is_failure=False)
+    (tmp_path / changed).write_text("after")
+    with pytest.raises(StartupError, match=words) if words else nullcontext():
+        assert open_files(**settings).num_answered == 1
+
+
+def test_an_output_that_does_not_say_how_it_was_made_still_resumes(tmp_path, caplog):
+    (tmp_path / "in").write_text('{"custom_id": "a"}\n{"custom_id": "b"}')
+    (tmp_path / "out").write_text('{"id":"batch_req_e6680462c47fc244e2e0819dc8e03f6f","custom_id":"a","error":null}\n')
+    assert BatchFiles(tmp_path / "in", tmp_path / "out", "model", lambda: {"version": 1}).num_answered == 1
+    assert "do not say what they were made with" in caplog.text
 
 
 def test_a_full_disk_gets_one_sentence_and_leaves_whole_lines(smollm2, tmp_path):
@@ -84,7 +138,8 @@ def test_a_full_disk_gets_one_sentence_and_leaves_whole_lines(smollm2, tmp_path)
         f"whimbrel: {tmp_path / 'out'} cannot be used (File too large); make room"
     )
     kept = [json.loads(each) for each in (tmp_path / "out").read_bytes().splitlines()]
-    assert 0 < len(kept) == BatchFiles(tmp_path / "in", tmp_path / "out", str(smollm2)).num_answered < 8
+    files = BatchFiles(tmp_path / "in", tmp_path / "out", str(smollm2), lambda: kept[0]["made_with"])
+    assert 0 < len(kept) == files.num_answered < 8
 
 
 def test_a_disk_that_is_full_at_the_start_loses_no_result_and_keeps_no_draft(tmp_path, monkeypatch, capsys):

@@ -3,11 +3,21 @@
 import argparse
 import errno
 import sys
+from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from whimbrel.cli.flags import read_settings
 from whimbrel.cli.local import add_local_flags, local_model
-from whimbrel.cli.model import add_model_argument, take_model
+from whimbrel.cli.model import add_model_argument, leave_cores_to_workers, take_model
 from whimbrel.core.errors import StartupError
+from whimbrel.core.settings import EngineSettings
+from whimbrel.prompts.settings import PromptSettings
+from whimbrel.serving.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from whimbrel.offline.batch_files import BatchFiles
+    from whimbrel.offline.provenance import Provenance
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -24,24 +34,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from whimbrel.offline.batch_files import BatchFiles
+    leave_cores_to_workers()
+    from whimbrel.offline.batch_files import BatchFiles, locked
 
     take_model(args)
     if not args.model:
         raise StartupError("Name a model, as in `whimbrel run-batch MODEL -i in.jsonl -o out.jsonl`.")
     try:
-        files = BatchFiles(args.input_file, args.output_file, args.model)
-        num_kept = files.num_answered
-        if num_kept < files.num_requests:
-            with local_model(args) as (registry, runtime):
-                from whimbrel.server.openai.batch import answer_all
-
-                runtime.run(answer_all(registry, files))
-            files.put_in_order()
+        with locked(args.output_file):
+            files = BatchFiles(args.input_file, args.output_file, args.model, cache(partial(_provenance, args)))
+            num_kept = files.num_answered
+            if num_kept < files.num_requests:
+                _answer(args, files)
     except OSError as error:
-        name = error.filename or args.output_file
+        is_lock = str(error.filename).endswith(".lock")
+        name = args.output_file if is_lock or not error.filename else error.filename
         advice = "make room, and run this again to go on" if error.errno in _FULL else "mend that, and run this again"
         raise StartupError(f"{name} cannot be used ({error.strerror}); {advice}.") from None
     kept = f" ({num_kept} from an earlier run)" if num_kept else ""
     print(f"{files.num_answered} answered{kept}, {files.num_failed} failed: {args.output_file}", file=sys.stderr)
     return 0
+
+
+def _answer(args: argparse.Namespace, files: "BatchFiles") -> None:
+    with local_model(args) as (registry, runtime):
+        from whimbrel.server.openai.batch import answer_all
+
+        files.provenance()  # now, while the files are those that were loaded
+        runtime.run(answer_all(registry, files))
+    files.put_in_order()
+
+
+def _provenance(args: argparse.Namespace) -> "Provenance":
+    from whimbrel.offline.provenance import provenance_of
+    from whimbrel.serving.loading import find_checkpoint
+
+    engine, prompts = read_settings(args, EngineSettings), read_settings(args, PromptSettings)
+    checkpoint = find_checkpoint(ModelSettings(model=args.model, revision=args.revision), engine)
+    return provenance_of(checkpoint, engine, prompts)

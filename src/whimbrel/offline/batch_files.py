@@ -1,17 +1,21 @@
 """The two files of a batch, in OpenAI's format. The output is also the record of what is done."""
 
 import codecs
+import fcntl
 import json
+import logging
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
 from whimbrel.core.errors import StartupError
+from whimbrel.offline.provenance import Provenance, differences
 
 _RESULT_START = b'{"id":"batch_req_'
 
@@ -22,13 +26,32 @@ class Line(NamedTuple):
     text: str
 
 
+@contextmanager
+def locked(results: Path) -> Iterator[None]:
+    """Keep other runs away from an output. The lock is on a file beside it, since ordering replaces the output."""
+    _check_plain(results)
+    path = results.resolve().with_name(f".{results.resolve().name}.lock")
+    with path.open("ab") as lock:
+        is_ours = False
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.path.samestat(os.fstat(lock.fileno()), path.stat())  # or its last holder has just removed it
+        if not is_ours:
+            raise StartupError(f"Another run-batch is writing {results}; wait for it, or choose another file with -o.")
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
 class BatchFiles:
     """Keeps the answers that the output already has. Its errors are dropped, so their lines are tried again."""
 
-    def __init__(self, requests: Path, results: Path, model: str) -> None:
-        for path in (requests, results):
-            if path.exists() and not path.is_file():
-                raise StartupError(f"{path} is not a plain file, which a batch needs in order to resume.")
+    def __init__(self, requests: Path, results: Path, model: str, provenance: Callable[[], Provenance] = dict) -> None:
+        """`provenance` gives that of this run. It may be slow the first time, and must be quick after that."""
+        _check_plain(requests)
+        _check_plain(results)
+        self.provenance = provenance
         self._requests, self._results, self._model = requests, results.resolve(), model
         self._ids = dict.fromkeys(line.id for line in self.lines())
         self._offsets: dict[str, int] = {}  # of the results, by id
@@ -91,12 +114,13 @@ class BatchFiles:
             f"{self._results} holds something other than this model's answers to {self._requests}; "
             "delete it, or choose another with -o."
         )
+        num_unchecked = 0
         with self._results.open("rb") as file:
             while raw := file.readline():
                 if not _RESULT_START.startswith(raw[: len(_RESULT_START)]):
                     raise foreign
                 if not raw.endswith(b"\n"):
-                    return  # a kill cut it short
+                    break  # a kill cut it short
                 try:
                     result = json.loads(raw)
                 except ValueError:
@@ -105,3 +129,24 @@ class BatchFiles:
                     if result["id"] not in self._ids:
                         raise foreign
                     self._offsets[result["id"]] = file.tell() - len(raw)
+                    if isinstance(made_with := result.get("made_with"), dict):
+                        self._check_provenance(made_with)
+                    else:
+                        num_unchecked += 1
+        if num_unchecked and len(self._offsets) < self.num_requests:
+            logging.getLogger("whimbrel").warning(
+                "%d answers in %s do not say what they were made with; they are kept.", num_unchecked, self._results
+            )
+
+    def _check_provenance(self, made_with: Provenance) -> None:
+        if made_with != self.provenance():
+            raise StartupError(
+                f"{self._results} has answers that were made in another way: "
+                f"{'; '.join(differences(made_with, self.provenance()))}. "
+                "Go back to that, or choose another file with -o."
+            )
+
+
+def _check_plain(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise StartupError(f"{path} is not a plain file, which a batch needs in order to resume.")

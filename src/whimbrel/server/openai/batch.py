@@ -10,11 +10,13 @@ from tqdm import tqdm
 from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.offline.batch import run_jobs
 from whimbrel.offline.batch_files import BatchFiles, Line
+from whimbrel.offline.provenance import Provenance
 from whimbrel.server.encoding import encode
 from whimbrel.server.errors import Error, describe_error
 from whimbrel.server.exchange import Exchange
 from whimbrel.server.openai.chat import ChatExchange
 from whimbrel.server.openai.completions import CompletionExchange
+from whimbrel.server.paths import known_path
 from whimbrel.server.request_body import Json
 from whimbrel.serving.completion import Completion
 from whimbrel.serving.registry import ModelRegistry
@@ -39,6 +41,7 @@ class LineResult(Struct):
     custom_id: Raw
     response: LineResponse
     error: LineError | None
+    made_with: Provenance
 
 
 async def answer_all(registry: ModelRegistry, files: BatchFiles) -> None:
@@ -98,7 +101,7 @@ class _Job:
 
     def _record(self, status: int, body: bytes, error: LineError | None) -> None:
         response = LineResponse(status, self._request_id, Raw(body))
-        result = LineResult(self._line.id, Raw(encode(self.custom_id)), response, error)
+        result = LineResult(self._line.id, Raw(encode(self.custom_id)), response, error, self._files.provenance())
         self._files.add(self._line, encode(result), is_failure=error is not None)
         self._bar.update()
 
@@ -132,6 +135,6 @@ def _route(request: Json) -> tuple[type[Exchange], Json]:
     if str(request.get("method") or "POST").upper() != "POST":
         raise RequestError("method must be POST.", "method")
     url = str(request.get("url") or ("/v1/completions" if "prompt" in body else "/v1/chat/completions"))
-    if url not in _EXCHANGES:
+    if (path := known_path(url, _EXCHANGES)) not in _EXCHANGES:
         raise RequestError(f"url must be {' or '.join(_EXCHANGES)}, not {url!r:.60}.", "url", 404)
-    return _EXCHANGES[url], body
+    return _EXCHANGES[path], body
