@@ -7,7 +7,9 @@ import pytest
 from whimbrel.cli import serve
 from whimbrel.cli.flags import Parser, read_settings
 from whimbrel.cli.main import main
+from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
+from whimbrel.serving.loading import find_checkpoint
 from whimbrel.serving.settings import ServerSettings
 
 
@@ -66,6 +68,25 @@ def test_a_wrong_command_line_gets_one_sentence(capsys, arguments, words):
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
     assert caught.value.code in (1, 2)
+
+
+def test_a_misspelt_variable_gets_a_notice_and_a_foreign_one_none(caplog, monkeypatch):
+    monkeypatch.setenv("WHIMBREL_MAX_MODEL_LENGTH", "5")
+    monkeypatch.setenv("WHIMBREL_SERVICE_HOST", "a")
+    main(["serve"])
+    assert caplog.messages == ["WHIMBREL_MAX_MODEL_LENGTH is ignored; did you mean WHIMBREL_MAX_MODEL_LEN?"]
+
+
+def test_vllm_s_switches_for_adapters_and_tools_get_a_notice(caplog):
+    flags = ["--enable-lora", "--max-lora-rank", "8", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    assert settings_from(ServerSettings, *flags) == ServerSettings()
+    assert len(caplog.messages) == 4
+
+
+def test_an_adapter_s_folder_as_the_model_gets_a_pointer_to_the_flag(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "some/base"}')
+    with pytest.raises(StartupError, match=f"some/base, and add --lora {tmp_path}"):
+        find_checkpoint(ServerSettings(model=str(tmp_path)), EngineSettings())
 
 
 def test_a_wrong_variable_is_named(capsys, monkeypatch):

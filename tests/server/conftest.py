@@ -35,7 +35,9 @@ def thinker(smollm2, tmp_path_factory):
         "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}</think>\n{% endfor %}"
         "<|im_start|>assistant\n{% if enable_thinking is not false %}<think>\n{% endif %}"
     )
-    with serving(warmed(folder), "--api-key", "none") as running:  # the key that `Server.client` sends
+    with serving(
+        warmed(folder), "--prefill-assistant", "--api-key", "none"
+    ) as running:  # the key that `Server.client` sends
         yield running
 
 

@@ -1,5 +1,7 @@
 """Tokens, metrics, the log and the OpenAPI document."""
 
+import json
+
 import jsonschema
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,6 +21,14 @@ def test_tokens_are_the_tokenizer_s_and_come_back_as_the_text(server, tokenizer)
     pieces = server.http.post("/tokenize", json={"content": TEXT, "with_pieces": True}).json()["tokens"]
     spellings = [each["piece"].encode() if isinstance(each["piece"], str) else bytes(each["piece"]) for each in pieces]
     assert b"".join(spellings).decode() == TEXT
+
+
+def test_the_tokenizer_s_info_is_that_of_its_config(server, smollm2):
+    config, info = (
+        json.loads((smollm2 / "tokenizer_config.json").read_text()),
+        server.http.get("/tokenizer_info").json(),
+    )
+    assert info == {name: config[name] for name in info}
 
 
 @pytest.mark.parametrize("more", [{}, {"tools": [{"type": "function", "function": {"name": "look"}}]}])

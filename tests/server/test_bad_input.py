@@ -29,6 +29,9 @@ def error_of(response, status=400):
         {"stop": "", "tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "best_of": 1},
         {"user": "someone", "metadata": {"a": 1}, "logprobs": False, "stream_options": {"include_usage": True}},
         {"prompt": ["Once upon a time"]},
+        {"max_tokens": None, "num_predict": 3, "seed": None, "random_seed": 3},
+        {"top_n_sigma": -1, "repeat_last_n": 64, "repeat_penalty": 1.0, "logit_bias": [], "do_sample": True},
+        {"repeat_last_n": 0, "repeat_penalty": 2, "presence_penalty": 2},
     ],
 )
 def test_an_untidy_request_gets_the_tidy_one_s_answer(server, untidy):
@@ -46,13 +49,13 @@ WRONG = {
     "temperature": [-1, "warm", float("nan"), float("inf"), True, [1], 10**400],
     "top_p": [1.5, -0.1],
     "top_k": [-2, 1.5, 2**70],
-    "max_tokens": [0, -1, True, 2**40, "\ud83d"],
+    "max_tokens": [0, -3, True, 2**40, "\ud83d"],
     "min_tokens": [4],
     "n": [0, 10**6],
     "seed": [2**64, "x"],
     "stop": [5, [5], ["\ud83d"], {"a": 1}],
     "stop_token_ids": [[49152], [-1], 3],
-    "logit_bias": [{"49152": 1}, {"x": 1}, {"5": 1000}, [1]],
+    "logit_bias": [{"49152": 1}, {"x": 1}, {"5": 1000}, [1], [["word", 1]]],
     "logprobs": [-1, 10**6],
     "repetition_penalty": [0],
     "presence_penalty": [3],
@@ -62,6 +65,10 @@ WRONG = {
     "prompt": [None, "", [], [[]], [49152], [-1], [2**70], [1.5], [True], [1, "a"], 5, {}, "\ud83d", ["a"] * 1025],
     "suffix": ["end"],
     "best_of": [2],
+    "top_n_sigma": [1.5],
+    "mirostat_mode": [2],
+    "n_probs": [3],
+    "do_sample": ["no"],
     "response_format": [{"type": "xml"}, {"type": "json_schema"}, "json"],
     "tools": [[{"type": "function", "function": {"name": "f"}}]],
     "truncate_prompt_tokens": [2],
@@ -96,7 +103,8 @@ def test_a_body_that_is_no_json_object_is_refused(server, content):
 
 
 def test_a_wrong_route_or_method_gets_an_error_object(server):
-    assert "/v1/chat/completions" in error_of(server.http.post("/chat/completions"), 404)["message"]
+    assert "/v1/chat/completions" in error_of(server.http.post("/chat"), 404)["message"]
+    assert "--root-path" in error_of(server.http.post("/llm/v1/chat/completions"), 404)["message"]
     error_of(server.http.get("/v1/completions"), 405)
     error_of(server.http.get("/v1/models/absent"), 404)
 

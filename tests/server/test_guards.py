@@ -33,7 +33,12 @@ def test_a_key_guards_every_route(route):
     for headers in ({}, {"authorization": "Bearer firs"}, {"authorization": "first"}, {"x-api-key": b"\xe9"}):
         response = app.request(*route.split(), headers=headers)
         assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
-    for headers in ({"authorization": "Bearer first"}, {"authorization": "bearer second"}, {"x-api-key": "first"}):
+    for headers in (
+        {"authorization": "Bearer first"},
+        {"authorization": "bearer second"},
+        {"x-api-key": "first"},
+        {"api-key": "first"},
+    ):
         assert app.request(*route.split(), headers=headers).status_code != 401
 
 
@@ -47,7 +52,9 @@ def test_health_is_bare_without_the_key():
     assert "workers" in app.get("/health", headers={"authorization": "Bearer key"}).json()
 
 
-@pytest.mark.parametrize("host", ["localhost:8000", "LOCALHOST", "127.0.0.1:1234", "[::1]:8000", "chat.localhost"])
+@pytest.mark.parametrize(
+    "host", ["localhost:8000", "LOCALHOST", "127.0.0.1:1234", "[::1]:8000", "chat.localhost", "host.docker.internal"]
+)
 def test_this_machine_s_names_and_the_server_s_own_page_pass(host):
     assert status(app_with(), host=host) == status(app_with(), host=host, origin=f"http://{host}") == PASSED
 
@@ -71,6 +78,15 @@ def test_an_allowed_origin_gets_cors_even_on_its_errors(allowed):
     assert (preflight.status_code, refusal.status_code) == (200, 401)
     assert refusal.headers["access-control-allow-origin"] in ("*", "https://app.test")
     assert status(app, origin="https://other.test") == (401 if "*" in allowed else 403)
+
+
+@pytest.mark.parametrize("path", ["/llm/v1/completions", "/llm//completions/", "/v1/completions"])
+def test_a_root_path_is_taken_off_and_opens_no_way_round_the_key(path):
+    app = app_with(root_path="llm/", api_key="key")
+    assert app.post(path).status_code == 401
+    assert app.post(path, headers={"x-api-key": "key"}).status_code == PASSED
+    assert app.get("/llm").url.path == "/llm/"
+    assert app.get("/llm/static/main.js").status_code == 200
 
 
 def test_a_proxy_s_name_can_be_allowed():

@@ -124,10 +124,10 @@ def test_a_seeded_request_has_the_same_bits_alone_and_among_others(server):
 
 
 def test_the_answers_of_n_differ_and_the_first_keeps_the_seed(server):
-    reply = server.ask(**STORY, temperature=2, seed=-1, n=3)
+    reply = server.ask(**STORY, temperature=2, seed=-2, n=3)
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
     assert len({choice["text"] for choice in reply["choices"]}) == 3
-    assert reply["choices"][0] == server.choice(**STORY, temperature=2, seed=-1)
+    assert reply["choices"][0] == server.choice(**STORY, temperature=2, seed=-2)
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (4, 30)
 
 

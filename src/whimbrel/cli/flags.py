@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import shlex
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import Field, fields
@@ -13,6 +14,9 @@ from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import Settings, byte_size, flag_name, switch
 
 S = TypeVar("S", bound=Settings)
+
+_PREFIX = "WHIMBREL_"
+_VARIABLES_WITHOUT_FLAGS = ("WHIMBREL_CACHE_DIR", "WHIMBREL_CACHE_SIZE", "WHIMBREL_ISA", "WHIMBREL_WORKER_KEY")
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,6 +81,18 @@ def add_unneeded(parser: argparse.ArgumentParser, takes_value: Mapping[str, bool
         parser.add_argument(*flags, action=_Notice, nargs=None if has_value else 0, help=argparse.SUPPRESS)
 
 
+def warn_of_unknown_variables(parser: argparse.ArgumentParser) -> None:
+    """Only of those that look like a slip: the others may be a cluster's names for a service."""
+    flags = [flag for action in parser._actions for flag in action.option_strings if re.match("--(?!no-)", flag)]
+    known = [*map(_variable_name, flags), *_VARIABLES_WITHOUT_FLAGS]
+    endings = [variable.removeprefix(_PREFIX) for variable in known]
+    for variable in sorted(os.environ.keys() - known):
+        if not variable.upper().startswith(_PREFIX):
+            continue
+        if close := get_close_matches(variable[len(_PREFIX) :].upper(), endings, n=1, cutoff=0.8):
+            logging.getLogger("whimbrel").warning("%s is ignored; did you mean %s?", variable, _PREFIX + close[0])
+
+
 class _Notice(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         logging.getLogger("whimbrel").warning("%s is not needed by Whimbrel, and has no effect.", option_string)
@@ -93,16 +109,20 @@ def _flags(entry: Field[Any]) -> list[str]:
 def _help(entry: Field[Any]) -> str:
     text = entry.metadata["help"]
     default: Any = entry.default
-    if default is None or default is False or default == () or "default" in text:
+    if default is None or default is False or default in ((), "") or "default" in text:
         return text
     if entry.metadata["parse"] is byte_size and default % 2**20 == 0:
         default = f"{default // 2**20}MiB"
     return f"{text} (default: {'on' if default is True else default})"
 
 
+def _variable_name(flag: str) -> str:
+    return _PREFIX + flag.removeprefix("--").replace("-", "_").upper()
+
+
 def _from_environment(entry: Field[Any]) -> Any:
     for flag in _flags(entry):
-        variable = "WHIMBREL_" + flag.removeprefix("--").replace("-", "_").upper()
+        variable = _variable_name(flag)
         if flag.startswith("--") and (text := os.environ.get(variable)):
             try:
                 value = shlex.split(text) if isinstance(entry.default, tuple) else text

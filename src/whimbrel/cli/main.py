@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import whimbrel
-from whimbrel.cli.flags import Parser
+from whimbrel.cli.flags import Parser, warn_of_unknown_variables
 from whimbrel.core.errors import WhimbrelError
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`, imported only when chosen.
@@ -42,7 +42,9 @@ def _run(arguments: list[str]) -> int:
         command = import_module(f"whimbrel.cli.{name.replace('-', '_')}")
         parser = Parser(prog=f"whimbrel {name}", description=COMMANDS[name])
         command.add_arguments(parser)
-        return command.run(parser.parse_args(arguments[1:]))
+        args = parser.parse_args(arguments[1:])
+        warn_of_unknown_variables(parser)
+        return command.run(args)
     except WhimbrelError as error:
         print(f"whimbrel: {error}", file=sys.stderr)
         return 1

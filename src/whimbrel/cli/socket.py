@@ -9,7 +9,15 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.serving.settings import ServerSettings
 
 _PORT = 16666
-_OF_HTTP = ("served_model_name", "socket_port", "api_key", "allowed_origins", "allowed_hosts", "stream_by_default")
+_OF_HTTP = (
+    "served_model_name",
+    "root_path",
+    "socket_port",
+    "api_key",
+    "allowed_origins",
+    "allowed_hosts",
+    "stream_by_default",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 
 class WhimbrelError(Exception):
-    """An error whose message is meant for the user, so a door shows it without a traceback."""
+    """An error whose message is meant for the user, so an entry point shows it without a traceback."""
 
 
 class StartupError(WhimbrelError, ValueError):
@@ -16,6 +16,18 @@ class RequestError(WhimbrelError, ValueError):
         super().__init__(message)
         self.param = param
         self.status = status
+
+
+class ContextError(RequestError):
+    """A prompt was found too long before all of it was read. The served model, which knows the limit, says more."""
+
+
+def overflow_words(context_tokens: int, num_tokens: int | None = None) -> str:
+    """Agents shorten their history only when they find OpenAI's or Anthropic's wording in an error. This has both."""
+    words = f"This model's maximum context length is {context_tokens} tokens, so the prompt is too long"
+    if num_tokens is None:
+        return f"{words}."
+    return f"{words}: {num_tokens} tokens > {min(context_tokens, num_tokens - 1)} maximum."
 
 
 class WorkerError(WhimbrelError, RuntimeError):

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from msgspec import Struct
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import RequestError, overflow_words
 from whimbrel.core.sampling import SamplingParams
 
 Modality: TypeAlias = Literal["image", "audio", "video"]
@@ -133,7 +133,9 @@ class EngineInfo(Struct, frozen=True):
                 else f"the KV cache holds {self.kv_capacity_tokens} tokens (--kv-cache-memory)"
             )
             raise RequestError(
-                f"The prompt has {num_tokens} tokens, but {limit}, answer included. Shorten the prompt.", "prompt"
+                f"The prompt has {num_tokens} tokens, but {limit}, answer included. Shorten the prompt. "
+                + overflow_words(self.context_tokens, num_tokens),
+                "prompt",
             )
         named = {
             "prompt": prompt.token_ids,

@@ -1,5 +1,6 @@
 """How a request chooses its tokens, and when it stops."""
 
+import copy
 import json
 import math
 import re
@@ -10,7 +11,7 @@ from typing import Any
 
 from whimbrel.core.errors import RequestError
 
-# What no setting can raise. The doors' own limits are lower: see serving/limits.py.
+# What no setting can raise. The entry points' own limits are lower: see serving/limits.py.
 MAX_CHOICES = 2**16
 MAX_LOGPROBS = 1000
 _MAX_COUNT = 2**31 - 1
@@ -86,7 +87,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = 0  # 0 and -1 keep every token
     min_p: float = 0.0
-    seed: int | None = None
+    seed: int | None = None  # None and -1 are random
     n: int = 1
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
@@ -115,6 +116,8 @@ class SamplingParams:
             if getattr(self, name) not in (True, False):
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.60}.", name)
             tidy[name] = bool(getattr(self, name))
+        if tidy.get("seed") == -1:
+            tidy["seed"] = None
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
         if self.max_tokens == 0 and self.prompt_logprobs is None:
@@ -125,6 +128,14 @@ class SamplingParams:
             raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).", "min_tokens")
         if self.ignore_eos and self.structured_outputs:
             raise RequestError("An answer that is held to a shape must be able to end; drop ignore_eos.", "ignore_eos")
+
+
+def for_one_answer(sampling: SamplingParams, seed: int) -> SamplingParams:
+    """As a worker gets it. Unlike `replace`, this does not check a long logit_bias again for each answer."""
+    child = copy.copy(sampling)
+    for name, value in (("n", 1), ("stop", ()), ("seed", seed)):
+        object.__setattr__(child, name, value)
+    return child
 
 
 def is_text(value: object) -> bool:
@@ -182,6 +193,8 @@ def _logit_bias(bias: Any) -> dict[int, float]:
         return {}
     if not isinstance(bias, Mapping):
         raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
-    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 11 else key for key in bias]
+    keys = list(bias)
+    if str in set(map(type, keys)):  # as JSON has them
+        keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 11 else key for key in keys]
     values = _numbers("logit_bias", bias.values(), float, -100, 100)
     return dict(zip(_token_ids("logit_bias", keys), values, strict=True))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import ContextError, RequestError
 
 T = TypeVar("T")
 
@@ -16,6 +16,10 @@ _SHORT_SECONDS = 0.1
 
 
 class OverAllowanceError(RequestError):
+    pass
+
+
+class _TooManyCharactersError(OverAllowanceError, ContextError):
     pass
 
 
@@ -34,7 +38,7 @@ class Allowance:
 
     def check_size(self, num_characters: int, param: str) -> None:
         if num_characters > self.max_characters:
-            raise OverAllowanceError(
+            raise _TooManyCharactersError(
                 f"The prompt comes to more than {self.max_characters} characters (--max-prompt-characters); "
                 "shorten it.",
                 param,

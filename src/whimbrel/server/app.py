@@ -16,6 +16,7 @@ from whimbrel.server.errors import error_response
 from whimbrel.server.middleware import KeyGuard, LoopbackGuard, Recorder
 from whimbrel.server.openai import chat, completions, models
 from whimbrel.server.openapi import document
+from whimbrel.server.paths import PathMender
 from whimbrel.serving.registry import ModelRegistry
 
 
@@ -49,15 +50,17 @@ def create_app(registry: ModelRegistry, is_local: bool) -> ASGIApp:
             allow_origins=settings.allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "x-whimbrel-worker", "retry-after"],
+            expose_headers=["x-request-id", "x-whimbrel-worker", "x-whimbrel-ignored", "retry-after"],
         )
     if is_local:
         app = LoopbackGuard(app, settings)
-    return Recorder(app, registry.access_log)
+    app = Recorder(app, registry.access_log)
+    return PathMender(app, {each.path for each in ENDPOINTS}, settings.root_path)
 
 
 def _routes(registry: ModelRegistry) -> Starlette:
     app = Starlette(routes=ROUTES)
+    app.router.redirect_slashes = False  # behind a proxy, a redirect would name the wrong address
     app.state.registry = registry
     for kind in (WhimbrelError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
@@ -72,7 +75,11 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 async def _on_unknown_route(request: Request, error: Exception) -> Response:
     advice = "use /v1/chat/completions, /v1/completions, /v1/models or /health"
-    return error_response(RequestError(f"There is no route {request.scope['path']:.100}; {advice}.", status=404))
+    path = request.scope["path"]
+    prefix, mark, rest = path.partition("/v1/")
+    if prefix and any(each.path == mark + rest for each in ENDPOINTS):
+        advice = f"leave out {prefix:.100} or, if a proxy adds that, give it to the server with --root-path"
+    return error_response(RequestError(f"There is no route {path:.100}; {advice}.", status=404))
 
 
 async def _on_disconnect(request: Request, error: Exception) -> Response:

@@ -1,7 +1,7 @@
 """The course of a request that generates, in any protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -22,6 +22,7 @@ class Exchange(ABC):
 
     served: ServedModel
     request: ChatRequest | TextRequest
+    ignored_fields: Sequence[str] = ()  # of the body; the reply names them in a header
 
     @abstractmethod
     def __init__(self, registry: ModelRegistry, content: Json) -> None:
@@ -53,20 +54,21 @@ class Exchange(ABC):
         if exchange.request.is_streamed:
             return EventStream(
                 exchange.stream(completion),
-                _headers(completion),
+                exchange._headers(completion),
                 heartbeat=exchange.heartbeat,
                 on_error=exchange.stream_error,
                 on_close=completion.abort,
             )
         try:
             reply = await while_connected(http.receive, exchange.whole(completion))
-            return JsonResponse(reply, headers=_headers(completion))
+            return JsonResponse(reply, headers=exchange._headers(completion))
         finally:
             completion.abort()
 
-
-def _headers(completion: Completion) -> dict[str, str]:
-    headers = {"x-request-id": completion.id}
-    if completion.worker_id is not None:
-        headers["x-whimbrel-worker"] = str(completion.worker_id)
-    return headers
+    def _headers(self, completion: Completion) -> dict[str, str]:
+        headers = {"x-request-id": completion.id}
+        if completion.worker_id is not None:
+            headers["x-whimbrel-worker"] = str(completion.worker_id)
+        if self.ignored_fields:
+            headers["x-whimbrel-ignored"] = ", ".join(self.ignored_fields)
+        return headers

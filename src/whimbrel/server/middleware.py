@@ -19,6 +19,8 @@ from whimbrel.serving.settings import ServerSettings, is_loopback
 
 _HEALTH_PATHS = ("/health", "/v1/health")
 _POLLED_PATHS = (*_HEALTH_PATHS, "/metrics")
+# Containers reach their host by the last two. No page can have such a name: .internal is never given out.
+_NAMES_OF_THIS_MACHINE = ("0.0.0.0", "host.docker.internal", "host.containers.internal")
 
 
 class Recorder:
@@ -75,7 +77,9 @@ class LoopbackGuard:
         return await error_response(RequestError(advice, status=403))(scope, receive, send)
 
     def _allows_host(self, name: str) -> bool:
-        return name in (self._own_host, "0.0.0.0", *self._hosts) or "*" in self._hosts or is_loopback(name)
+        return (
+            name in (self._own_host, *_NAMES_OF_THIS_MACHINE, *self._hosts) or "*" in self._hosts or is_loopback(name)
+        )
 
     def _allows_origin(self, origin: str, host: str) -> bool:
         is_own = origin in (f"http://{host}", f"https://{host}") or _host_name(origin) in self._hosts
@@ -92,7 +96,11 @@ class KeyGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        offered = [
+            token.strip() if scheme.lower() == "bearer" else "",
+            headers.get("x-api-key", ""),
+            headers.get("api-key", ""),
+        ]
         has_key = any(hmac.compare_digest(each.encode("latin-1"), key) for each in offered for key in self._keys)
         scope.setdefault("state", {})["is_stranger"] = not has_key
         is_open = scope["method"] in ("GET", "HEAD") and (path in ("/", *_HEALTH_PATHS) or path.startswith("/static/"))

@@ -1,6 +1,8 @@
 """From the bytes of a request's body to a Struct."""
 
+import asyncio
 import re
+import zlib
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, Self
@@ -14,6 +16,7 @@ from whimbrel.serving.settings import ServerSettings
 
 Json = dict[str, Any]
 
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _WORDS_FOR_TYPES = {
     "int": "a whole number",
     "float": "a number",
@@ -45,6 +48,8 @@ def items_as(name: str) -> msgspec.Meta:
 
 async def read_json(request: Request, settings: ServerSettings) -> Json:
     content = await read_json_value(request, settings)
+    if isinstance(content, str):
+        raise RequestError("The body must be a JSON object, not a string; it may have been encoded twice.")
     if not isinstance(content, dict):
         raise RequestError("The body must be a JSON object.")
     return content
@@ -52,16 +57,45 @@ async def read_json(request: Request, settings: ServerSettings) -> Json:
 
 async def read_json_value(request: Request, settings: ServerSettings) -> Any:
     """The body is JSON whatever its Content-Type says."""
-    max_bytes = settings.max_body_size
-    too_large = RequestError(f"The body is larger than {max_bytes} bytes (--max-body-size).", status=413)
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
+    body = await read_bytes(request, settings.max_body_size)
+    if not body:
+        raise RequestError("The body is empty; send JSON.")
+    if "form" in request.headers.get("content-type", "") and re.match(rb"--|[\w%.-]+=", body[:100]):
+        raise RequestError("The body is a form; send JSON.")
+    return await parse_json(body, settings, "body")
+
+
+async def read_bytes(request: Request, max_bytes: int) -> bytes | bytearray:
+    """Without its compression. `max_bytes` holds both before that and after."""
+    # Any other value is let pass: some Java clients put the name of a character set there.
+    coding = request.headers.get("content-encoding", "").strip().lower()
+    if coding in ("br", "zstd", "compress"):
+        raise RequestError(f"The body's Content-Encoding is {coding}; use gzip, deflate or none.", status=415)
+    _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > max_bytes:
-            raise too_large
-    return await parse_json(body, settings, "body")
+        _check_size(len(body), max_bytes)
+    if coding in ("gzip", "x-gzip", "deflate"):
+        return await asyncio.to_thread(_inflate, body, coding, max_bytes)
+    return body
+
+
+def _inflate(body: bytearray, coding: str, max_bytes: int) -> bytes:
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        plain = inflater.decompress(body, max_bytes + 1)
+    except zlib.error as error:
+        raise RequestError(f"The body is not {coding}, as its Content-Encoding says ({error}).") from None
+    _check_size(len(plain), max_bytes)
+    if not inflater.eof or inflater.unused_data:
+        raise RequestError(f"The body must be one whole {coding} stream; it is cut short, or goes on after that.")
+    return plain
+
+
+def _check_size(num_bytes: int, max_bytes: int) -> None:
+    if num_bytes > max_bytes:
+        raise RequestError(f"The body is larger than {max_bytes} bytes (--max-body-size).", status=413)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, which take both vLLM's and llama.cpp's fields."""
+"""/tokenize and /detokenize, which take both vLLM's and llama.cpp's fields, and vLLM's /tokenizer_info."""
 
 import asyncio
 from typing import Annotated, Any
@@ -32,7 +32,7 @@ class TokenizeBody(Body, kw_only=True):
     tool_choice: str | dict[str, Any] | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
+    continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     enable_thinking: bool | None = None
     use_default_system_prompt: bool | None = None
@@ -58,6 +58,24 @@ class DetokenizeBody(Body, kw_only=True):
 class Text(Struct):
     prompt: str
     content: str
+
+
+class TokenizerInfo(Struct):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
+    model_max_length: int
+
+
+async def tokenizer_info(request: Request) -> Response:
+    served = registry_of(request).find()
+    _backend(served)
+    named = await asyncio.to_thread(lambda: served.special_tokens)
+    tokens = {name: named.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    template = served.prompts.chat_template
+    return JsonResponse(TokenizerInfo(**tokens, chat_template=template, model_max_length=served.info.context_tokens))
 
 
 async def tokenize(request: Request) -> Response:
@@ -123,4 +141,12 @@ def _piece(served: ServedModel, token_id: int) -> Piece:
 ENDPOINTS = [
     Endpoint("POST", "/tokenize", tokenize, "tokenize", "The tokens of a text or a conversation", TokenizeBody, Tokens),
     Endpoint("POST", "/detokenize", detokenize, "detokenize", "The text of some tokens", DetokenizeBody, Text),
+    Endpoint(
+        "GET",
+        "/tokenizer_info",
+        tokenizer_info,
+        "tokenizer_info",
+        "Special tokens and the template",
+        gives=TokenizerInfo,
+    ),
 ]

@@ -10,6 +10,13 @@ from whimbrel.serving.settings import ServerSettings
 _SLICE_BYTES = 2**18  # a thread gives up the GIL only between calls
 # What a mark costs to parse, which holds the GIL. Those inside strings count too: no real prompt has a million.
 _WEIGHTS = {b",": 1, b":": 4, b"[": 8, b"{": 8}
+_VALUES_IN_ONE_GO = 2**18  # some 20 ms of parsing
+# The parser keeps the GIL except while it runs Python code, so these let other threads in. They change no value.
+_YIELDING_HOOKS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),
+    "parse_float": lambda text: float(text),
+    "object_hook": lambda value: value,
+}
 
 
 async def parse_json(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
@@ -32,9 +39,12 @@ def _parse(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
                 status=413,
             )
     try:
-        value = json.loads(data, strict=False)
+        hooks = _YIELDING_HOOKS if size > _VALUES_IN_ONE_GO else {}
+        value = json.loads(data, strict=False, **hooks)
         if size <= _WEIGHTS[b"["] * settings.max_json_depth or not _is_deeper(value, settings.max_json_depth):
             return value
+    except UnicodeDecodeError as error:
+        raise RequestError(f"The {noun} is not valid JSON: byte {error.start} is not UTF-8.") from None
     except ValueError as error:
         raise RequestError(f"The {noun} is not valid JSON: {error}.") from None
     except RecursionError:

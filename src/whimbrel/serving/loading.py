@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint, read_json
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.sampling import SamplingParams
@@ -80,6 +82,7 @@ async def start_model(
 
 
 def find_checkpoint(settings: ModelSettings, engine: EngineSettings) -> Checkpoint:
+    _refuse_adapter(str(settings.model))
     with_weights = engine.load_format != "dummy"
     checkpoint = open_checkpoint(str(settings.model), settings.revision, with_weights, engine.mmproj, engine.tokenizer)
     model_type = checkpoint.config.get("model_type")
@@ -121,6 +124,14 @@ def in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
 
     threading.Thread(target=run, name="whimbrel-load", daemon=True).start()
     return asyncio.wrap_future(future)
+
+
+def _refuse_adapter(model: str) -> None:
+    folder = Path(os.path.expanduser(model))
+    if os.path.isfile(folder / "adapter_config.json") and not os.path.lexists(folder / "config.json"):
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+        named = f", {base!s:.200}," if base else ""
+        raise StartupError(f"{model} is a LoRA adapter; name its base model{named} and add --lora {model}.")
 
 
 async def _compute_system_prompt(served: ServedModel) -> None:

@@ -31,7 +31,7 @@ class ChatRequest(GenerationRequest):
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None  # "none" also turns thinking off
     add_generation_prompt: bool | None = None  # None is the opposite of continue_final_message
-    continue_final_message: bool = False
+    continue_final_message: bool | None = None  # None leaves it to --prefill-assistant
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     mm_processor_kwargs: Any = None
     uses_system_prompt: bool = True  # that of --system-prompt-file

@@ -5,14 +5,15 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster.cluster import Cluster
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import ContextError, RequestError, overflow_words
 from whimbrel.core.hashing import hash_bytes
 from whimbrel.core.request import AdapterUse, EngineInfo, Prompt, Request
-from whimbrel.core.sampling import SamplingParams, is_text
+from whimbrel.core.sampling import SamplingParams, for_one_answer, is_text
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.replies.chat_format import ChatFormat, OutputFormat
@@ -87,6 +88,11 @@ class ServedModel:
         """Answers that the workers make at once."""
         return self.info.max_num_seqs * len(self.cluster.workers())
 
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """By role, such as eos_token. The first use reads the tokenizer's files."""
+        return self.checkpoint.read_tokenizer().special_tokens
+
     def check_name(self, requested: str | None) -> None:
         """Any name reaches the model, unless it could be a misspelt adapter's."""
         if requested and self.adapters.ids_by_name and requested not in self.names:
@@ -124,16 +130,10 @@ class ServedModel:
     async def prepare(self, request: ChatRequest | TextRequest) -> PreparedRequest:
         """The slow half of `generate`. What is cheap to refuse is refused before any media is fetched."""
         _check_salt(request.cache_salt)
-        output_format = None
-        if isinstance(request, ChatRequest):
-            self.limits.check_sampling(request.sampling, logprobs_param=request.logprobs_param)
-            prompt, tools = await self._render(request)
-            self.info.check(prompt.prompt, request.sampling)
-            prompts = [prompt]
-            output_format = self._output_format(request, prompt, tools)
-        else:
-            self.limits.check_sampling(request.sampling, len(request.prompts), request.logprobs_param)
-            prompts = [await self._text_prompt(request, prompt) for prompt in request.prompts]
+        try:
+            prompts, output_format = await self._prompts_of(request)
+        except ContextError as error:
+            raise RequestError(f"{error} {overflow_words(self.info.context_tokens)}", error.param) from None
         if request.echo_param:
             num_tokens = sum(len(prepared.prompt.token_ids) for prepared in prompts)
             self.limits.check_reply(request.sampling.n * num_tokens, request.echo_param)
@@ -158,7 +158,7 @@ class ServedModel:
         try:
             for index in range(completion.num_answers):
                 prompt = completion.prompt_of(index)
-                child = replace(sampling, n=1, stop=(), seed=_child_seed(sampling.seed, index % sampling.n))
+                child = for_one_answer(sampling, _child_seed(sampling.seed, index % sampling.n))
                 request = Request(
                     f"{completion.id}-{index}",
                     prompt.prompt,
@@ -175,26 +175,44 @@ class ServedModel:
             raise
         return completion
 
+    async def _prompts_of(self, request: ChatRequest | TextRequest) -> tuple[list[PreparedPrompt], OutputFormat | None]:
+        if isinstance(request, TextRequest):
+            self.limits.check_sampling(request.sampling, len(request.prompts), request.logprobs_param)
+            return [await self._text_prompt(request, prompt) for prompt in request.prompts], None
+        self.limits.check_sampling(request.sampling, logprobs_param=request.logprobs_param)
+        prompt, tools = await self._render(request)
+        self.info.check(prompt.prompt, request.sampling)
+        return [prompt], self._output_format(request, prompt, tools)
+
     async def _render(self, request: ChatRequest) -> tuple[PreparedPrompt, Tools | None]:
         self.limits.check_messages(request.messages, request.tools)
         messages, shown_tools, tools = request.messages, request.tools, None
         if not request.is_raw:
             tools = Tools.read(request.tools, request.tool_choice, request.parallel_tool_calls)
             messages, shown_tools = self.chat_format.tool_format.for_template(messages, tools)
-        opens_turn = request.add_generation_prompt
-        if opens_turn is None:
-            opens_turn = not request.continue_final_message
+        continues = self._continues(request)
+        opens_turn = not continues if request.add_generation_prompt is None else request.add_generation_prompt
         system_prompt = self.system_prompt if request.uses_system_prompt else None
         with system_prompt.put_before(messages) if system_prompt else nullcontext(messages) as merged:
             prompt = await self.prompts.from_messages(
                 merged,
                 add_generation_prompt=opens_turn,
-                continue_final_message=request.continue_final_message,
+                continue_final_message=continues,
                 tools=shown_tools,
                 chat_template_kwargs=self._template_arguments(request),
                 mm_processor_kwargs=request.mm_processor_kwargs,
             )
         return prompt, tools
+
+    def _continues(self, request: ChatRequest) -> bool:
+        if request.continue_final_message is not None:
+            return request.continue_final_message
+        if not self.settings.prefill_assistant or request.add_generation_prompt is not None:
+            return False
+        match request.messages:
+            case [*_, {"role": "assistant", "content": content} as last]:
+                return bool(content) and not last.get("tool_calls")
+        return False
 
     def _template_arguments(self, request: ChatRequest) -> dict[str, Any]:
         return (self.settings.default_chat_template_kwargs or {}) | request.template_arguments
@@ -248,7 +266,8 @@ class ServedModel:
         if num_prompt_tokens + max_tokens > self.info.context_tokens:
             raise RequestError(
                 f"The prompt has {num_prompt_tokens} tokens and max_tokens is {max_tokens}, but the context "
-                f"is {self.info.context_tokens} tokens. Shorten the prompt, or lower max_tokens.",
+                f"is {self.info.context_tokens} tokens. Shorten the prompt, or lower max_tokens. "
+                + overflow_words(self.info.context_tokens),
                 "max_tokens",
             )
 

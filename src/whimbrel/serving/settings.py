@@ -62,6 +62,13 @@ def _hosts(value: Any) -> tuple[str, ...]:
     return tuple(host.lower() for host in _names(value))
 
 
+def _path_prefix(value: Any) -> str:
+    prefix = f"/{str(value).strip('/')}".removesuffix("/")
+    if not re.fullmatch(r"(/[\w.~-]+)*", prefix, re.ASCII):
+        raise ValueError("must be a path such as /llm")
+    return prefix
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -84,6 +91,7 @@ class ModelSettings(Settings):
     default_chat_template_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
         None, """defaults for the chat template, such as '{"enable_thinking": false}'""", _object
     )
+    prefill_assistant: bool = option(False, "continue a last message of the assistant's, as llama.cpp does", switch)
     strict_max_tokens: bool = option(False, "refuse a request whose prompt and max_tokens exceed the context", switch)
 
     @property
@@ -95,6 +103,7 @@ class ModelSettings(Settings):
 class ServerSettings(ModelSettings):
     host: str = option("127.0.0.1", "address to listen on; 0.0.0.0 is every interface")
     port: int = option(8000, "port to listen on; 0 takes a free one", whole_number(0, 65535), ("--http-port",))
+    root_path: str = option("", "path under which a proxy passes requests on, such as /llm", _path_prefix)
     socket_port: int | None = option(None, "also speak the socket protocol, on this port", whole_number(0, 65535))
     api_key: tuple[str, ...] = option((), "keys, one of which a request must have as its bearer token", _keys)
     allowed_origins: tuple[str, ...] = option((), "origins whose pages may use the server (CORS), or *", _origins)

@@ -53,7 +53,7 @@ class SystemPrompt:
             if not error.param:
                 raise
             param = re.sub(shifted, lambda place: str(max(int(place[0]) - 1, 0)), error.param)
-            raise RequestError(str(error).replace(error.param, param), param, error.status) from None
+            raise type(error)(str(error).replace(error.param, param), param, error.status) from None
 
     def _merged(self, content: Any) -> Any:
         if content is None or isinstance(content, str):

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import ContextError, RequestError
 from whimbrel.prompts.media.cache import Check, ItemCache
 from whimbrel.prompts.media.images import decode_image
 from whimbrel.prompts.media.sources import LocalFile, fingerprint, is_web_url, read_source
@@ -59,7 +59,7 @@ class MediaLoader:
         async def work() -> None:
             for at, part in queue:
                 if totals.num_rows > CONTEXT_MARGIN * self._context_tokens:
-                    raise RequestError(
+                    raise ContextError(
                         f"The first {len(loaded)} of the prompt's {len(parts)} media items have {totals.num_rows} "
                         f"tokens, but the model's context is {self._context_tokens} tokens. Send fewer.",
                         part.param,
@@ -67,7 +67,7 @@ class MediaLoader:
                 try:
                     loaded[at] = await self._load(part, totals)
                 except RequestError as error:
-                    raise RequestError(f"{part.param}: {error}", part.param, error.status) from None
+                    raise type(error)(f"{part.param}: {error}", part.param, error.status) from None
 
         tasks = [asyncio.ensure_future(work()) for _ in parts[:_ITEMS_AT_ONCE]]
         try:

@@ -17,7 +17,7 @@ from PIL.Image import Image, Resampling
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.checkpoints.configs.minicpm import MiniCPMConfig
 from whimbrel.checkpoints.configs.section import Count, Values
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import ContextError, RequestError
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.core.settings import switch, whole_number
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor, max_image_tokens
@@ -191,7 +191,7 @@ class MiniCPMProcessor(Processor):
         lengths = np.array([math.ceil(len(piece) / WHISPER_HOP) for piece in pieces], np.int32)
         num_rows = int(((lengths + 1) // frames_per_token).sum())
         if num_rows > (context := self.context_tokens):
-            raise RequestError(
+            raise ContextError(
                 f"The audio takes {num_rows} tokens, but the model's context is {context}. Send a part of it."
             )
         features = np.zeros((len(pieces), lengths[0], self.num_mels), np.float32)

@@ -25,7 +25,7 @@ class ChatBody(GenerationBody, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: int = 0
     add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
+    continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012 (a Struct copies it)
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
@@ -33,6 +33,9 @@ class ChatBody(GenerationBody, kw_only=True):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     use_default_system_prompt: bool = True
+    # What OpenAI had before tools. The reply then has a function_call.
+    functions: Annotated[list[Any], items_as("Function")] | None = None
+    function_call: str | dict[str, Any] | None = None
 
     @classmethod
     def read(cls, content: Mapping[str, Any]) -> Self:
@@ -47,7 +50,21 @@ class ChatBody(GenerationBody, kw_only=True):
         elif not isinstance(thinking, bool):  # to a template, "false" is true
             fault = f"chat_template_kwargs must have true or false for enable_thinking, not {thinking!r:.60}."
             raise RequestError(fault, "chat_template_kwargs")
+        if body.functions:
+            body._functions_as_tools()
+        elif isinstance(body.function_call, dict):
+            raise RequestError("function_call asks for a call, but there are no functions.", "function_call")
         return body
+
+    def _functions_as_tools(self) -> None:
+        if self.tools:
+            raise RequestError("functions is the older form of tools; give only one of them.", "functions")
+        self.tools = [{"type": "function", "function": function} for function in self.functions or ()]
+        self.parallel_tool_calls = False
+        if isinstance(self.function_call, dict):
+            self.tool_choice = {"type": "function", "function": self.function_call}
+        elif self.function_call:
+            self.tool_choice = self.function_call
 
     def num_top_logprobs(self) -> int | None:
         """None if no logprobs are wanted."""
@@ -72,6 +89,7 @@ class TokenLogprob(TopLogprob):
 
 class ChatLogprobs(Struct):
     content: list[TokenLogprob]
+    refusal: None = None
 
 
 class ReplyMessage(Struct):
@@ -81,6 +99,8 @@ class ReplyMessage(Struct):
     content: str | UnsetType | None = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[ToolCall] | UnsetType = UNSET
+    function_call: FunctionCall | UnsetType = UNSET
+    refusal: UnsetType | None = UNSET
 
 
 class ChatChoice(Choice, kw_only=True):
@@ -108,8 +128,7 @@ class ChatExchange(OpenAIExchange):
     request: ChatRequest
 
     def __init__(self, registry: ModelRegistry, content: Json) -> None:
-        body = ChatBody.read(content)
-        super().__init__(registry, body)
+        body = self._read_body(registry, ChatBody, content)
         self.request = ChatRequest(
             **self._request_fields(None, logprobs=body.num_top_logprobs()),
             logprobs_param="top_logprobs",
@@ -127,6 +146,7 @@ class ChatExchange(OpenAIExchange):
             uses_system_prompt=body.use_default_system_prompt,
         )
         self._system_prompt = SystemPromptUse.of(self.served.system_prompt if body.use_default_system_prompt else None)
+        self._has_functions = bool(body.functions)
         self._num_calls: Counter[int] = Counter()  # that have been streamed, by answer
 
     def _whole_choice(self, completion: Completion, answer: Answer) -> ChatChoice:
@@ -139,8 +159,9 @@ class ChatExchange(OpenAIExchange):
             role="assistant",
             content=answer.text() or (None if calls else ""),
             reasoning_content=answer.text("reasoning") or UNSET,
-            tool_calls=calls or UNSET,
+            refusal=None,
         )
+        self._add_calls(message, calls)
         choice = ChatChoice(index=answer.index, message=message, logprobs=self._logprobs(answer))
         self._add_finish(choice, answer)
         self._add_tokens(choice, completion, answer)
@@ -152,7 +173,8 @@ class ChatExchange(OpenAIExchange):
         if update.is_first:
             choices.append(ChatChunkChoice(index=update.index, delta=ReplyMessage(role="assistant", content="")))
         text, reasoning, calls = update.text(), update.text("reasoning"), self._streamed_calls(update)
-        delta = ReplyMessage(content=text or UNSET, reasoning_content=reasoning or UNSET, tool_calls=calls or UNSET)
+        delta = ReplyMessage(content=text or UNSET, reasoning_content=reasoning or UNSET)
+        self._add_calls(delta, calls)
         choice = ChatChunkChoice(index=update.index, delta=delta, logprobs=self._logprobs(update))
         self._add_tokens(choice, completion, update)
         if text or reasoning or calls:
@@ -164,6 +186,17 @@ class ChatExchange(OpenAIExchange):
             choices.append(ChatChunkChoice(index=update.index, delta=ReplyMessage()))
             self._add_finish(choices[-1], update)
         return choices
+
+    def _add_calls(self, message: ReplyMessage, calls: list[ToolCall]) -> None:
+        if calls and self._has_functions:
+            message.function_call = calls[0].function
+        elif calls:
+            message.tool_calls = calls
+
+    def _add_finish(self, choice: Choice, update: Update) -> None:
+        super()._add_finish(choice, update)
+        if self._has_functions and choice.finish_reason == "tool_calls":
+            choice.finish_reason = "function_call"
 
     def _streamed_calls(self, update: Update) -> list[ToolCall]:
         calls: list[ToolCall] = []

@@ -60,8 +60,7 @@ class CompletionExchange(OpenAIExchange):
     whole_type = chunk_type = TextCompletion
 
     def __init__(self, registry: ModelRegistry, content: Json) -> None:
-        body = CompletionBody.read(content)
-        super().__init__(registry, body)
+        body = self._read_body(registry, CompletionBody, content)
         self.request = TextRequest(
             **self._request_fields(_DEFAULT_MAX_TOKENS, **body.logprob_counts()),
             echo_param="echo" if body.echo else "return_token_ids" if body.return_token_ids else None,

@@ -1,11 +1,9 @@
 """The fields that the bodies of chat completions and completions share."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from msgspec import Struct, field
 
-from whimbrel.compat.request_fields import refuse_unsupported
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import OutputConstraint
 from whimbrel.server.request_body import Body, items_as
@@ -19,6 +17,7 @@ _CONSTRAINT_ALIASES = {
     "json_schema": "json",
     "grammar": "grammar",
 }
+_WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 
 
 class StreamOptions(Struct):
@@ -31,7 +30,7 @@ class GenerationBody(Body, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions = field(default_factory=StreamOptions)
-    # Of the next four, the first that is given counts.
+    # Of the next four, the first that is given counts. llama.cpp's -1 and Ollama's -2 ask for no limit.
     max_completion_tokens: int | None = None
     max_tokens: int | None = None
     max_new_tokens: int | None = None
@@ -67,19 +66,18 @@ class GenerationBody(Body, kw_only=True):
     json_schema: Any = None
     grammar: str | None = None
 
-    @classmethod
-    def read(cls, content: Mapping[str, Any]) -> Self:
-        refuse_unsupported(content, cls.__struct_fields__)
-        return super().read(content)
-
     @property
     def token_limit(self) -> int | None:
         return _first_given(self.max_completion_tokens, self.max_tokens, self.max_new_tokens, self.n_predict)
 
+    @property
+    def is_unlimited(self) -> bool:
+        return self.token_limit in (-1, -2)
+
     def sampling_arguments(self) -> dict[str, Any]:
         """Of SamplingParams; None where the body has no value."""
         return {
-            "max_tokens": self.token_limit,
+            "max_tokens": None if self.is_unlimited else self.token_limit,
             "min_tokens": self.min_tokens,
             "n": self.n,
             "seed": self.seed,
@@ -119,13 +117,24 @@ def _first_given(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+def _unwrapped(wrapper: dict[str, Any]) -> dict[str, Any]:
+    if not wrapper.keys() & {"type", "properties", "$ref", "anyOf", "oneOf", "allOf", "enum"}:
+        raise RequestError('response_format needs "json_schema": {"schema": ...}.', "response_format")
+    return {key: value for key, value in wrapper.items() if key not in _WRAPPER_KEYS}
+
+
 def _read_response_format(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
     """As the fields of `structured_outputs`."""
     match response_format:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
+            return {"json": {"x-guidance": {"lenient": True}} | schema}  # held to as much as can be enforced
         case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
             return {"json": schema}
         case {"type": "json_object" | "json_schema", "schema": schema} if schema is not None:
             return {"json": schema}
+        case {"type": "json_schema", "json_schema": dict(wrapper)}:
+            # With any other key, it is the schema itself, put one level too high.
+            return {"json_object": True} if wrapper.keys() <= _WRAPPER_KEYS else {"json": _unwrapped(wrapper)}
         case {"type": "json_object"}:
             return {"json_object": True}
         case {"type": "json_schema"}:

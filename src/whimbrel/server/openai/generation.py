@@ -5,22 +5,26 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
 from whimbrel.compat.llama_cpp import Timings, timings_of
 from whimbrel.compat.persona_replies import SystemPromptUse, Timing
+from whimbrel.compat.request_fields import translate_fields
 from whimbrel.core.errors import RequestError
 from whimbrel.offline.outputs import Logprob, prompt_logprob_tables
 from whimbrel.server.encoding import encode, encode_each
 from whimbrel.server.errors import Error, describe_error
 from whimbrel.server.exchange import Exchange
 from whimbrel.server.openai.fields import GenerationBody
+from whimbrel.server.request_body import Json
 from whimbrel.server.sse import frame
 from whimbrel.serving.completion import Completion
 from whimbrel.serving.events import Answer, Update
 from whimbrel.serving.registry import ModelRegistry
+
+BodyT = TypeVar("BodyT", bound=GenerationBody)
 
 _DONE = frame(b"[DONE]")
 
@@ -38,7 +42,7 @@ class Usage(Struct):
 
 class Choice(Struct, kw_only=True):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"] | None = None
     # The rest are vLLM's.
     stop_reason: str | int | UnsetType | None = UNSET
     token_ids: list[int] | UnsetType = UNSET
@@ -63,14 +67,25 @@ class OpenAIExchange(Exchange):
     whole_type: ClassVar[Any]  # subclasses of Reply, with `choices`
     chunk_type: ClassVar[Any]
 
-    def __init__(self, registry: ModelRegistry, body: GenerationBody) -> None:
-        self.served = registry.find(body.model)
-        self._body = body
+    def _read_body(self, registry: ModelRegistry, kind: type[BodyT], content: Json) -> BodyT:
+        """The first step of a subclass's constructor."""
+        fields, self.ignored_fields = translate_fields(content, kind.__struct_fields__)
+        model = fields.get("model")
+        self.served = registry.find(model if isinstance(model, str) else None)
+        vocab_size = self.served.info.vocab_size
+        for name in ("stop_token_ids", "logit_bias"):  # before they are read entry by entry
+            if isinstance(listed := fields.get(name), list | dict) and len(listed) > vocab_size:
+                raise RequestError(
+                    f"{name} has {len(listed)} entries, but the model has only {vocab_size} tokens.", name
+                )
+        body = kind.read(fields)
+        self._body: GenerationBody = body
         self._is_streamed = registry.settings.stream_by_default if body.stream is None else body.stream
         self._received_at = time.monotonic()
         self._created = int(time.time())
         self._model_name = self.served.reply_name(body.model)
         self._system_prompt: SystemPromptUse | UnsetType = UNSET
+        return body
 
     async def whole(self, completion: Completion) -> bytes:
         answers = await completion.whole()
@@ -115,14 +130,12 @@ class OpenAIExchange(Exchange):
     def _request_fields(self, default_max_tokens: int | None, **logprob_counts: int | None) -> dict[str, Any]:
         """Those of a GenerationRequest."""
         body, served = self._body, self.served
-        for name, listed in (("stop_token_ids", body.stop_token_ids), ("logit_bias", body.logit_bias)):
-            if listed and len(listed) > served.info.vocab_size:  # before they are checked one by one
-                finding = f"{name} has {len(listed)} entries, but the model has only {served.info.vocab_size} tokens."
-                raise RequestError(finding, name)
         constraint_param, constraint = body.constraint()
         arguments = body.sampling_arguments() | logprob_counts
         return {
-            "sampling": served.sampling(default_max_tokens, structured_outputs=constraint, **arguments),
+            "sampling": served.sampling(
+                None if body.is_unlimited else default_max_tokens, structured_outputs=constraint, **arguments
+            ),
             "adapters": served.adapters.choose(body.model, body.lora),
             "cache_salt": body.cache_salt,
             "is_streamed": self._is_streamed,

@@ -60,11 +60,13 @@ class InputAudioPart(Struct, tag="input_audio"):
 
 
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[TextPart | ImagePart | AudioPart | VideoPart | InputAudioPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
+    function_call: FunctionCall | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_call_id: str | None = None
 
