@@ -1,29 +1,36 @@
-"""The card that the tests run on, and small factories for ops on it."""
+"""The GPU that the tests run on, and small factories for ops on it."""
 
 import numpy as np
+import pytest
 import torch
 
+from whimbrel.checkpoints.encodings.blocks import BLOCK_SIZE, SCALE_DTYPES, Blocks
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.settings import EngineSettings
 from whimbrel.ops.cuda import driver
 from whimbrel.ops.cuda.backend import CudaOps
 from whimbrel.ops.cuda.device import Device
-from whimbrel.ops.interface import Matrix
+from whimbrel.ops.cuda.kernels import tiles
 from whimbrel.ops.reference import ReferenceOps
 
 HAS_GPU = driver.obstacle() is None
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="too large for the interpreter")
 # The interpreter cannot multiply bfloat16.
 NARROW = "bfloat16" if HAS_GPU else "float16"
 
 
 class InterpretedDevice(Device):
-    """Host memory in place of a card's. Like a real graph, its graphs see only the tensors they were captured with."""
+    """Host memory in place of a GPU's. Like a real graph, its graphs see only the tensors they were captured with."""
 
     def __init__(self, index=0, limit_bytes=None, device="cpu"):
         self.device, self.architecture, self.limit_bytes = torch.device(device), "interpreter", limit_bytes or 2**30
-        self.graphs = []
+        self.graphs, self.graph_results = [], {}
 
     def pin(self, x):
         return x.clone()
+
+    def receive(self, x):
+        return x.clone
 
     def free_bytes(self):
         return self.limit_bytes
@@ -41,8 +48,15 @@ class InterpretedDevice(Device):
 AvailableDevice = Device if HAS_GPU else InterpretedDevice
 
 
-def make_ops(card=None, **settings):
-    return CudaOps(card or AvailableDevice(0, None), EngineSettings(**{"dtype": "float32", **settings}))
+def make_ops(gpu=None, **settings):
+    return CudaOps(gpu or AvailableDevice(0, None), EngineSettings(**{"dtype": "float32", **settings}))
+
+
+def split_attention(monkeypatch, num_splits, tokens=32):
+    """Every row is split this often, in place of what the table says."""
+    tile = tiles.AttentionTile(32, tokens, num_splits, 4, 2)
+    monkeypatch.setattr(tiles, "DETERMINISTIC_ATTENTION", tile)
+    monkeypatch.setitem(tiles.TABLE, tiles.architecture(), tiles.TABLE["default"] | {"decode_attention": {"0": tile}})
 
 
 def noise(*shape, seed=0):
@@ -54,7 +68,32 @@ def ints(values, width=1):
 
 
 def matrix(values, name="matrix"):
-    return Matrix(name, *values.shape, lambda start, end: values[start:end])
+    return Matrix.of_array(name, values)
+
+
+def random_codes(encoding, num_rows, width, seed=0):
+    """A quantized matrix whose largest values are about 1."""
+    rng, padded = np.random.default_rng(seed), encoding.padded(width)
+    planes = tuple(rng.integers(0, 256, (num_rows, padded * plane.bits // 8), np.uint8) for plane in encoding.planes)
+    if encoding.is_float8:
+        planes[0][planes[0] & 127 == 127] = 0  # NaN
+    unit = 1 / (448 if encoding.is_float8 else max(encoding.levels or [2**encoding.bits]))
+
+    def numbers(scale_type, inputs_each, largest):
+        if scale_type is None:
+            return None
+        values = rng.uniform(0 if scale_type == "nibbles" else -1, 1, (num_rows, -(-padded // inputs_each)))
+        return ({"nibbles": 255, "int8": 31}.get(scale_type, largest) * values).astype(SCALE_DTYPES[scale_type])
+
+    group, block = (encoding.scale_type, encoding.group_size), (encoding.block_scale_type, BLOCK_SIZE)
+    blocks = Blocks(
+        planes, numbers(*group, 16 if encoding.block_scale_type else unit), None, numbers(*block, unit / 31)
+    )
+    if encoding.has_offsets:
+        offsets = None if encoding.scale_type == "nibbles" else numbers(*group, 0.5)
+        blocks = blocks._replace(offsets=offsets, block_offsets=numbers(*block, 1 / 62))
+    name = f"{encoding.name} {seed}"
+    return Matrix.of_blocks(name, num_rows, width, encoding, lambda start, end: blocks.rows(slice(start, end)))
 
 
 def computed(ops, function, *arrays):

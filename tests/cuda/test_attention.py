@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.devices import NARROW, assert_as_reference, computed, ints, make_ops, noise
-from whimbrel.ops.cuda.kernels import attention
+from tests.cuda.devices import NARROW, assert_as_reference, computed, ints, make_ops, noise, split_attention
 
 LENGTHS = (300, 21, 50)
 
@@ -12,8 +11,7 @@ LENGTHS = (300, 21, 50)
 @pytest.fixture(autouse=True)
 def few_splits(monkeypatch):
     """So that a short context goes round all the splits more than once."""
-    monkeypatch.setattr(attention, "SEGMENT_TOKENS", 64)
-    monkeypatch.setattr(attention, "NUM_SPLITS", 2)
+    split_attention(monkeypatch, 2)
 
 
 def paged(key_ranges, num_heads=3, num_kv_heads=1, head_dim=24, block_size=48, lengths=LENGTHS):
@@ -51,7 +49,7 @@ VIEWS = {
 @pytest.mark.parametrize("is_split", [False, True])
 @pytest.mark.parametrize("name", VIEWS)
 def test_each_row_sees_what_its_view_says(name, is_split, monkeypatch):
-    monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 10**6 * is_split)
+    split_attention(monkeypatch, 1 + is_split)
     assert_as_reference(*paged(VIEWS[name]))
 
 
@@ -65,12 +63,12 @@ def test_head_sizes_and_groups(num_heads, num_kv_heads, head_dim):
 
 def test_a_long_context_goes_round_the_real_splits(monkeypatch):
     monkeypatch.undo()
-    length = attention.SEGMENT_TOKENS * (attention.NUM_SPLITS + 1) + 5
+    length = 2100
     assert_as_reference(*paged([(0, 0, length)], head_dim=16, lengths=[length]))
 
 
 def test_a_deterministic_row_has_the_same_bits_alone_and_in_a_prefill(monkeypatch):
-    monkeypatch.setattr(attention, "_ENOUGH_PROGRAMS", 2)
+    monkeypatch.undo()
     ops, key_ranges = make_ops(dtype=NARROW, deterministic=True), VIEWS["window"]
     assert np.array_equal(computed(ops, *paged(key_ranges[2:3]))[0], computed(ops, *paged([(1, 0, 9), *key_ranges]))[3])
 

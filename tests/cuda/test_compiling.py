@@ -4,13 +4,14 @@ import os
 import pkgutil
 import subprocess
 import sys
-from itertools import product
 from pathlib import Path
+
+import pytest
 
 from whimbrel.ops.cuda import kernels
 
-# What a block may have on sm_86 and sm_89. sm_80 allows 163 KB and sm_90 227 KB.
-SHARED_MEMORY_BYTES = 99 * 1024
+# What a block may have. sm_80 allows more, but sm_86 and sm_89 take the same tiles.
+SHARED_MEMORY_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
 def launched_kernels():
@@ -23,12 +24,14 @@ def launched_kernels():
     return names
 
 
-def test_every_kernel_compiles_at_real_shapes_within_shared_memory():
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("extent", ["kernels", pytest.param("variants", marks=pytest.mark.slow)])
+def test_every_kernel_compiles_at_real_shapes_within_shared_memory(capability, extent):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-P", str(Path(__file__).with_name("compile_kernels.py")), "80", "90"]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("compile_kernels.py")), str(capability), extent]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
-    assert {(target, name) for target, name, _ in compiled} == set(product([80, 90], launched_kernels()))
-    assert [(target, name) for target, name, shared_bytes in compiled if shared_bytes > SHARED_MEMORY_BYTES] == []
+    assert {name for name, _ in compiled} == launched_kernels()
+    assert [name for name, shared_bytes in compiled if shared_bytes > SHARED_MEMORY_BYTES[capability]] == []

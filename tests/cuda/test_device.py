@@ -26,8 +26,8 @@ def cuda(monkeypatch):
 
 @pytest.mark.parametrize(("limit_bytes", "fraction", "free_bytes"), [(None, 1, 700), (500, 0.5, 400), (4000, 1, 700)])
 def test_free_memory_is_within_the_limit_and_what_others_have_left(cuda, limit_bytes, fraction, free_bytes):
-    card = Device(0, limit_bytes)
-    assert (card.architecture, card.free_bytes(), card.peak_bytes(lambda: None)) == ("sm_90", free_bytes, 30)
+    gpu = Device(0, limit_bytes)
+    assert (gpu.architecture, gpu.free_bytes(), gpu.peak_bytes(lambda: None)) == ("sm_90", free_bytes, 30)
     cuda.set_per_process_memory_fraction.assert_called_once_with(fraction)
 
 
@@ -37,17 +37,17 @@ def test_cublas_is_told_to_add_in_float32(cuda):
     assert not (matmul.allow_bf16_reduced_precision_reduction or matmul.allow_fp16_reduced_precision_reduction)
 
 
-def test_a_capture_follows_a_trial_run_and_the_card_is_idle_around_each(cuda):
-    card = Device(0, None)
+def test_a_capture_follows_a_trial_run_and_the_gpu_is_idle_around_each(cuda):
+    gpu = Device(0, None)
     cuda.mock_calls.clear()
-    card.capture(lambda: cuda.work(gc.isenabled()))
+    gpu.capture(lambda: cuda.work(gc.isenabled()))
     steps = [name for name, _, _ in cuda.mock_calls if name in ("synchronize", "stream", "graph", "work")]
     assert steps == ["synchronize", "stream", "work", "synchronize", "graph", "work", "synchronize"]
     cuda.work.assert_called_with(False)
     assert gc.isenabled()
 
 
-def test_a_card_that_torch_cannot_open_is_a_startup_error(cuda):
+def test_a_gpu_that_torch_cannot_open_is_a_startup_error(cuda):
     cuda.set_device.side_effect = RuntimeError("The NVIDIA driver on your system is too old\nand more")
     with pytest.raises(StartupError, match=r"too old\); check `nvidia-smi`, or use --device cpu"):
         Device(0, None)

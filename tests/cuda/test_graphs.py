@@ -6,16 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cuda.devices import AvailableDevice, ints, make_ops, noise
+from tests.cuda.devices import AvailableDevice, ints, make_ops, noise, split_attention
 from whimbrel.ops.cuda import graphs
 from whimbrel.ops.cuda.graphs import bucket_sizes
-from whimbrel.ops.cuda.kernels import attention
 from whimbrel.ops.reference import ReferenceOps
 
 WIDTH = 16
 
 
-class WatchedCard(AvailableDevice):
+class WatchedDevice(AvailableDevice):
     def __init__(self):
         super().__init__(0, None)
         self.captured, self.replayed = [], []
@@ -28,10 +27,10 @@ class WatchedCard(AvailableDevice):
 
 @pytest.fixture(autouse=True)
 def no_splits(monkeypatch):
-    monkeypatch.setattr(attention, "NUM_SPLITS", 1)
+    split_attention(monkeypatch, 1)
 
 
-def recorded_step(ops, after=lambda x: x):
+def recorded_step(ops, after=lambda x: x, place=lambda slots: slots):
     """A function of a step's (start, end) in one sequence, and the pages that it fills."""
     pages = ops.allocate_kv(2, 16, 1, WIDTH)
 
@@ -47,7 +46,7 @@ def recorded_step(ops, after=lambda x: x):
             ints([(0, 0, token + 1) for token in tokens], 3),
             ints(range(len(tokens))[::-1][:num_wanted]),
         )
-        return recorded(noise(16, WIDTH)[start:end], wanted, ints(tokens) + 16, ints([1]), key_ranges)
+        return recorded(noise(16, WIDTH)[start:end], wanted, place(ints(tokens) + 16), ints([1]), key_ranges)
 
     return step, pages
 
@@ -70,10 +69,20 @@ def test_buckets_end_at_the_step_budget_and_at_most_double_a_step():
 
 
 def test_steps_are_padded_to_their_bucket_and_keep_their_results():
-    ops = make_ops(WatchedCard(), max_num_batched_tokens=4)
+    ops = make_ops(WatchedDevice(), max_num_batched_tokens=4)
     assert_steps_as_reference(ops, [(0, 4, 4), (4, 7, 2), (7, 8), (8, 10, 0), (10, 15), (15, 16)])
-    assert ops.card.captured == [4, 2, 1]
-    assert ops.card.replayed == [4, 4, 1, 2, 1]  # five rows are more than any graph has
+    assert ops.gpu.captured == [4, 2, 1]
+    assert ops.gpu.replayed == [4, 4, 1, 2, 1]  # five rows are more than any graph has
+
+
+def test_an_input_that_is_already_on_the_gpu_is_padded_too():
+    ops = make_ops(WatchedDevice(), max_num_batched_tokens=4)
+    step, pages = recorded_step(ops, place=ops.upload)
+    step(0, 4)
+    pages.keys.zero_()
+    step(4, 7)
+    assert ops.gpu.replayed == [4, 4]
+    assert pages.keys.any(1).nonzero().flatten().tolist() == [20, 21, 22]
 
 
 def test_neither_padding_nor_a_capture_writes_to_a_page():
@@ -87,34 +96,34 @@ def test_neither_padding_nor_a_capture_writes_to_a_page():
 def test_a_later_recording_captures_only_what_it_keeps_running_and_only_up_to_a_limit(monkeypatch):
     monkeypatch.setattr(graphs, "MISSES_BEFORE_CAPTURE", 2)
     monkeypatch.setattr(graphs, "MAX_GRAPHS", 3)
-    ops = make_ops(WatchedCard(), max_num_batched_tokens=2)
+    ops = make_ops(WatchedDevice(), max_num_batched_tokens=2)
     recorded_step(ops)[0](0, 1)
     assert_steps_as_reference(ops, [(0, 2), (2, 3), (3, 4), (4, 6), (6, 7)])
-    assert (ops.card.captured, ops.card.replayed) == ([2, 1, 1], [1, 1, 1])
+    assert (ops.gpu.captured, ops.gpu.replayed) == ([2, 1, 1], [1, 1, 1])
 
 
 def test_a_table_longer_than_its_buffer_runs_without_a_graph(monkeypatch):
     monkeypatch.setattr(graphs, "MAX_TABLE_BLOCKS", 0)
-    ops = make_ops(WatchedCard(), max_num_batched_tokens=1)
+    ops = make_ops(WatchedDevice(), max_num_batched_tokens=1)
     assert_steps_as_reference(ops, [(0, 1)])
-    assert ops.card.replayed == []
+    assert ops.gpu.replayed == []
 
 
 def test_enforce_eager_captures_nothing():
-    ops = make_ops(WatchedCard(), enforce_eager=True)
+    ops = make_ops(WatchedDevice(), enforce_eager=True)
     assert_steps_as_reference(ops, [(0, 3)])
-    assert ops.card.captured == []
+    assert ops.gpu.captured == []
 
 
 def test_a_host_call_is_made_in_every_step():
-    ops, calls = make_ops(WatchedCard()), []
+    ops, calls = make_ops(WatchedDevice()), []
 
     def double(x):
         calls.append(len(x))
         return 2 * x
 
     assert_steps_as_reference(ops, [(0, 3), (3, 4)], lambda ops, x: ops.call_host(double, x))
-    assert calls == [3, 1, 3, 1] and ops.card.captured == []
+    assert calls == [3, 1, 3, 1] and ops.gpu.captured == []
 
 
 def test_a_raw_torch_op_in_a_recording_raises():

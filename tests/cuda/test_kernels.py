@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.cuda.devices import NARROW, assert_as_reference, computed, ints, make_ops, matrix, noise
+from whimbrel.ops.cuda.kernels.experts import group_rows
 from whimbrel.ops.interface import Activation
 from whimbrel.ops.reference import ReferenceOps
 
@@ -96,6 +97,14 @@ def test_experts(precision, num_rows, monkeypatch):
     inputs = noise(num_rows, 70), ids, noise(num_rows, 2)
     got = computed(make_ops(), experts_of(*weights, precision), *inputs)
     np.testing.assert_allclose(got, computed(ReferenceOps(), experts_of(*weights), *inputs), atol=2e-4)
+
+
+def test_a_row_of_zeros_goes_to_no_expert():
+    ops, x = make_ops(), noise(3, 20)
+    x[1] = 0
+    ids, groups = group_rows(ops.upload(x).array, ops.upload(ints([2, 0, 0, 1, 2, 3], 2)).array, 4)
+    assert ids.tolist() == [[2, 0], [-1, -1], [2, 3]]
+    assert [groups.order[start:end].tolist() for start, end in groups.bounds.tolist()] == [[1], [], [0, 4], [5]]
 
 
 def test_rows_are_taken_put_split_joined_and_reshaped():

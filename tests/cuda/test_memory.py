@@ -22,27 +22,29 @@ def run_out(*_, **__):
 
 
 @pytest.mark.parametrize(("is_eager", "kept"), [(True, 1000), (False, 2000 + GRAPH_OVERHEAD_BYTES)])
-def test_the_pool_leaves_room_for_the_rehearsed_step_and_for_graphs(is_eager, kept):
-    card, graphs_in_rehearsal = InterpretedDevice(limit_bytes=2**30), []
-    card.peak_bytes = lambda work: work() or 1000
-    ops = make_ops(card, enforce_eager=is_eager)
+def test_the_pool_leaves_memory_for_the_rehearsed_step_and_for_graphs(is_eager, kept):
+    gpu, graphs_in_rehearsal = InterpretedDevice(limit_bytes=2**30), []
+    gpu.peak_bytes = lambda work: work() or 1000
+    ops = make_ops(gpu, enforce_eager=is_eager)
     assert ops.free_memory_bytes(lambda: graphs_in_rehearsal.append(ops.uses_graphs)) == 2**30 - kept
     assert graphs_in_rehearsal == [False] and ops.uses_graphs != is_eager
 
 
-def test_no_weight_is_parked_while_all_fit():
-    assert choose_offloaded([weight_of(400), weight_of(600)], 1000, may_park=True) == set()
+def test_no_weight_is_offloaded_while_all_fit():
+    assert choose_offloaded([weight_of(400), weight_of(600)], 1000, may_offload=True) == set()
 
 
-def test_experts_are_parked_first_and_have_room_to_land():
+def test_experts_are_offloaded_first_and_leave_memory_for_their_copies():
     dense, experts = [weight_of(40) for _ in range(5)], [weight_of(100, num_matrices=5) for _ in range(8)]
-    assert choose_offloaded([*dense, *experts], 800, may_park=True) == set(experts[:4])
+    assert choose_offloaded([*dense, *experts], 800, may_offload=True) == set(experts[:4])
 
 
-@pytest.mark.parametrize(("may_park", "advice"), [(False, "host memory with --max-gpu-memory"), (True, "Raise --max")])
-def test_weights_that_cannot_fit_are_refused_with_advice(may_park, advice):
+@pytest.mark.parametrize(
+    ("may_offload", "advice"), [(False, "host memory with --max-gpu-memory"), (True, "Raise --max")]
+)
+def test_weights_that_cannot_fit_are_refused_with_advice(may_offload, advice):
     with pytest.raises(StartupError, match=advice):
-        choose_offloaded([weight_of(1000, is_table=True), weight_of(40)], 1000, may_park)
+        choose_offloaded([weight_of(1000, is_table=True), weight_of(40)], 1000, may_offload)
 
 
 def test_max_gpu_memory_keeps_the_rest_on_the_host_and_changes_no_result():
@@ -50,7 +52,7 @@ def test_max_gpu_memory_keeps_the_rest_on_the_host_and_changes_no_result():
     matrices = [noise(16, 16, seed=seed) for seed in range(10)]
     handles = [ops.load_linear(matrix(values, str(index)), "float32") for index, values in enumerate(matrices)]
     ops.finish_loading(None)
-    assert sum(weight.resident is not None for weight, _ in handles) == 3  # and two landing, in 6,000 bytes
+    assert sum(weight.resident is not None for (weight,), _ in handles) == 3  # and two landing, in 6,000 bytes
     assert not ops.uses_graphs
     for handle, values in zip(handles, matrices, strict=True):
         assert np.array_equal(ops.download(ops.linear(ops.upload(np.eye(16, dtype=np.float32)), handle)), values.T)
@@ -59,14 +61,14 @@ def test_max_gpu_memory_keeps_the_rest_on_the_host_and_changes_no_result():
 def test_the_chosen_experts_are_fetched_whole_and_the_others_not(monkeypatch):
     monkeypatch.setattr(weights, "_PIECE_BYTES", 64)
     values = torch.from_numpy(noise(5, 3, 10))  # 120 bytes each, so that experts share pieces
-    parked = Offloaded(AvailableDevice(0, None), values)
-    parked.pieces[4] = None  # holds only a part of expert 2
-    assert torch.equal(parked.fetch([4, 1], 5).cpu()[[1, 4]], values[[1, 4]])
+    offloaded = Offloaded(AvailableDevice(0, None), values)
+    offloaded.pieces[4] = None  # holds only a part of expert 2
+    assert torch.equal(offloaded.fetch([4, 1], 5).cpu()[[1, 4]], values[[1, 4]])
 
 
 def test_a_tied_head_takes_no_memory_of_its_own():
     ops, table = make_ops(), matrix(noise(9, 4))
-    assert ops.load_embedding(table, "float32") is ops.load_head(table, "float32")[0]
+    assert ops.load_embedding(table, "float32") is ops.load_head(table, "float32")[0][0]
 
 
 def test_a_kernel_cache_that_cannot_be_written_is_named():

@@ -9,13 +9,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.checkpoints import seed_weights
-from tests.cuda.devices import HAS_GPU, NARROW, AvailableDevice, noise
+from tests.cuda.devices import HAS_GPU, NARROW, AvailableDevice, noise, split_attention
 from tests.driving import answer, make_engine, make_request, run
 from tests.models.oracle import EXACT, errors, reference_logprobs
 from whimbrel.core.request import AdapterUse, MediaItem, Prompt, Request
 from whimbrel.models.layers.pixels import leveled
 from whimbrel.ops.cuda import backend
-from whimbrel.ops.cuda.kernels import attention
 
 SIZES = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 61, "num_key_value_heads": 1, "head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
@@ -48,11 +47,11 @@ def folder_of(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def tested_card(monkeypatch):
+def tested_gpu(monkeypatch):
     if not HAS_GPU:
         monkeypatch.setattr("whimbrel.ops.cuda.driver.obstacle", lambda: None)
         monkeypatch.setattr("whimbrel.ops.cuda.device.Device", AvailableDevice)
-        monkeypatch.setattr(attention, "NUM_SPLITS", 2)  # the interpreter runs programs one by one
+        split_attention(monkeypatch, 2)  # the interpreter runs programs one by one
 
 
 def gpu_engine(folder, **settings):

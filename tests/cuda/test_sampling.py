@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cuda.devices import HAS_GPU, make_ops, noise
+from tests.cuda.devices import HAS_GPU, ints, make_ops, noise
 from whimbrel.ops.cuda.kernels import sampling
 from whimbrel.ops.interface import LOGPROB_FLOOR, SamplingRow
 from whimbrel.ops.reference import ReferenceOps
@@ -16,6 +16,7 @@ GREEDY = SamplingRow(0, 0, 1, 0, 0.5)
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(sampling, "_TILE", 64)
+    monkeypatch.setattr(sampling, "_RUN", 8)
 
 
 def sampled(ops, logits, rows, draws):
@@ -41,6 +42,17 @@ def test_a_vocabulary_of_several_real_tiles(monkeypatch):
     logits = 2 * noise(1, 151936 if HAS_GPU else sampling._TILE + 9)
     logits[0, -1] = logits.max()
     assert_same_tokens(logits, [0, 0], [SamplingRow(0.9, 20, 1, 0, 0.99), GREEDY])
+
+
+def test_queued_tokens_of_every_kind_of_draw_keep_their_order_and_can_be_read_by_ops():
+    biased = dict(bias_ids=np.array([7], np.int32), biases=np.array([50], np.float32))
+    filtered = SamplingRow(1, 3, 1, 0, 0.9)
+    draws = [filtered, GREEDY._replace(**biased), SamplingRow(1, 0, 1, 0, 0.1), filtered._replace(**biased), GREEDY]
+    ops, rows = make_ops(), [0, 1, 1, 0, 0]
+    queued, expected = ops.queue_sample(ops.upload(LOGITS), rows, draws), sampled(ReferenceOps(), LOGITS, rows, draws)
+    assert ops.download(ops.take_rows(queued.ids, ops.upload(ints([4, 0])))).tolist() == [expected[4:], expected[:1]]
+    assert queued.wait() == expected
+    assert sampled(ops, LOGITS, [], []) == []
 
 
 def test_penalties_biases_and_masks_reach_their_own_row_only():

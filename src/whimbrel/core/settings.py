@@ -144,7 +144,9 @@ class EngineSettings(Settings):
         None, "tokens of prompt and output together (default: the model's)", whole_number(2)
     )
     max_num_seqs: int = option(256, "requests that run at once", whole_number(1, 65536))
-    max_num_batched_tokens: int = option(512, "tokens computed in one step", whole_number(1, 65536))
+    max_num_batched_tokens: int | None = option(
+        None, "tokens computed in one step (default: 512, and up to 8192 on a large GPU)", whole_number(1, 65536)
+    )
     block_size: int = option(32, "tokens in a KV block", whole_number(16, 1024, multiple_of=16))
     kv_cache_memory: int | None = option(
         None, "size of the KV pool, such as 4GiB", byte_size, ("--kv-cache-memory-bytes",)

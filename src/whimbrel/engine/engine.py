@@ -20,7 +20,7 @@ from whimbrel.engine.scheduler import Budgets, Scheduler, doubling_position
 from whimbrel.engine.sequence import Sequence
 from whimbrel.engine.towers import Towers
 from whimbrel.models.loader import load_model
-from whimbrel.ops.backends import open_backend
+from whimbrel.ops.backends import open_backend, step_tokens
 from whimbrel.ops.interface import AsynchronousOps
 
 # A tower's layer is about as wide as a decoder's, and a decoder has some 30: so this is a quarter of a full step.
@@ -66,7 +66,7 @@ class Engine:
             kv_capacity_tokens=longest_sequence(sizes, settings.block_size),
             adapters=tuple(adapter.info for adapter in adapters),
         )
-        num_tokens = settings.max_num_batched_tokens
+        num_tokens = step_tokens(settings)
         budgets = Budgets(
             settings.max_num_seqs,
             num_tokens,
@@ -265,7 +265,7 @@ def _size_pools(executor: ModelExecutor, settings: EngineSettings, max_model_len
         group.spec: group.num_layers * group.spec.bytes_per_block(ops, settings.block_size)
         for group in loaded.cache_groups
     }
-    max_step_tokens = settings.max_num_batched_tokens + loaded.model.max_span_tokens  # a span may run past the budget
+    max_step_tokens = step_tokens(settings) + loaded.model.max_span_tokens  # a span may run past the budget
     memory_bytes = settings.kv_cache_memory
     if memory_bytes is None:
         memory_bytes = int(settings.gpu_memory_utilization * executor.free_memory_bytes(max_step_tokens))

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.errors import WorkerError
 from whimbrel.core.settings import EngineSettings
-from whimbrel.ops.cuda import sampler
+from whimbrel.ops.cuda import driver, sampler
 from whimbrel.ops.cuda.device import Device, explaining_shortage
 from whimbrel.ops.cuda.graphs import Graphs, bucket_sizes
-from whimbrel.ops.cuda.kernels import attention, experts, norms, products, rotary
+from whimbrel.ops.cuda.kernels import attention, codes, experts, norms, products, rotary
 from whimbrel.ops.cuda.kernels.rows import finish, put_rows, take_rows
 from whimbrel.ops.cuda.recording import Recording, launch
-from whimbrel.ops.cuda.weights import Weight, choose_offloaded
-from whimbrel.ops.interface import Activation, Format, Handle, Matrix, Origin, SamplingRow, Scores
+from whimbrel.ops.cuda.weights import Weight, are_alike, choose_offloaded
+from whimbrel.ops.interface import Activation, Format, Handle, Origin, QueuedTokens, SamplingRow, Scores
 from whimbrel.ops.trace import Op, Operator, TracedTensor, Tracer
 
-_BITS = {"int8": 8, "int4": 4}
 _OPERATORS = {"add": operator.add, "multiply": operator.mul}
 # The driver keeps graphs and kernels in memory that torch does not count. This allowance is not measured.
 GRAPH_OVERHEAD_BYTES = 2**28
@@ -38,8 +38,8 @@ class CudaOps:
     num_spare_rows = 16  # the smallest tile of a product
     max_logit_rows = 512
 
-    def __init__(self, card: Device, settings: EngineSettings) -> None:
-        self.card, self.settings, self.instruction_set = card, settings, card.architecture
+    def __init__(self, gpu: Device, settings: EngineSettings) -> None:
+        self.gpu, self.settings, self.instruction_set = gpu, settings, gpu.architecture
         self.deterministic, self.uses_graphs = settings.deterministic, not settings.enforce_eager
         self._dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
         self._unloaded: dict[tuple[Any, ...], Weight] = {}
@@ -55,7 +55,9 @@ class CudaOps:
     # Loading
 
     def load_linear(self, matrix: Matrix, precision: Format, gate: Matrix | None = None) -> Handle:
-        return self._enter([gate, matrix] if gate else [matrix], precision), gate is not None
+        if gate:
+            return self._enter_gated([gate], [matrix], precision), True
+        return [self._enter([matrix], precision)], False
 
     def load_head(self, matrix: Matrix, precision: Format) -> Handle:
         return self.load_linear(matrix, "int8" if precision == "int4" else precision)
@@ -63,43 +65,50 @@ class CudaOps:
     def load_experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
     ) -> Handle:
-        pairs = [matrix for pair in zip(gates, ups, strict=True) for matrix in pair]
-        return self._enter(pairs, precision, len(downs)), self._enter(downs, precision, len(downs))
+        return self._enter_gated(gates, ups, precision), self._enter(downs, precision, len(downs))
 
     def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
         weight = self._enter([matrix], precision)
         weight.is_table = True
         return weight
 
+    def _enter_gated(self, gates: Sequence[Matrix], ups: Sequence[Matrix], precision: Format) -> list[Weight]:
+        """One weight for both, unless their checkpoint quantized them differently."""
+        if precision == "stored" and not are_alike([*gates, *ups]):
+            return [self._enter(matrices, precision, len(matrices)) for matrices in (gates, ups)]
+        pairs = [matrix for pair in zip(gates, ups, strict=True) for matrix in pair]
+        return [self._enter(pairs, precision, len(gates))]
+
     def _enter(self, sources: Sequence[Matrix], precision: Format, num_matrices: int = 1) -> Weight:
         if precision == "float16":
             self._dtype = self._dtype or torch.float16
-        weight = Weight(sources, self.dtype, _BITS.get(precision, 0), num_matrices)
-        key = (weight.bits, num_matrices, *((s.name, s.num_outputs, s.num_inputs) for s in sources))
+        weight = Weight.plan(sources, self.dtype, precision, num_matrices)
+        identities = [(source.name, source.num_outputs, source.num_inputs) for source in sources]
+        key = (weight.coding, weight.keeps_codes, num_matrices, *identities)
         return self._unloaded.setdefault(key, weight)  # a tied head is its embedding
 
     def finish_loading(self, origin: Origin | None) -> None:
         weights, self._unloaded = list(self._unloaded.values()), {}
-        parked = set()
+        offloaded = set()
         if not self._has_model:  # what comes later, an adapter, is small
-            room_bytes, may_park = self.card.free_bytes(), self.settings.max_gpu_memory is not None
-            if may_park:  # an eighth is kept for a step's work, and another for KV pages unless their size is given
-                room_bytes -= room_bytes // 8 + (self.settings.kv_cache_memory or room_bytes // 8)
-            parked = choose_offloaded(weights, room_bytes, may_park)
+            free_bytes, may_offload = self.gpu.free_bytes(), self.settings.max_gpu_memory is not None
+            if may_offload:  # an eighth is kept for a step's work, and another for KV pages unless their size is given
+                free_bytes -= free_bytes // 8 + (self.settings.kv_cache_memory or free_bytes // 8)
+            offloaded = choose_offloaded(weights, free_bytes, may_offload)
             self._has_model = True
-        self.uses_graphs &= not parked  # copies take far longer than launches, and experts are fetched by choice
+        self.uses_graphs &= not offloaded  # copies take far longer than launches, and experts are fetched by choice
         with explaining_shortage("for weights", "Free some, or use --quantization or --max-gpu-memory."):
             for weight in weights:
-                weight.load(self.card, weight in parked)
+                weight.load(self.gpu, weight in offloaded)
 
     def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
         uses_graphs, self.uses_graphs = self.uses_graphs, False  # they would be tied to the rehearsal's pages
         try:
-            step_bytes = self.card.peak_bytes(rehearse)
+            step_bytes = self.gpu.peak_bytes(rehearse)
         finally:
             self.uses_graphs = uses_graphs
         graph_bytes = step_bytes + GRAPH_OVERHEAD_BYTES if uses_graphs else 0  # graphs keep their own working memory
-        return max(self.card.free_bytes() - step_bytes - graph_bytes, 0)
+        return max(self.gpu.free_bytes() - step_bytes - graph_bytes, 0)
 
     def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
         return 2 * num_heads * head_dim * self.dtype.itemsize
@@ -107,14 +116,14 @@ class CudaOps:
     def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
         with explaining_shortage("for the KV cache", "Lower --kv-cache-memory or --gpu-memory-utilization."):
             shape = (2, num_blocks * block_size, num_heads * head_dim)
-            keys, values = torch.zeros(shape, dtype=self.dtype, device=self.card.device)
+            keys, values = torch.zeros(shape, dtype=self.dtype, device=self.gpu.device)
         return rotary.Pages(keys, values, block_size, head_dim)
 
     # Running
 
     @_while_running
     def upload(self, array: np.ndarray) -> TracedTensor:
-        return TracedTensor(self, self.card.send(array))
+        return TracedTensor(self, self.gpu.send(array))
 
     @_while_running
     def download(self, x: TracedTensor) -> np.ndarray:
@@ -131,15 +140,14 @@ class CudaOps:
             nonlocal recording, graphs
             if self._tracer.is_tracing:
                 return function(*(x if isinstance(x, TracedTensor) else self.upload(x) for x in inputs))
-            are_arrays = not any(isinstance(x, TracedTensor) for x in inputs)
+            arrays = [x.array if isinstance(x, TracedTensor) else x for x in inputs]
             if recording is None:
                 recording = self._record(function, len(inputs))
-                graphs = self._graphs_for(recording, inputs) if are_arrays else None
-            if graphs and are_arrays and (result := graphs.run(inputs)) is not None:
-                return TracedTensor(self, result)
-            return TracedTensor(
-                self, recording.run([x.array if isinstance(x, TracedTensor) else self.card.send(x) for x in inputs])
-            )
+                graphs = self._graphs_for(recording, arrays)
+            result = graphs.run(arrays) if graphs else None
+            if result is None:
+                result = recording.run([x if isinstance(x, Tensor) else self.gpu.send(x) for x in arrays])
+            return TracedTensor(self, result)
 
         return call
 
@@ -152,12 +160,14 @@ class CudaOps:
     def _record(self, function: Callable[..., TracedTensor], num_inputs: int) -> Recording:
         return Recording(self._tracer.trace(function, num_inputs))
 
-    def _graphs_for(self, recording: Recording, examples: Sequence[np.ndarray]) -> Graphs | None:
+    def _graphs_for(self, recording: Recording, examples: Sequence[np.ndarray | Tensor]) -> Graphs | None:
         """The first step is the warm-up's, and has all its sizes captured at once. Later ones come with adapters."""
         if not (self.uses_graphs and (tables := _tables_of_step(recording))):
             return None
-        graphs = Graphs(self.card, recording, examples, tables, bucket_sizes(self.settings.max_num_batched_tokens))
-        if not self.card.graphs:
+        max_rows = self.settings.max_num_batched_tokens or driver.default_step_tokens(self.settings.max_gpu_memory)
+        graphs = Graphs(self.gpu, recording, examples, tables, bucket_sizes(max_rows))
+        if not self.gpu.graphs:
+            graphs.compile_larger_steps(max_rows)
             graphs.capture_all()
         return graphs
 
@@ -182,9 +192,9 @@ class CudaOps:
         return self._op(self._linear, x, *weight, bias, activation)
 
     def _linear(
-        self, x: Tensor, weight: Weight, is_gated: bool, bias: Tensor | None, activation: Activation | None
+        self, x: Tensor, parts: list[Weight], is_gated: bool, bias: Tensor | None, activation: Activation | None
     ) -> Tensor:
-        y = products.multiply(x.to(weight.dtype), weight.on_card(), self.deterministic)
+        y = products.multiply_parts(x.to(self.dtype), [part.on_gpu() for part in parts], self.deterministic)
         return finish(y, bias, activation, is_gated)
 
     def route(self, logits: TracedTensor, top_k: int, renormalize: bool) -> tuple[TracedTensor, TracedTensor]:
@@ -197,15 +207,15 @@ class CudaOps:
         return self._op(self._experts, x, ids, shares, *weights, activation)
 
     def _experts(
-        self, x: Tensor, ids: Tensor, shares: Tensor, gate_up: Weight, down: Weight, activation: Activation
+        self, x: Tensor, ids: Tensor, shares: Tensor, gate_up: list[Weight], down: Weight, activation: Activation
     ) -> Tensor:
-        x = x.to(down.dtype)
-        return experts.experts(x, ids, shares, gate_up.on_card(ids), down.on_card(ids), activation, self.deterministic)
+        parts = [part.on_gpu(ids) for part in gate_up]
+        return experts.experts(x.to(self.dtype), ids, shares, parts, down.on_gpu(ids), activation, self.deterministic)
 
     # Rows and columns
 
     def embed(self, ids: TracedTensor, table: Handle) -> TracedTensor:
-        return self._op(lambda ids: take_rows(table.on_card().values, ids), ids)
+        return self._op(_embed, ids, table)
 
     def take_rows(self, x: TracedTensor, indices: TracedTensor) -> TracedTensor:
         return self._op(take_rows, x, indices, rows_like=1)
@@ -268,14 +278,24 @@ class CudaOps:
 
     # Choosing tokens
 
-    @_while_running
     def sample(self, logits: TracedTensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> list[int]:
-        return sampler.sample(self.card, logits.array, rows, draws).tolist() if len(rows) else []
+        return self.queue_sample(logits, rows, draws).wait()
+
+    @_while_running
+    def queue_sample(self, logits: TracedTensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> QueuedTokens:
+        ids = sampler.sample(self.gpu, logits.array, rows, draws)
+        wait = self.gpu.receive(ids.view(-1))
+        return QueuedTokens(TracedTensor(self, ids), lambda: wait().tolist())
 
     @_while_running
     def score(self, logits: TracedTensor, rows: Sequence[int], token_ids: Sequence[int], num_top: int) -> Scores:
-        ids, logprobs = (x.cpu().numpy() for x in sampler.score(self.card, logits.array, rows, token_ids, num_top))
+        ids, logprobs = (x.cpu().numpy() for x in sampler.score(self.gpu, logits.array, rows, token_ids, num_top))
         return Scores(logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])
+
+
+def _embed(ids: Tensor, weight: Weight) -> Tensor:
+    table = weight.on_gpu()
+    return codes.look_up(table, ids, weight.dtype) if table.coding else take_rows(table.values, ids)
 
 
 def _call_host(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """One GPU: its memory, its streams and its graphs. No other file calls `torch.cuda`.
 
 Everything runs in order on torch's current stream. A second one exists only because a graph cannot be captured on
-the default stream, and the card is idle whenever work changes over between the two.
+the default stream, and the GPU is idle whenever work changes over between the two.
 """
 
 import errno
@@ -36,18 +36,31 @@ class Device:
         self._capture_stream, self._graph_pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         # None is ever freed, since that may take the pool or the stream's cuBLAS workspace from the others.
         self.graphs: list[torch.cuda.CUDAGraph] = []
+        self.graph_results: dict[tuple[int, int, torch.dtype], Tensor] = {}  # one buffer for all of a shape
 
     # Copies
 
     def pin(self, x: Tensor) -> Tensor:
-        """A copy that the card can fetch while the host goes on. torch reuses its memory only after that fetch."""
+        """A copy that the GPU can fetch while the host goes on. torch reuses its memory only after that fetch."""
         return x.pin_memory()
 
     def send(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
-        """Queue a copy to the card. The array may be changed as soon as this returns."""
+        """Queue a copy to the GPU. The array may be changed as soon as this returns."""
         source = torch.from_numpy(np.array(array, order="C"))
         into = torch.empty_like(source, device=self.device) if into is None else into
         return into.copy_(self.pin(source), non_blocking=True) if array.size else into
+
+    def receive(self, x: Tensor) -> Callable[[], Tensor]:
+        """Queue a copy to the host. The function waits for that copy, and not for what is queued after it."""
+        copy = torch.empty(x.shape, dtype=x.dtype, pin_memory=True).copy_(x, non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return copy
+
+        return wait
 
     # Memory
 
@@ -59,7 +72,7 @@ class Device:
         return min(torch.cuda.mem_get_info()[0], self.limit_bytes - torch.cuda.memory_reserved())
 
     def peak_bytes(self, work: Callable[[], None]) -> int:
-        """The most that `work` takes from the card at one time, the allocator's waste included."""
+        """The most that `work` takes from the GPU at one time, the allocator's waste included."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
@@ -102,6 +115,6 @@ def explaining_shortage(task: str, advice: str, kind: type[WhimbrelError] = Star
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
             raise
         raise kind(
-            f"Triton cannot keep its compiled kernels ({error}); set TRITON_CACHE_DIR to a folder with room that you "
+            f"Triton cannot keep its compiled kernels ({error}); set TRITON_CACHE_DIR to a folder with space that you "
             "may write to."
         ) from None

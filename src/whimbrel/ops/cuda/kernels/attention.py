@@ -12,33 +12,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from whimbrel.ops.cuda.kernels import tiles
 from whimbrel.ops.cuda.kernels.rotary import Pages
+from whimbrel.ops.cuda.kernels.tiles import AttentionTile
 
-# A context is cut into segments, which are dealt in turn to the splits. These numbers are reasoned, not measured.
-SEGMENT_TOKENS = 256
-NUM_SPLITS = 16
-_ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of a large card
-_KEY_TILE_BYTES = 16384  # two stages of keys and of values then fit the 99 KB of shared memory that every card has
+MAX_DECODE_ROWS = 512  # a step of more rows is taken to be mostly prefill
+_TUNED_HEAD_BYTES = 256
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "num_splits"])
 def _attend(
     queries: tl.tensor, queries_stride: tl.tensor, keys: tl.tensor, keys_stride: tl.tensor,
     values: tl.tensor, values_stride: tl.tensor, table: tl.tensor, key_ranges: tl.tensor,
-    out: tl.tensor, log_totals: tl.tensor, scale: tl.tensor, num_rows: tl.tensor,
+    out: tl.tensor, log_totals: tl.tensor, scale: tl.tensor, num_rows: tl.tensor, num_splits: tl.tensor,
     num_heads: tl.constexpr, group: tl.constexpr, head_dim: tl.constexpr, block_size: tl.constexpr,
-    num_splits: tl.constexpr, segment_tokens: tl.constexpr,
     tile_lanes: tl.constexpr, tile_tokens: tl.constexpr, padded_dim: tl.constexpr,
 ) -> None:  # fmt: skip
     tile_rows: tl.constexpr = tile_lanes // group
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    num_kv_heads: tl.constexpr = num_heads // group
+    # A token's heads lie side by side, so their programs are neighbours too.
+    index, kv_head, split = tl.program_id(0) // num_kv_heads, tl.program_id(0) % num_kv_heads, tl.program_id(1)
     lane = tl.arange(0, tile_lanes)  # one query head of one row
     if table is None:
-        leader = tl.program_id(0) * tile_rows
+        leader = index * tile_rows
     else:
         # Every row has a program, since the host does not know where sequences end. The first row of a sequence
         # and every multiple of tile_rows take the rows up to the next such row; the other programs leave.
-        leader = tl.program_id(0)
+        leader = index
         offset = tl.load(key_ranges + 3 * leader)
         if offset == tl.load(key_ranges + 3 * (leader - 1), leader % tile_rows != 0, -2):
             return
@@ -62,14 +62,11 @@ def _attend(
     total = tl.full([tile_lanes], 0, tl.float32)
     mixed = tl.full([tile_lanes, padded_dim], 0, tl.float32)
 
-    # This split's tiles, numbered from token 0 on, which makes one flat loop that the compiler can pipeline.
-    per_segment: tl.constexpr = segment_tokens // tile_tokens
-    per_round: tl.constexpr = per_segment * num_splits
-    low, high, own = lowest // tile_tokens, (highest + tile_tokens - 1) // tile_tokens, split * per_segment
-    first_step = low // per_round * per_segment + tl.minimum(tl.maximum(low % per_round - own, 0), per_segment)
-    end_step = high // per_round * per_segment + tl.minimum(tl.maximum(high % per_round - own, 0), per_segment)
+    # Tiles are numbered from token 0 on, and dealt to the splits in turn.
+    first_step = (lowest // tile_tokens + num_splits - 1 - split) // num_splits
+    end_step = ((highest + tile_tokens - 1) // tile_tokens + num_splits - 1 - split) // num_splits
     for step in range(first_step, end_step):
-        token = (step // per_segment * per_round + own + step % per_segment) * tile_tokens + tl.arange(0, tile_tokens)
+        token = (step * num_splits + split) * tile_tokens + tl.arange(0, tile_tokens)
         exists = (token >= lowest) & (token < highest)
         slot = token.to(tl.int64)
         if table is not None:
@@ -89,7 +86,7 @@ def _attend(
     saw_nothing = total == 0
     total = tl.where(saw_nothing, 1.0, total)
     place = (row * num_heads + head) * num_splits + split
-    if num_splits > 1:
+    if log_totals is not None:
         tl.store(log_totals + place, tl.where(saw_nothing, -float("inf"), best + tl.log2(total)), is_mine)
         is_mine &= ~saw_nothing
     tl.store(out + place[:, None] * head_dim + element, mixed / total[:, None], is_mine[:, None] & (element < head_dim))
@@ -113,39 +110,61 @@ def _merge(
 def paged_attention(
     queries: Tensor, pages: Pages, table: Tensor, key_ranges: Tensor, scale: float, deterministic: bool
 ) -> Tensor:
-    """Splits keep the card busy when rows are few. To keep its bits, a row must be split in every batch."""
-    num_programs = len(queries) * pages.keys.shape[1] // pages.head_dim
-    num_splits = NUM_SPLITS if deterministic or num_programs < _ENOUGH_PROGRAMS else 1
-    return _launch(queries, pages, table.contiguous(), key_ranges, scale, num_splits)
+    """Splits keep the GPU busy when rows are few. To keep its bits, a row must be split in every batch."""
+    if deterministic:
+        tile = tiles.DETERMINISTIC_ATTENTION
+    elif len(queries) > MAX_DECODE_ROWS:
+        tile = AttentionTile(*tiles.look_up("prefill_attention", len(queries)))
+    else:
+        num_programs = len(queries) * pages.keys.shape[1] // pages.head_dim
+        tile = AttentionTile(*tiles.look_up("decode_attention", num_programs))
+    return _launch(queries, pages, table.contiguous(), key_ranges, scale, tile)
 
 
 def attention(
     queries: Tensor, keys: Tensor, values: Tensor, ranges: Tensor, head_dim: int, scale: float, dtype: torch.dtype
 ) -> Tensor:
-    return _launch(queries, Pages(keys.to(dtype), values.to(dtype), 1, head_dim), None, ranges, scale, 1)
+    """The tile is the same for any number of rows, so a tower always gives the same bits."""
+    tile = AttentionTile(*tiles.look_up("prefill_attention", 0))
+    return _launch(queries, Pages(keys.to(dtype), values.to(dtype), 1, head_dim), None, ranges, scale, tile)
+
+
+def _fitted(tile: AttentionTile, padded_dim: int, element_bytes: int, group: int) -> AttentionTile:
+    """Wider heads take fewer lanes and tokens, and so no more registers and shared memory."""
+    if element_bytes == 4:  # without matrix instructions, large tiles only take long to compile
+        tile = tile._replace(lanes=16, tokens=32, num_warps=4, num_stages=1)
+    if (factor := padded_dim * element_bytes // _TUNED_HEAD_BYTES) > 1:
+        tile = tile._replace(
+            lanes=max(tile.lanes // factor, 16),
+            tokens=max(tile.tokens // factor, 16),
+            num_warps=4,
+            num_stages=min(tile.num_stages, 2),
+        )
+    return tile._replace(lanes=max(tile.lanes, triton.next_power_of_2(group)))
 
 
 def _launch(
-    queries: Tensor, pages: Pages, table: Tensor | None, key_ranges: Tensor, scale: float, splits: int
+    queries: Tensor, pages: Pages, table: Tensor | None, key_ranges: Tensor, scale: float, tile: AttentionTile
 ) -> Tensor:
     keys, values, block_size, head_dim = pages
     num_rows, num_heads, num_kv_heads = len(queries), queries.shape[1] // head_dim, keys.shape[1] // head_dim
     group, padded_dim = num_heads // num_kv_heads, max(triton.next_power_of_2(head_dim), 16)
-    tile_tokens = min(max(_KEY_TILE_BYTES // (padded_dim * keys.element_size()), 16), 64)
-    # A decoding row fills only `group` lanes, so pages get narrower tiles than towers do.
-    tile_lanes = max(min(tile_tokens, 64 if table is None else 32), triton.next_power_of_2(group))
+    tile = _fitted(tile, padded_dim, keys.element_size(), group)
     out = parts = keys.new_empty(queries.shape)
     log_totals = None
-    if splits > 1:
-        parts = keys.new_empty(num_rows * num_heads * splits, head_dim, dtype=torch.float32)
+    if tile.num_splits > 1:
+        parts = keys.new_empty(num_rows * num_heads * tile.num_splits, head_dim, dtype=torch.float32)
         log_totals = parts.new_empty(len(parts))
-    num_leaders = triton.cdiv(num_rows, tile_lanes // group) if table is None else num_rows
-    _attend[num_leaders, num_kv_heads, splits](
+    num_leaders = triton.cdiv(num_rows, tile.lanes // group) if table is None else num_rows
+    _attend[num_leaders * num_kv_heads, tile.num_splits](
         queries, queries.stride(0), keys, keys.stride(0), values, values.stride(0), table, key_ranges.contiguous(),
-        parts, log_totals, scale * math.log2(math.e), num_rows,
-        num_heads, group, head_dim, block_size, splits, SEGMENT_TOKENS, tile_lanes, tile_tokens, padded_dim,
-        num_stages=2 if keys.element_size() == 2 else 1,
+        parts, log_totals, scale * math.log2(math.e), num_rows, tile.num_splits,
+        num_heads, group, head_dim, block_size, tile.lanes, tile.tokens, padded_dim,
+        num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
-    if splits > 1:
-        _merge[(num_rows * num_heads,)](parts, log_totals, out, head_dim, splits, padded_dim)
+    if tile.num_splits > 1:
+        num_warps = max(min(tile.num_splits // 4, 4), 1)
+        _merge[(num_rows * num_heads,)](
+            parts, log_totals, out, head_dim, tile.num_splits, padded_dim, num_warps=num_warps
+        )
     return out

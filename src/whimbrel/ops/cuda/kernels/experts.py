@@ -1,15 +1,18 @@
 """Choose each row's experts, group the rows by expert, and sum what the experts give."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from whimbrel.ops.cuda.kernels.products import Groups, Packed, multiply
+from whimbrel.ops.cuda.kernels.codes import Packed
+from whimbrel.ops.cuda.kernels.products import Groups, multiply, multiply_parts
 from whimbrel.ops.cuda.kernels.rows import finish, tile_shape
 from whimbrel.ops.interface import Activation
 
-_CHOICES_AT_ONCE = 1024
+_CHOICES_AT_ONCE = 2048
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -47,6 +50,18 @@ def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor
     return ids, shares
 
 
+@triton.jit
+def _drop_empty_rows(
+    x: tl.tensor, x_stride: tl.tensor, ids: tl.tensor, out: tl.tensor,
+    width: tl.constexpr, top_k: tl.constexpr, padded_width: tl.constexpr, padded_k: tl.constexpr,
+) -> None:  # fmt: skip
+    """Experts make zeros of a row of zeros, as a graph's padding is, so no weights need be read for it."""
+    row, column, rank = tl.program_id(0).to(tl.int64), tl.arange(0, padded_width), tl.arange(0, padded_k)
+    num_nonzero = tl.sum((tl.load(x + row * x_stride + column, column < width, 0) != 0).to(tl.int32), 0)
+    chosen = tl.load(ids + row * top_k + rank, rank < top_k, -1)
+    tl.store(out + row * top_k + rank, tl.where(num_nonzero > 0, chosen, -1), rank < top_k)
+
+
 @triton.jit(do_not_specialize=["num_choices"])
 def _group(ids: tl.tensor, order: tl.tensor, bounds: tl.tensor, num_choices: tl.tensor, tile: tl.constexpr) -> None:
     expert = tl.program_id(0)
@@ -81,14 +96,31 @@ def _sum_choices(
     tl.store(out + row * width + column, total, (row < num_rows) & (column < width))
 
 
-def experts(
-    x: Tensor, ids: Tensor, shares: Tensor, gate_up: Packed, down: Packed, activation: Activation, deterministic: bool
-) -> Tensor:
-    ids, num_experts, width = ids.contiguous(), len(down.values) // down.num_outputs, down.num_outputs
+def group_rows(x: Tensor, chosen: Tensor, num_experts: int) -> tuple[Tensor, Groups]:
+    """The ids, with -1 where a row needs no expert, and which of the choices each expert has."""
+    ids, width, top_k = chosen.new_empty(chosen.shape), x.shape[1], chosen.shape[1]
+    _drop_empty_rows[(len(x),)](
+        x, x.stride(0), chosen.contiguous(), ids, width, top_k,
+        triton.next_power_of_2(width), triton.next_power_of_2(top_k),
+    )  # fmt: skip
     groups = Groups(ids.new_empty(ids.numel()), ids.new_empty(num_experts, 2))
-    _group[(num_experts,)](ids, *groups, ids.numel(), _CHOICES_AT_ONCE)
-    inner = finish(multiply(x, gate_up, deterministic, groups, copies=ids.shape[1]), None, activation, is_gated=True)
-    results = multiply(inner, down, deterministic, groups)
+    _group[(num_experts,)](ids, *groups, ids.numel(), _CHOICES_AT_ONCE, num_warps=8)
+    return ids, groups
+
+
+def experts(
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    gate_up: Sequence[Packed],
+    down: Packed,
+    activation: Activation,
+    deterministic: bool,
+) -> Tensor:
+    num_experts, width = len(down.values) // down.num_outputs, down.num_outputs
+    ids, groups = group_rows(x, chosen, num_experts)
+    inner = multiply_parts(x, gate_up, deterministic, groups, copies=ids.shape[1])
+    results = multiply(finish(inner, None, activation, is_gated=True), down, deterministic, groups)
     out = x.new_empty(len(x), width)
     rows, columns = tile_shape(width)
     _sum_choices[triton.cdiv(len(x), rows), triton.cdiv(width, columns)](
