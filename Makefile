@@ -81,9 +81,28 @@ $(BIN)/pip:
 	$(call BUILD,all) $(INSTALL) --no-build-isolation -e '.[test,lint,ray]'
 	touch .venv/core .venv/dependencies .venv/installed $@
 
-# Runs from the source tree in an environment that has a CUDA build of torch: no network, no C++ core.
-GPU_BENCH := PYTHONPATH=src $(PYTHON) -m whimbrel.cli bench --device cuda --load-format dummy --engine all --model
+# These run from the source tree, with a CUDA build of torch and pytest-xdist: no network, no C++ core.
+# The most telling part is first. Each takes minutes, can run alone, and writes its results to GPU_RESULTS.
+GPU_RESULTS ?= build/gpu-check
+GPU_PYTHON = WHIMBREL_REQUIRE_GPU=1 PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+GPU_TEST = $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 12 -m "" --confcutdir tests/cuda -o junit_logging=system-out
+GPU_PARTS := gpu-check-models gpu-check-kernels gpu-check-qwen3-0.6b gpu-check-qwen3-30b-a3b gpu-check-families
+.PHONY: $(GPU_PARTS)
+
 gpu-check:
-	WHIMBREL_REQUIRE_GPU=1 PYTHONPATH=src $(PYTHON) -m pytest -q tests/cuda --confcutdir tests/cuda
-	$(GPU_BENCH) benchmarks/shapes/qwen3-0.6b
-	$(GPU_BENCH) benchmarks/shapes/qwen3-30b-a3b
+	for part in $(GPU_PARTS); do $(MAKE) $$part || exit; done
+
+gpu-check-models:
+	$(GPU_TEST) --junitxml $(GPU_RESULTS)/models.xml tests/cuda/test_real_models.py tests/cuda/test_models.py
+
+gpu-check-kernels:
+	$(GPU_TEST) --junitxml $(GPU_RESULTS)/kernels.xml tests/cuda --ignore-glob '*models.py' --ignore-glob '*families.py'
+
+gpu-check-families:
+	$(GPU_PYTHON) -c "import av"  # without it the tests would be skipped
+	$(GPU_TEST) --junitxml $(GPU_RESULTS)/families.xml tests/cuda/test_families.py
+
+gpu-check-qwen3-0.6b gpu-check-qwen3-30b-a3b: gpu-check-%:
+	mkdir -p $(GPU_RESULTS)
+	$(GPU_PYTHON) -m whimbrel.cli bench --device cuda --load-format dummy --json --model benchmarks/shapes/$* \
+		> $(GPU_RESULTS)/$*.json

@@ -59,15 +59,7 @@ def finish_prefill(engine: Engine) -> None:
         answering.update(new.request_id for new in engine.step())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    bench.add_arguments(parser)
-    args = parser.parse_args()
-    workload = read_settings(args, BenchSettings)
-    settings = replace(read_settings(args, EngineSettings), device="cuda", speculation="off", max_model_len=4096)
-    checkpoint = open_checkpoint(workload.model, with_weights=settings.load_format != "dummy")
-    engine = Engine(checkpoint, settings)
-    prompts = Job(checkpoint, workload, settings).prompts()
+def report_all(engine: Engine, prompts: list[list[int]], workload: BenchSettings) -> None:
     plain = SamplingParams(workload.temperature, workload.max_output_len, ignore_eos=True, seed=0)
     filtered = SamplingParams(
         workload.temperature, workload.max_output_len, top_k=20, top_p=0.95, ignore_eos=True, seed=0
@@ -85,6 +77,17 @@ def main() -> None:
         start(engine, chosen, sampling)
         finish_prefill(engine)
         report(title, engine, 10)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    bench.add_arguments(parser)
+    args = parser.parse_args()
+    workload = read_settings(args, BenchSettings)
+    settings = replace(read_settings(args, EngineSettings), device="cuda", speculation="off", max_model_len=4096)
+    checkpoint = open_checkpoint(workload.model, with_weights=settings.load_format != "dummy")
+    engine = Engine(checkpoint, settings)
+    report_all(engine, Job(checkpoint, workload, settings).prompts(), workload)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from whimbrel.cli import bench as command
 from whimbrel.cli.main import main
 
 SMALL = ["--num-seqs=3", "--min-input-len=5", "--max-input-len=40", "--max-output-len=7", "--max-model-len=64"]
@@ -32,6 +33,29 @@ def test_json_has_the_machines_limits_and_our_shares(bench):
     [result] = json.loads(out)
     assert (status, result["engine"], result["output_tokens"], result["precision"]) == (0, "whimbrel", 21, "int8")
     assert min(result["limits"].values()) > 0 and set(result["shares"]) == {"prefill", "decode"}
+
+
+def test_it_fails_when_whimbrel_does_even_if_another_engine_runs(bench, monkeypatch):
+    measure, result = command._measure, {"output_tokens": 21, "seconds": 1, "tokens_per_second": 21}
+
+    def others_succeed(name, *settings):
+        return measure(name, *settings) if name == "whimbrel" else {"engine": name} | result
+
+    monkeypatch.setattr(command, "_measure", others_succeed)
+    status, out, _ = bench("--engine", "all", "--kv-cache-memory", "1KiB")
+    assert status == 1 and "whimbrel did not run" in out
+
+
+def test_the_other_engines_are_given_whimbrels_kv_pool(bench, monkeypatch):
+    pools = {}
+
+    def measure(name, _, engine):
+        pools[name] = engine.kv_cache_memory
+        return {"engine": name, "output_tokens": 21, "seconds": 1, "tokens_per_second": 21, "kv_cache_bytes": 2**30}
+
+    monkeypatch.setattr(command, "_measure", measure)
+    bench("--engine", "all")
+    assert (pools["whimbrel"], pools["vllm"]) == (None, 2**30)
 
 
 def test_lengths_that_cannot_fit_are_refused(bench):

@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,10 @@ def run(args: argparse.Namespace) -> int:
         print(f"Running {name}", file=log, flush=True)
         results.append(_measure(name, bench, engine))
         print(_summary(results[-1]), file=log, flush=True)
+        if pool_bytes := results[-1].get("kv_cache_bytes"):  # engines mean different things by a share of the memory
+            engine = replace(engine, kv_cache_memory=pool_bytes)
     print(json.dumps(results, indent=2) if bench.json else "\n" + _table(results, bench.markdown))
-    return int(all("error" in result for result in results))
+    return int("error" in results[0])  # Whimbrel, or the one engine that was asked for
 
 
 def _measure(name: str, bench: BenchSettings, engine: EngineSettings) -> dict[str, Any]:

@@ -8,12 +8,15 @@ from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.cli.bench.settings import BenchSettings
 from whimbrel.core.errors import StartupError, WhimbrelError
 from whimbrel.core.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from whimbrel.engine.engine import Engine
 
 _HIGHEST_TOKEN_ID = 10000
 _WARM_UP_TOKENS = 4
@@ -53,7 +56,10 @@ def time_whimbrel(job: Job) -> dict[str, Any]:
     from whimbrel.core.request import Prompt, Request
     from whimbrel.core.sampling import SamplingParams
     from whimbrel.engine.engine import Engine
+    from whimbrel.ops.backends import warn_of_unused_gpu
 
+    if job.engine.device == "auto":
+        warn_of_unused_gpu()
     # Models loop on random prompts, which would flatter speculation.
     engine = Engine(job.checkpoint, replace(job.engine, speculation="off"))
     meter = Meter(job.text_config, engine.info.precision)
@@ -75,8 +81,18 @@ def time_whimbrel(job: Job) -> dict[str, Any]:
 
     result = job.time(generate)
     limits = measure_limits(engine.runner.ops, engine.info.precision)
+    result["kv_cache_bytes"] = _pool_bytes(engine)
     result |= {"precision": engine.info.precision, "instruction_set": engine.info.instruction_set}
     return result | ({"limits": asdict(limits), "shares": meter.shares(limits)} if limits else {})
+
+
+def _pool_bytes(engine: "Engine") -> int:
+    """Of one rank."""
+    ops, groups = engine.executor.ops, zip(engine.executor.loaded.cache_groups, engine.kv_cache.groups, strict=True)
+    return sum(
+        layers.num_layers * layers.spec.bytes_per_block(ops, engine.info.block_size) * group.pool.num_blocks
+        for layers, group in groups
+    )
 
 
 def time_vllm(job: Job) -> dict[str, Any]:
@@ -91,6 +107,8 @@ def time_vllm(job: Job) -> dict[str, Any]:
         "enforce_eager",
     )
     options = {name: getattr(job.engine, name) for name in shared}
+    if job.engine.kv_cache_memory:
+        options["kv_cache_memory_bytes"] = job.engine.kv_cache_memory
     llm = LLM(job.checkpoint.folder, skip_tokenizer_init=True, seed=job.bench.seed, **options)
 
     def generate(prompts: list[list[int]], length: int) -> int:
@@ -132,7 +150,7 @@ def time_transformers(job: Job) -> dict[str, Any]:
     return job.time(generate)
 
 
-CONTESTANTS = {"whimbrel": time_whimbrel, "vllm": time_vllm, "transformers": time_transformers}
+ENGINES = {"whimbrel": time_whimbrel, "vllm": time_vllm, "transformers": time_transformers}
 
 
 def main() -> None:
@@ -148,7 +166,7 @@ def main() -> None:
         )
         if name != "whimbrel" and checkpoint.gguf:
             raise StartupError("it is compared on checkpoints only, not on GGUF files.")
-        result = CONTESTANTS[name](Job(checkpoint, bench, engine))
+        result = ENGINES[name](Job(checkpoint, bench, engine))
     except WhimbrelError as error:
         result = {"error": str(error)}
     Path(order["answer"]).write_text(json.dumps(result))

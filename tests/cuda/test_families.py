@@ -1,0 +1,67 @@
+"""Every family, with its towers, against the reference ops. tests/models holds those to transformers."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+pytest.importorskip("av")
+
+from tests.checkpoints import TINY, seed_weights
+from tests.cuda.devices import needs_gpu
+from tests.driving import answer, make_engine
+from tests.models import recorded, tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_qwen2_vl
+from tests.models.gemma4_checkpoints import write_gemma4
+from tests.models.oracle import EXACT
+from whimbrel.core.request import Prompt
+
+pytestmark = needs_gpu
+
+
+def write_text_model(name, folder):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, values = TINY[name]
+    config = AutoConfig.for_model(model_type, **values | {"vocab_size": 300})
+    seed_weights(AutoModelForCausalLM.from_config(config)).bfloat16().save_pretrained(folder)
+
+
+PICTURE, SOUND = recorded.image(130, 100), recorded.audio(9000)
+# Idefics3 and SmolVLM are one model, and in test_models.py.
+FAMILIES = {
+    "llama": (partial(write_text_model, "llama"), []),
+    "qwen3": (partial(write_text_model, "qwen3_yarn"), []),
+    "qwen2_vl": (partial(tiny_qwen2_vl.write, "qwen2_vl"), [PICTURE]),
+    "qwen2_5_vl": (partial(tiny_qwen2_vl.write, "qwen2_5_vl"), [PICTURE]),
+    "gemma4_e_series": (partial(write_gemma4, "e_series"), [PICTURE, SOUND]),
+    "gemma4_moe": (partial(write_gemma4, "moe"), [PICTURE]),
+    "gemma4_unified": (partial(write_gemma4, "unified"), [PICTURE, SOUND]),
+    "llama4": (partial(tiny_llama4.write, "scout"), [PICTURE]),
+    "mllama": (tiny_mllama.write, [PICTURE]),
+    "minicpmv": (partial(tiny_minicpm.write, "v4.5"), [PICTURE]),
+    "minicpmo": (partial(tiny_minicpm.write, "o2.6"), [PICTURE, SOUND]),
+    "penguinvl": (tiny_penguinvl.write, [PICTURE]),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logprobs_match_the_reference(name, dtype, tmp_path):
+    write, media = FAMILIES[name]
+    write(tmp_path)
+    prompt, tensors = Prompt(list(range(3, 90))), None
+    if media:
+        prepared = recorded.prepare(tmp_path, recorded.chat(*media))
+        prompt, tensors = prepared.prompt, prepared.tensors
+
+    def logprobs(**settings):
+        engine = make_engine(tmp_path, max_num_batched_tokens=48, **settings)
+        got = answer(engine, prompt, tensors, max_tokens=3, prompt_logprobs=0, logit_bias={70: 100})
+        return np.array([entry.logprob for entry in [*got.prompt_logprobs, *got.logprobs]])
+
+    error = np.abs(logprobs(device="cuda", dtype=dtype) - logprobs(device="reference", dtype="float32"))
+    print(f"Logprob error: at most {error.max():.5f}, median {np.median(error):.5f}")
+    if dtype == "float32":
+        assert error.max() < EXACT
+    else:  # a near tie between experts may go either way; the CPU's int8 is held to the same median
+        assert np.median(error) < 0.1
