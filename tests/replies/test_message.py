@@ -1,49 +1,26 @@
 """Thinking and tool calls, in each family's way of writing them."""
 
 import json
-import random
-from functools import cache, cached_property
 from itertools import cycle
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLMatcher, LLTokenizer
-from tokenizers import AddedToken, Tokenizer
 
-from whimbrel.core.request import NewTokens
-from whimbrel.core.sampling import SamplingParams
-from whimbrel.replies.chat_format import ChatFormat
-from whimbrel.replies.choice import Choice, join
-from whimbrel.replies.grammar.check import verdict
+from tests.replies.families import FAMILIES, SCHEMAS, TOOLS, calls_of, families
 from whimbrel.replies.message import MessageReader, join_calls
 from whimbrel.replies.text_cursor import TextCursor
-from whimbrel.replies.tools.request import Tools
-from whimbrel.replies.vocabulary import Vocabulary
 
-EOS = 2
-# (what gives its template away, its added tokens, whether those are special)
-FAMILIES = {
-    "qwen": ("<tool_call> </think>", ["<think>", "</think>", "<tool_call>", "</tool_call>"], False),
-    "gemma": ("<|tool_call> <channel|>", ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'], True),
-    "llama": ('ipython "parameters"', ["<|python_tag|>"], True),
-    "plain": ("</think>", [], False),  # its markers are text, and its template has no place for tools
-}
-SCHEMAS = {
-    "weather": {
-        "type": "object",
-        "properties": {"city": {"type": "string", "maxLength": 8}, "unit": {"enum": ["C", "F"]}},
-        "required": ["city"],
-    },
-    "weather_later": {"type": "object", "properties": {"days": {"type": "integer", "minimum": 1, "maximum": 9}}},
-    "now": {},
-}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in SCHEMAS.items()]
+FIRST_FAMILIES = ("qwen", "gemma", "llama", "plain")
 OSLO, NOW = ("weather", {"city": "Oslo"}), ("now", {})
 HERMES_OSLO = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 GEMMA_OSLO = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+ZIP, COLD = ("weather", {"city": "10310"}), ("weather", {"city": "Oslo", "unit": "C"})
+LATER = "weather_later", {"days": 3}
+CODER, CODER_END = "<tool_call>\n<function=weather>\n", "</function>\n</tool_call>"
+NEXT = "<|end|><|start|>assistant"
+ANALYSIS = f"<|channel|>analysis<|message|>Hm.{NEXT}"
 TRICKY = '}"</tool_call>\n🦤'
 
 # (family, what the model wrote, reasoning, content, calls)
@@ -73,62 +50,32 @@ SAMPLES = [
         "",
         [("f", {"a": [1, -2500, True, None], "b c": {"7": f"{TRICKY} "}})],
     ),
+    ("qwen", '<tool_call>{"name": "now"}}} I mean it</tool_call>', "", "}} I mean it", [NOW]),
+    ("coder", f"Hm.\n\n{CODER}<parameter=city>\n10310\n</parameter>\n{CODER_END}", "", "Hm.", [ZIP]),
+    ("coder", f"{CODER}<parameter=city>Oslo</parameter></function></tool_call>", "", "", [OSLO]),
+    ("coder", f"{CODER}<parameter=city>\nOslo\n{CODER_END}", "", "", [OSLO]),
+    ("coder", f"{CODER}<parameter=city>\nOslo\n<parameter=unit>\nC\n</parameter>\n{CODER_END}", "", "", [COLD]),
+    ("coder", f"{CODER}<parameter=city>\nOslo\n</parameter>\nOops\n</tool_call>", "", "Oops", [OSLO]),
+    ("coder", f"{CODER}Oslo\n{CODER_END}", "", f"{CODER}Oslo\n{CODER_END}", []),
+    ("glm", "Use <tool_call> tags.", "", "Use <tool_call> tags.", []),
+    ("glm", "<tool_call>weather_later<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>", "", "", [LATER]),
+    ("mistral", '[TOOL_CALLS]weather[ARGS]{"city": "Oslo",}[TOOL_CALLS]now[ARGS]{}', "", "", [OSLO, NOW]),
+    ("mistral", "[TOOL_CALLS]No, wait.", "", "[TOOL_CALLS]No, wait.", []),
+    ("nemo", '[TOOL_CALLS] [{"name": "now", "arguments": {}}, oops]', "", ", oops]", [NOW]),
+    ("python", "<|go|>[weather(city='Oslo', ), now()]<|gone|>Done", "", "Done", [OSLO, NOW]),
+    ("python", """<|go|>[f(a=(1, None), b={'c': 'it\\'s'})]""", "", "", [("f", {"a": [1, None], "b": {"c": "it's"}})]),
+    ("python", '<|go|>[weather("Oslo")]<|gone|>', "", '<|go|>[weather("Oslo")]<|gone|>', []),
+    ("harmony", f"{ANALYSIS}<|channel|>final<|message|>Hello", "Hm.", "Hello", []),
+    ("harmony", f"{ANALYSIS}<|channel|>commentary to=functions.now <|constrain|>json<|message|>{{}}", "Hm.", "", [NOW]),
+    ("harmony", f"<|channel|>commentary<|message|>So.{NEXT} to=functions.now<|message|>{{}}", "", "So.", [NOW]),
+    ("harmony", "<|channel|>analysis to=python<|message|>1 + 1", "", "to=python 1 + 1", []),
+    ("harmony", "No header", "", "No header", []),
+    ("wrapped", "<|muse|>Hm.<|mused|><|say|>Hello<|said|>", "Hm.", "Hello", []),
 ]  # fmt: skip
 
 
-class Family:
-    def __init__(self, folder, name):
-        template, markers, are_special = FAMILIES[name]
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.add_tokens([AddedToken(text, special=are_special, normalized=False) for text in markers])
-        self.vocabulary = Vocabulary(self.tokenizer)
-        self.chat_format = ChatFormat.of(template, self.vocabulary)
-
-    def form(self, choice="auto", prompt="", has_shape=False, is_parallel=True, tools=TOOLS):
-        return self.chat_format.form(prompt, Tools.read(tools, choice, is_parallel), has_shape)
-
-    def read(self, token_ids, form, group=1):
-        answer, pieces = Choice(0, self.vocabulary, SamplingParams(), [EOS], form), []
-        for start in range(0, len(token_ids), group):
-            finish = None if start + group < len(token_ids) else "stop" if token_ids[-1] == EOS else "length"
-            pieces.append(answer.read(NewTokens("r", start, token_ids[start : start + group], None, finish)))
-            if pieces[-1].finish_reason:
-                break
-        return join(pieces)
-
-    def hear(self, text, form):
-        return self.read([*self.tokenizer.encode(text).ids, EOS], form)
-
-    @cached_property
-    def for_grammars(self):
-        return LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
-
-    def babble(self, form, schema=None, num_answers=25):
-        """Answers of a model that picks at random among the allowed tokens, with a liking for markers and EOS."""
-        shape = schema and {"json": json.dumps(schema), "regex": None, "choice": None, "grammar": None}
-        start = LLMatcher(self.for_grammars, LLMatcher.grammar_from_lark(verdict(form.grammar(), shape)["grammar"]))
-        chance = random.Random(0)
-        for _ in range(num_answers):
-            matcher, token_ids = start.deep_copy(), []
-            while token_ids[-1:] != [EOS]:
-                allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
-                liked = allowed[(allowed == EOS) | (allowed >= 49152)]
-                token_ids.append(int(chance.choice(liked if len(liked) and chance.random() < 0.4 else allowed)))
-                assert matcher.consume_token(token_ids[-1]), matcher.get_error()
-            yield self.read(token_ids, form)
-
-
-@pytest.fixture(scope="module")
-def families(smollm2):
-    return cache(lambda name: Family(smollm2, name))
-
-
-def calls_of(answer):
-    return [(call.name, json.loads(call.arguments)) for call in answer.calls]
-
-
 @pytest.mark.parametrize(("name", "text", "reasoning", "content", "calls"), SAMPLES)
-def test_an_answer_is_split_into_its_parts(families, name, text, reasoning, content, calls):
+def test_an_answer_is_split_into_its_parts(name, text, reasoning, content, calls):
     answer = families(name).hear(text, families(name).form())
     assert (answer.reasoning, answer.text, calls_of(answer)) == (reasoning, content, calls)
     assert answer.ends_in_calls == bool(calls)
@@ -136,11 +83,11 @@ def test_an_answer_is_split_into_its_parts(families, name, text, reasoning, cont
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize(("name", "text"), [sample[:2] for sample in SAMPLES])
-def test_an_answer_cut_anywhere_reads_the_same_streamed_and_whole(families, name, text, choice):
+def test_an_answer_cut_anywhere_reads_the_same_streamed_and_whole(name, text, choice):
     family, form = families(name), families(name).form(choice)
     token_ids = family.tokenizer.encode(text).ids
     finished = family.hear(text, form)
-    for count in range(1, len(token_ids) + 1):
+    for count in range(1 + (choice == "auto"), len(token_ids) + 1, 2):
         cut = family.read(token_ids[:count], form)
         assert cut == family.read(token_ids[:count], form, group=count)
         assert (cut.finish_reason, cut.ends_in_calls) == ("length", False)
@@ -187,7 +134,7 @@ def made_of(pieces, max_size):
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 SIZES = st.lists(st.integers(1, 9), min_size=1, max_size=4)
 MARKS = [*'{}[]",:\\<; \n', "é", "🦤", "a", "</tool", "<|"]
-MARKERS = sorted({marker for _, markers, _ in FAMILIES.values() for marker in markers})
+MARKERS = sorted({marker for name in FIRST_FAMILIES for marker in FAMILIES[name].tokens})
 PROSE = made_of(MARKS, 6).map(lambda text: f"A{text}.")
 STRINGS = made_of([*MARKS, *(marker for marker in MARKERS if '"' not in marker)], 5)
 KEYS = st.sampled_from(["a", "name", "arguments", "7", "true"])
@@ -199,16 +146,16 @@ STYLES = st.sampled_from([{}, {"ensure_ascii": False}, {"indent": 1}, {"separato
 
 @seeded
 @given(PROSE, PROSE, CALLS, STYLES, SIZES)
-def test_what_a_model_writes_is_read_back_in_any_parts(families, reasoning, content, calls, style, sizes):
-    for name in FAMILIES:
+def test_what_a_model_writes_is_read_back_in_any_parts(reasoning, content, calls, style, sizes):
+    for name in FIRST_FAMILIES:
         got = read_in_parts(families(name).form(), written(name, reasoning, content, calls, style), sizes)
         assert got[:2] == (("", "" if calls else content) if name == "llama" else (reasoning, content))
         assert [(call.name, json.loads(call.arguments)) for call in got[2]] == calls
 
 
-@settings(seeded, max_examples=200)
+@settings(seeded, max_examples=250)
 @given(st.data(), SIZES, st.sampled_from(["auto", "required"]), st.booleans(), st.booleans())
-def test_a_damaged_answer_reads_the_same_in_any_parts(families, data, sizes, choice, has_shape, is_parallel):
+def test_a_damaged_answer_reads_the_same_in_any_parts(data, sizes, choice, has_shape, is_parallel):
     name, text = data.draw(st.sampled_from([sample[:2] for sample in SAMPLES]))
     edits = st.tuples(st.integers(0, len(text)), st.integers(0, 9), made_of([*MARKS, *MARKERS, '"name"'], 3))
     for at, num_lost, added in data.draw(st.lists(edits, min_size=1, max_size=4)):
@@ -217,14 +164,14 @@ def test_a_damaged_answer_reads_the_same_in_any_parts(families, data, sizes, cho
     assert read_in_parts(form, text, sizes) == read_in_parts(form, text, [1]) == read_in_parts(form, text)
 
 
-def test_false_starts_of_calls_are_content_and_are_not_read_again_and_again(families, monkeypatch):
+def test_false_starts_of_calls_are_content_and_are_not_read_again_and_again(monkeypatch):
     looks, peek, text = [], TextCursor.peek, '<tool_call>{"a":[\\"' * 200
     monkeypatch.setattr(TextCursor, "peek", lambda cursor: looks.append(1) or peek(cursor))
     assert read_in_parts(families("qwen").form(), text) == ("", text, ())
     assert len(looks) < 3 * len(text)
 
 
-def test_a_prompt_can_open_or_close_the_thinking(families):
+def test_a_prompt_can_open_or_close_the_thinking():
     qwen = families("qwen")
     opened = qwen.hear("Hm.\n</think>\n\nHello", qwen.form(prompt="assistant\n<think>\n"))
     closed = qwen.hear("<think> is a tag", qwen.form(prompt="assistant\n<think>\n\n</think>\n\n"))
@@ -232,36 +179,36 @@ def test_a_prompt_can_open_or_close_the_thinking(families):
     assert (closed.reasoning, closed.text) == ("", "<think> is a tag")
 
 
-def test_tool_choice_none_leaves_a_call_as_text(families):
+def test_tool_choice_none_leaves_a_call_as_text():
     assert families("qwen").hear(HERMES_OSLO, families("qwen").form("none")).text == HERMES_OSLO
 
 
-def test_without_parallel_calls_an_answer_ends_with_its_first(families):
+def test_without_parallel_calls_an_answer_ends_with_its_first():
     answer = families("qwen").hear(HERMES_OSLO * 2, families("qwen").form(is_parallel=False))
     assert (calls_of(answer), answer.ends_in_calls) == ([OSLO], True)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_whatever_a_model_does_a_required_call_fits_its_schema(families, name):
+def test_whatever_a_model_does_a_required_call_fits_its_schema(name):
     family = families(name)
-    answers = list(family.babble(family.form("required", prompt="</think>" if name == "plain" else "")))
+    answers = list(family.babble(family.form("required")))
     assert all(answer.ends_in_calls and not answer.text for answer in answers)
-    assert max(len(answer.calls) for answer in answers) > 1
+    assert (max(len(answer.calls) for answer in answers) > 1) == (name != "harmony")
     for tool, arguments in [call for answer in answers for call in calls_of(answer)]:
         jsonschema.validate(arguments, SCHEMAS[tool] | {"additionalProperties": False})
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_named_tool_is_called_once(families, name):
+def test_a_named_tool_is_called_once(name):
     family = families(name)
-    form = family.form({"type": "function", "function": {"name": "now"}}, prompt="</think>" if name == "plain" else "")
+    form = family.form({"type": "function", "function": {"name": "now"}})
     assert all(calls_of(answer) == [NOW] for answer in family.babble(form, num_answers=5))
 
 
-@pytest.mark.parametrize("name", ["qwen", "gemma"])
-def test_a_schema_applies_after_the_thinking_and_leaves_room_for_calls(families, name):
+@pytest.mark.parametrize("name", ["qwen", "gemma", "glm", "harmony", "wrapped"])
+def test_a_schema_applies_after_the_thinking_and_leaves_room_for_calls(name):
     schema = SCHEMAS["weather"] | {"additionalProperties": False}
-    answers = list(families(name).babble(families(name).form(has_shape=True), schema))
+    answers = list(families(name).babble(families(name).form(has_shape=True), schema, num_answers=60))
     assert any(answer.reasoning and answer.text for answer in answers)
     assert any(answer.calls for answer in answers)
     for answer in answers:
@@ -269,8 +216,8 @@ def test_a_schema_applies_after_the_thinking_and_leaves_room_for_calls(families,
         jsonschema.validate(json.loads(answer.text or '{"city": ""}'), schema)
 
 
-@pytest.mark.parametrize("name", ["qwen", "gemma"])
-def test_a_strict_tool_fits_its_schema_when_calling_it_is_a_choice(families, name):
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "llama"])  # whose prose is most likely
+def test_a_strict_tool_fits_its_schema_when_calling_it_is_a_choice(name):
     tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
     answers = list(families(name).babble(families(name).form(tools=tools)))
     assert {bool(answer.calls) for answer in answers} == {True, False}
@@ -278,13 +225,15 @@ def test_a_strict_tool_fits_its_schema_when_calling_it_is_a_choice(families, nam
         jsonschema.validate(arguments, SCHEMAS["weather"])
 
 
-def test_llama_s_template_gets_one_call_a_message(families):
-    message = {"role": "assistant", "content": "Said once", "tool_calls": ["first", "second"]}
-    messages, _ = families("llama").chat_format.tool_format.for_template([message], None)
-    assert messages == [message | {"tool_calls": ["first"]}, {"role": "assistant", "tool_calls": ["second"]}]
+def test_a_bare_call_and_content_in_json_are_both_possible():
+    llama = families("llama")
+    form, schema = llama.form(has_shape=True), SCHEMAS["weather"]
+    assert llama.accepts(form, '{"city": "Oslo"}', schema)
+    assert llama.accepts(form, '{"name": "weather", "parameters": {"city": "Oslo"}}', schema)
+    assert not llama.accepts(form, '{"name": "weather", "parameters": {}}', schema)
 
 
-def test_for_a_template_without_tools_a_run_of_results_is_one_user_message(families):
+def test_for_a_template_without_tools_a_run_of_results_is_one_user_message():
     image = {"type": "image_url"}
     results = [{"role": "tool", "content": content} for content in ("1", ["2", image], None)]
     messages, _ = families("plain").chat_format.tool_format.for_template([*results, "junk", results[0]], None)

@@ -64,6 +64,7 @@ class PromptBuilder:
             if name in sources
         }
         self.chat_template: str | None = sources.get("default")
+        self.tool_template = self._templates.get("tool_use") or self._templates.get("default")
         if self._text:
             # Some tokenizers, such as DeepSeek-R1's, do not call their turn markers special. Tags of thinking are
             # no such markers: clients send them back in an answer's content, and templates look for them there.

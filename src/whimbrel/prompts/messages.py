@@ -40,7 +40,20 @@ def read_messages(messages: Any, allowance: Allowance) -> Conversation:
         raise RequestError("messages must be a list of at least one message.", "messages")
     media: list[MediaPart] = []
     tidy = [_message(message, f"messages[{at}]", media, allowance) for at, message in enumerate(messages)]
+    _tie_old_calls(tidy)
     return Conversation(tidy, media)
+
+
+def _tie_old_calls(messages: list[dict[str, Any]]) -> None:
+    """A `function_call` and its result have no id, and templates need one."""
+    call_id = None
+    for place, message in enumerate(messages):
+        if message.pop("function_call", None):
+            call_id = message["tool_calls"][0]["id"] = f"call{place:05}"
+        elif message["role"] == "tool" and call_id:
+            message.setdefault("tool_call_id", call_id)
+        else:
+            call_id = None
 
 
 def plain_data(value: Any, param: str, allowance: Allowance, depth: int = 0) -> Any:
@@ -80,11 +93,17 @@ def _message(message: Any, param: str, media: list[MediaPart], allowance: Allowa
     tidy = {key: value for key, value in plain_data(extras, param, allowance).items() if value != []}
     tidy["role"] = _ROLES[role.lower()]
     if "tool_calls" in tidy:
+        tidy.pop("function_call", None)  # some clients write a call both ways
         tidy["tool_calls"] = _tool_calls(tidy["tool_calls"], f"{param}.tool_calls", allowance)
+    elif function := tidy.get("function_call"):
+        calls = [{"type": "function", "function": function}]
+        tidy["tool_calls"] = _tool_calls(calls, f"{param}.function_call", allowance)
     if isinstance(reasoning := tidy.get("reasoning_content", tidy.get("reasoning")), str):
         tidy |= {"reasoning": reasoning, "reasoning_content": reasoning}
 
     content = message.get("content")
+    if content in (None, "") and isinstance(tidy.get("refusal"), str):
+        content = tidy.pop("refusal")
     if content is None and tidy["role"] == "user":
         raise RequestError(f"{param} has no content.", f"{param}.content")
     if content is None or isinstance(content, str | Mapping):
@@ -105,6 +124,8 @@ def _tool_calls(calls: Any, param: str, allowance: Allowance) -> list[dict[str, 
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError(f"Each of {param} must have a function with a name.", param)
         arguments = function.get("arguments") or {}
+        if isinstance(arguments, str) and arguments.strip() in ("", "null"):
+            arguments = {}
         if isinstance(arguments, str):  # the wire has JSON text, and templates want the object
             try:
                 parsed = json.loads(arguments)

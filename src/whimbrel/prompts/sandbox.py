@@ -1,4 +1,4 @@
-"""Run a template in the dialect of Jinja that chat templates are written in, within a request's allowance.
+"""Run a template in the form of Jinja that chat templates are written in, within a request's allowance.
 
 Jinja's sandbox keeps a template from Python's objects, but not from looping or from multiplying text. A template is
 the operator's code, so what is bounded here is what a request can drive it to.
@@ -31,6 +31,7 @@ class SandboxedTemplate:
         tree = environment.parse(source)
         constants = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
         self.literals = {*constants, *(node.data for node in tree.find_all(nodes.TemplateData))}
+        self.names = {node.name for node in tree.find_all(nodes.Name)}  # of its variables
         _add_checks(tree)
         self._template = environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
 

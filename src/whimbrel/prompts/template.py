@@ -3,8 +3,6 @@
 import json
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +12,14 @@ from whimbrel.checkpoints.checkpoint import read_json
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import Modality
 from whimbrel.prompts.allowance import Allowance, OverAllowanceError
+from whimbrel.prompts.effort import fit_effort
 from whimbrel.prompts.guard import unguarded
+from whimbrel.prompts.history import fit_answer, fit_history
+from whimbrel.prompts.messages import read_messages
+from whimbrel.prompts.probes import PROBE, Probes, text_part
 from whimbrel.prompts.sandbox import SandboxedTemplate
+from whimbrel.prompts.tool_schemas import fit_tools
 
-_PROBE = "52081 79346"  # digits, which a template that changes the case leaves as they are
 _PROBE_LIMITS = 2**24, 5.0  # characters and seconds; verdicts are kept, so no request's own allowance may sway them
 _END = f"{secrets.randbelow(10**24):024} "  # marks where the final message ends; its space shows if it was trimmed
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -74,7 +76,7 @@ class ChatTemplate:
         self.literals = self._template.literals
         self._variables = variables
         self._placeholders: dict[Any, str] = dict(placeholders)
-        self._shows = cache(self._probe)
+        self._probes = Probes(self._probe, placeholders)
 
     def render(
         self,
@@ -92,8 +94,11 @@ class ChatTemplate:
             *earlier, last = messages[-1]["content"]
             if last["type"] != "text":
                 raise RequestError("continue_final_message needs a final message that ends in text.", "messages")
-            messages = [*messages[:-1], messages[-1] | {"content": [*earlier, _text(last["text"] + _END)]}]
-        fitted = [self._fit(message) for message in messages]
+            messages = [*messages[:-1], messages[-1] | {"content": [*earlier, text_part(last["text"] + _END)]}]
+        history = fit_history([self._fit_role(message) for message in messages], self._probes)
+        fitted = self._fit_contents(history, bool(tools))
+        tools = tools and fit_tools(tools, self._probes, allowance)
+        variables = fit_effort(variables, self._probes, self._template.names, self.literals)
         try:
             add_prompt = add_generation_prompt and not continue_final_message
             text = self._render(fitted, tools, variables, add_prompt, allowance)
@@ -109,13 +114,36 @@ class ChatTemplate:
             raise RequestError("The chat template leaves out the final message, so it cannot go on.", "messages")
         return text[:end] if text.startswith(_END, end) else text[:end].rstrip()
 
+    def try_render(
+        self, messages: list[Any], tools: list[Any] | None, add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> str | None:
+        """For a few short messages of our own, as a client would send them. None if the template refuses them."""
+        read = read_messages(messages, Allowance(*_PROBE_LIMITS)).messages
+        try:
+            fitted = self._fit_contents([fit_answer(message, self._probes) for message in read], bool(tools))
+        except RequestError:
+            return None
+        return self._try(fitted, tools, variables, add_generation_prompt)
+
     def sample(self) -> str:
         """A plain conversation, in which it shows how it marks turns; empty if it refuses that."""
         for roles in (("system", "user", "assistant", "user"), ("user", "assistant", "user")):
-            with suppress(RequestError):
-                messages = [{"role": role, "content": [_text(_PROBE)]} for role in roles]
-                return self.render(messages, None, {}, False, False, Allowance(*_PROBE_LIMITS))
+            messages = [{"role": role, "content": PROBE} for role in roles]
+            if text := self.try_render(messages, None, False, {}):
+                return text
         return ""
+
+    def _try(self, messages: list[Any], tools: Any, variables: Mapping[str, Any], add_prompt: bool) -> str | None:
+        try:
+            return self._render(messages, tools, variables, add_prompt, Allowance(*_PROBE_LIMITS))
+        except MemoryError:
+            raise  # it says nothing of the template, and must not be kept as a verdict
+        except Exception:  # failing is one of the answers that are sought
+            return None
+
+    def _probe(self, messages: list[Any], tools: Any, variables: Mapping[str, Any]) -> str | None:
+        """Variables may show only in the generation prompt."""
+        return self._try(messages, tools, variables, add_prompt=bool(variables))
 
     def _render(
         self, messages: list[Any], tools: Any, variables: Mapping[str, Any], add_prompt: bool, allowance: Allowance
@@ -123,60 +151,40 @@ class ChatTemplate:
         own = {"messages": messages, "tools": tools, "add_generation_prompt": add_prompt}
         return self._template.render({"documents": None, **self._variables, **variables, **own}, allowance)
 
-    def _fit(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Give content the form that this template can show for this role: a string, or a list of parts."""
-        role = message["role"]
-        if role == "developer" and not ("developer" in self.source and self._shows_text(role)):
-            role = "system"
+    def _fit_role(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] == "developer" and not ("developer" in self.source and self._probes.shows_text("developer")):
+            return message | {"role": "system"}
+        return message
+
+    def _fit_contents(self, messages: list[dict[str, Any]], has_tools: bool) -> list[dict[str, Any]]:
+        """Some templates write the tools into the first message of a role, and treat that one differently."""
+        fitted, roles = [], set()
+        for message in messages:
+            content = self._content(message, beside_tools=has_tools and message["role"] not in roles)
+            fitted.append(message | {"content": content})
+            roles.add(message["role"])
+        return fitted
+
+    def _content(self, message: dict[str, Any], beside_tools: bool) -> Any:
+        """In the form that this template can show for this role: a string, or a list of parts."""
+        role, parts, probes = message["role"], message["content"], self._probes
+
+        def shows(form: str) -> bool:
+            return bool(probes.shows(role, form)) and not (beside_tools and loses_beside_tools(form))
+
+        def loses_beside_tools(form: str) -> bool:
+            return not probes.shows(role, form, True) and bool(probes.shows(role, "string", True))
+
         # A tool's answer may be shown only beside its own call, which no probe can know.
-        if self._shows_text(role) is False and role != "tool":
+        if probes.shows_text(role) is False and role != "tool":
             raise RequestError(f"The model's chat template has no place for a {role} message.", "messages")
-        parts = message["content"]
         texts = [part["text"] if part["type"] == "text" else self._placeholders[part["type"]] for part in parts]
-        content: Any = "\n".join(texts)
-        if (len(parts) > 1 or parts[0]["type"] != "text") and self._shows(role, "parts"):
-            pairs = zip(parts, texts, strict=True)
-            content = [part if self._shows(role, part["type"]) else _text(text) for part, text in pairs]
-        elif self._shows(role, "text") and not self._shows(role, "string"):
-            content = [_text(content)]
-        return message | {"role": role, "content": content}
-
-    def _shows_text(self, role: str) -> bool | None:
-        verdicts = {self._shows(role, "string"), self._shows(role, "text")} - {None}
-        return any(verdicts) if verdicts else None
-
-    def _probe(self, role: str, form: str) -> bool | None:
-        """Whether the template shows a "string", one "text" part, the last of several "parts", or a modality's part.
-
-        None if it fails on the probe, which may lack something that real messages have.
-        """
-        forms = {"string": _PROBE, "text": [_text(_PROBE)], "parts": [_text("Hello"), _text(_PROBE)]}
-        content = forms.get(form, [{"type": form}])
-        verdict = None
-        for other in ("Hello", [_text("Hello")]):
-            user, message = {"role": "user", "content": other}, {"role": role, "content": content}
-            call = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}
-            conversations: dict[str, list[Any]] = {
-                "user": [message],
-                "assistant": [user, message, user],
-                "tool": [
-                    user,
-                    {"role": "assistant", "content": other, "tool_calls": [call]},
-                    message | {"tool_call_id": call["id"], "name": "look"},
-                ],
-            }
-            try:
-                text = self._render(
-                    conversations.get(role, [message, user]), None, {}, False, Allowance(*_PROBE_LIMITS)
-                )
-            except Exception:  # failing is one of the answers that are sought
-                continue
-            is_dumped = any(dump(content) in text for dump in (str, json.dumps)) and form != "string"
-            if self._placeholders.get(form, _PROBE) in text and not is_dumped:
-                return True
-            verdict = False
-        return verdict
-
-
-def _text(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
+        gap = "\n"
+        if len(parts) > 1 or parts[0]["type"] != "text":
+            if shows("parts"):
+                pairs = zip(parts, texts, strict=True)
+                return [part if shows(part["type"]) else text_part(text) for part, text in pairs]
+            if probes.shows(role, "parts"):  # as it would be without tools
+                gap = probes.between_parts
+        text = gap.join(texts)
+        return [text_part(text)] if not probes.shows(role, "string") and shows("text") else text

@@ -1,5 +1,6 @@
 """Text to token ids, such that only the chat template can write a special token."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from itertools import pairwise
 
 from tokenizers import AddedToken, Tokenizer
 
+from whimbrel.core.content_tags import is_content_tag
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.prompts.guard import BREAK, any_of, unguarded
 
@@ -33,7 +35,8 @@ class TextEncoder:
         self._added = backend.get_added_tokens_decoder()
         # Some tokenizers treat the start of a text apart; behind this token, a text is not at the start.
         self._anchor = next((t.content for t in self._added.values() if t.special and not t.rstrip), "")
-        self.markers = {token.content for token in self._added.values() if token.special}
+        special = [token.content for token in self._added.values() if token.special]
+        self.markers = {text for text in special if not is_content_tag(text)}
         self.reserve(())
 
     def reserve(self, markers: Iterable[str]) -> None:
@@ -123,7 +126,13 @@ class TextEncoder:
     @cached_property
     def _plain(self) -> Tokenizer:
         """A copy that knows no marker. It is made on first need, as it doubles the tokenizer's memory."""
-        plain = Tokenizer.from_str(self._backend.to_str())
+        source = self._backend.to_str()
+        if tags := {t.content for t in self._added.values() if is_content_tag(t.content)} - self.markers:
+            parsed = json.loads(source)
+            for token in parsed["added_tokens"]:
+                token["special"] = token["special"] and token["content"] not in tags
+            source = json.dumps(parsed)
+        plain = Tokenizer.from_str(source)
         plain.add_special_tokens(list(self._marker_ids))
         plain.add_tokens([AddedToken(BREAK, normalized=False)])
         plain.encode_special_tokens = True

@@ -1,4 +1,4 @@
-"""One answer, from a worker's tokens to the pieces that a door shows."""
+"""One answer, from a worker's tokens to the pieces that a client is shown."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -67,7 +67,7 @@ class Choice:
         self._detokenizer = Detokenizer(
             vocabulary, sampling.skip_special_tokens, form.marker_ids if form else frozenset()
         )
-        self._reader = MessageReader(form) if form and (form.thinking or form.tools) else None
+        self._reader = MessageReader(form) if form and form.has_parts else None
         self._stop_strings = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
         self._num_characters = 0
         self.num_tokens = 0

@@ -1,9 +1,10 @@
 """Text that is still arriving, for parsers that are written as if it were all there.
 
-A parser is a generator, and `yield from` a tape's method waits until the text settles the question. So what a
+A parser is a generator, and `yield from` a cursor's method waits until the text settles the question. So what a
 parser makes of a text cannot depend on the parts that it came in, and streamed and whole replies agree.
 """
 
+import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
@@ -53,26 +54,39 @@ class TextCursor:
     def skip_space(self) -> Reading[str]:
         return self.take_while(str.isspace)
 
-    def copy_until(self, marker: str, write: Write, keep_space: bool = False) -> Reading[str]:
-        """Write what comes before `marker`. Gives back the marker, with the space before it, or "" at the end."""
+    def copy_until(self, markers: str | tuple[str, ...], write: Write, keep_space: bool = False) -> Reading[str]:
+        """Write what comes before the first of the markers. Gives it back with the space before it; "" at the end."""
+        markers = (markers,) if isinstance(markers, str) else markers
+        pattern = re.compile("|".join(map(re.escape, markers)))
         searched = self.place  # what lies between the two is white space, held back
-        while (found := self.text.find(marker, searched)) < 0 and not self.is_whole:
-            starts = range(max(searched, len(self.text) - len(marker) + 1), len(self.text))
-            end = next((start for start in starts if marker.startswith(self.text[start:])), len(self.text))
+        while True:
+            found = pattern.search(self.text, searched)
+            end = self._start_of_unfinished(markers, searched)
+            if self.is_whole or (found and found.start() < end):
+                break
             if keep_space or self.text[searched:end].strip():
                 self._copy(end, write, keep_space)
             searched = end
             yield
-        if found < 0:
+        if not found:
             self._copy(len(self.text), write, keep_space=True)
             return ""
-        self._copy(found, write, keep_space)
-        start, self.place = self.place, found + len(marker)
+        self._copy(found.start(), write, keep_space)
+        start, self.place = self.place, found.end()
         return self.text[start : self.place]
 
     def copy_rest(self, write: Write) -> Reading[None]:
         while (yield from self.peek()):
             self._copy(len(self.text), write, keep_space=True)
+
+    def _start_of_unfinished(self, markers: tuple[str, ...], earliest: int) -> int:
+        """Where the text ends in the start of a marker; its length if it does not."""
+        for start in range(max(earliest, len(self.text) - max(map(len, markers)) + 1), len(self.text)):
+            tail = self.text[start:]
+            for marker in markers:
+                if marker.startswith(tail) and marker != tail:
+                    return start
+        return len(self.text)
 
     def _copy(self, end: int, write: Write, keep_space: bool) -> None:
         text = self.text[self.place : end]

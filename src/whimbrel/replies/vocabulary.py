@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from whimbrel.replies.grammar.lark import Marker
+from whimbrel.core.content_tags import is_content_tag
+from whimbrel.replies.grammar.lark import Part, Phrase
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -26,8 +27,9 @@ class Vocabulary:
         self._backend = backend
         self._decoder = backend.decoder if backend else None
         added = backend.get_added_tokens_decoder() if backend else {}
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self._spellings = {token_id: token.content.encode() for token_id, token in added.items() if token.special}
+        special = {token_id: token.content for token_id, token in added.items() if token.special}
+        self.special_ids = frozenset(token_id for token_id, text in special.items() if not is_content_tag(text))
+        self._spellings = {token_id: text.encode() for token_id, text in special.items()}
         self._added_ids = frozenset(added)
         self._added_ids_by_text = {token.content: token_id for token_id, token in added.items()}
         self._is_byte_level = self._decode_piece("\u0120\u010a") == " \n"
@@ -47,8 +49,12 @@ class Vocabulary:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
-    def marker(self, text: str) -> Marker:
-        return Marker(text, self._added_ids_by_text.get(text))
+    def phrase(self, text: str) -> Phrase:
+        tokens = [token for token in self._added_ids_by_text if token in text and len(token.strip()) > 1]
+        longest_first = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+        pieces = re.split(f"({longest_first})", text) if tokens else [text]
+        ids = {token: self._added_ids_by_text[token] for token in tokens}
+        return Phrase(tuple(Part(piece, ids.get(piece)) for piece in pieces if piece))
 
     def _look_up(self, token_id: int) -> bytes:
         piece = self._backend.id_to_token(token_id) if self._backend else None

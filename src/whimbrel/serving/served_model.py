@@ -72,7 +72,7 @@ class ServedModel:
         self.prompt_settings = prompt_settings
         self.limits = limits
         self.vocabulary = Vocabulary(prompts.backend)
-        self.chat_format = ChatFormat.of(prompts.chat_template or "", self.vocabulary)
+        self.chat_format = ChatFormat.learn(prompts.tool_template, self.vocabulary, info.eos_token_ids)
         self.adapters = ServedAdapters(cluster.engine_settings, info.adapters)
         self.sampling_defaults: dict[str, Any] = {}
         self.system_prompt: SystemPrompt | None = None

@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import OutputConstraint
+from whimbrel.replies.grammar.frame import Frame
 
 _MAX_KEPT_GRAMMARS = 128
 _PATIENCE_SECONDS = 60  # the checker limits its own processor time where the system lets it
@@ -25,9 +26,9 @@ _verdicts: OrderedDict[str, Future[dict[str, str]]] = OrderedDict()  # by questi
 _verdicts_lock = threading.Lock()
 
 
-async def checked_grammar(shape: OutputConstraint | None, frame: str, param: str) -> OutputConstraint:
-    """`frame` is Lark, in which `shaped` stands for the shape. Raises RequestError, which blames `param`."""
-    question = json.dumps({"frame": frame, "shape": shape}, default=vars)
+async def checked_grammar(shape: OutputConstraint | None, frame: Frame | str, param: str) -> OutputConstraint:
+    """In `frame`, which may be Lark alone, `shaped` stands for the shape. Raises RequestError, which blames `param`."""
+    question = json.dumps([Frame(frame) if isinstance(frame, str) else frame, shape], default=vars)
     try:
         # Requests with the same grammar share one check, so one that leaves must not cancel it.
         verdict = await asyncio.shield(asyncio.wrap_future(_verdict(question)))
@@ -37,6 +38,7 @@ async def checked_grammar(shape: OutputConstraint | None, frame: str, param: str
             raise RequestError(f"{param} cannot be used: {cause}", param) from None
         raise RequestError(f"{param} could not be checked ({type(error).__name__}); try again.", param, 503) from None
     if "grammar" not in verdict:
+        param = verdict.get("param", param)
         raise RequestError(f"{param} cannot be used: {verdict['fault']}", param)
     return OutputConstraint(grammar=verdict["grammar"])
 
@@ -63,4 +65,7 @@ def _check(question: str) -> dict[str, str]:
     if done.returncode == 1:  # Python's own failure, such as a missing package
         _logger.error("The grammar checker failed:\n%s", done.stderr.decode(errors="replace"))
     done.check_returncode()
-    return json.loads(done.stdout)
+    verdict = json.loads(done.stdout)
+    if left_out := verdict.get("left_out"):
+        _logger.warning("A schema that is not strict is enforced without %.500r.", left_out)
+    return verdict

@@ -1,1 +1,1 @@
-"""Tool calls: what a request asks for, and one file for each way that models write them."""
+"""Tool calls: what a request asks for, the ways that models write them, and which of those a template shows."""

@@ -1,28 +1,48 @@
-"""A call that is one JSON object, with a name and arguments."""
+"""A call that is one JSON object: {"name": "f", "arguments": {"a": 1}}"""
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from whimbrel.replies.text_cursor import Reading, TextCursor, Write
 from whimbrel.replies.tools.base import Writer
+from whimbrel.replies.tools.literals import copy_string
+from whimbrel.replies.tools.request import Tools
+from whimbrel.replies.vocabulary import Vocabulary
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
+
+@dataclass(frozen=True)
+class JsonCall:
+    head: str
+    tail: str
+    json_keys: tuple[str, str]
+    markers: tuple[str, ...] = ()
+
+    def keywords(self, vocabulary: Vocabulary) -> None:
+        return None
+
+    def read(self, cursor: TextCursor, writer: Writer, tools: Tools, any_name: bool) -> Reading[bool]:
+        name_key, arguments_key = self.json_keys
+        is_tool = bool if any_name else tools.schemas.__contains__
+        return _read_call(cursor, writer, is_tool, name_key, (arguments_key, "arguments", "parameters"))
 
 
-def read_json_call(cursor: TextCursor, writer: Writer, is_tool: Callable[[str], bool]) -> Reading[bool]:
+def _read_call(
+    cursor: TextCursor, writer: Writer, is_tool: Callable[[str], bool], name_key: str, argument_keys: tuple[str, ...]
+) -> Reading[bool]:
     """The call starts as soon as its name is known, and its arguments are passed on as they come."""
     if not (yield from cursor.take("{")):
         return False
     is_named, arguments = False, None
     while (key := (yield from _read_key(cursor))) is not None:
-        if key in _ARGUMENT_KEYS and arguments is None:
+        if key in argument_keys and arguments is None:
             if is_named and (yield from cursor.peek()) == "{":
                 arguments = ""
                 yield from _copy_value(cursor, writer.arguments)
             else:  # before the name, or as a string that holds the JSON
                 arguments = yield from _read_value(cursor)
                 arguments = _string(arguments) or arguments
-        elif key == "name" and not is_named:
+        elif key == name_key and not is_named:
             name = _string((yield from _read_value(cursor)))
             if name is None or not is_tool(name):
                 return False
@@ -36,17 +56,6 @@ def read_json_call(cursor: TextCursor, writer: Writer, is_tool: Callable[[str], 
     if is_named and (yield from cursor.take("}")) and arguments is None:
         writer.arguments("{}")
     return is_named
-
-
-def copy_string(cursor: TextCursor, write: Write) -> Reading[None]:
-    """From its opening quote, which comes next."""
-    write((yield from cursor.next()))
-    while character := (yield from cursor.next()):
-        write(character if character >= " " else json.dumps(character)[1:-1])  # models write raw line breaks
-        if character == "\\":
-            write((yield from cursor.next()))
-        elif character == '"':
-            return
 
 
 def _read_key(cursor: TextCursor) -> Reading[str | None]:

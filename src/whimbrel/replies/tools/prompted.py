@@ -1,54 +1,110 @@
-"""For a model whose chat template has no place for tools: they are described in its system message."""
+"""For a chat template that has no place for tools, or none for calls: we write them into the messages."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from whimbrel.core.errors import RequestError
-from whimbrel.replies.tools.base import calls_of
-from whimbrel.replies.tools.hermes import HermesToolFormat
+from whimbrel.replies.grammar.lark import NAME
+from whimbrel.replies.tools.base import CallSyntax, ToolFormat
+from whimbrel.replies.tools.json_call import JsonCall
+from whimbrel.replies.tools.named_call import PythonCall
 from whimbrel.replies.tools.request import Tools
+from whimbrel.replies.vocabulary import Vocabulary
+
+_JSON_STYLE = JsonCall(f'{{"name": "{NAME}", "arguments": ', "}", ("name", "arguments"))
+_JSON_SYNTAX = CallSyntax("<tool_call>\n", _JSON_STYLE, "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+_JSON_EXAMPLE = """<tool_call>
+{"name": "the tool's name", "arguments": {"an argument": "its value"}}
+</tool_call>"""
+
+# Of models whose templates list tools and show results, but never a call. The first tag is a token of theirs.
+_UNSHOWN_SYNTAXES = (
+    CallSyntax("<|tool_call_start|>[", PythonCall(), ", ", "]<|tool_call_end|>"),  # LFM2
+    CallSyntax("<|tool_call|>[", _JSON_STYLE, ", ", "]"),  # Granite 3
+)
 
 _INSTRUCTIONS = """You can call these tools:
 {tools}
 
 To call one, answer in this form:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+{example}"""
 
 
-class PromptedToolFormat(HermesToolFormat):
-    @staticmethod
-    def is_in(template: str) -> bool:
-        return True
+@dataclass(frozen=True)
+class TemplateLacks:
+    tools: bool = True
+    calls: bool = True
+    results: bool = True
+    system_message: bool = False
 
-    def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], None]:
-        """Calls and their results become text. What is malformed is left for the reader of messages to refuse."""
-        plain: list[Any] = []
-        for are_results, run in groupby(messages, _is_result):
-            if are_results:  # one message for them all, as templates want the roles to alternate
-                parts = [part for result in run for part in ("<tool_response>", *_parts(result), "</tool_response>")]
-                plain.append({"role": "user", "content": _joined(parts)})
-            else:
-                plain += map(_with_calls_as_text, run)
-        if tools and tools.schemas and plain:
-            text = _INSTRUCTIONS.format(tools="\n".join(_dumped(tool["function"]) for tool in tools.listed))
-            has_system = isinstance(plain[0], Mapping) and plain[0].get("role") in ("system", "developer")
-            own = _parts(plain.pop(0)) if has_system else []
-            plain.insert(0, {"role": "system", "content": _joined([*own, text])})
-        return plain, None
+
+class PromptedToolFormat(ToolFormat):
+    def __init__(self, syntax: CallSyntax, vocabulary: Vocabulary, lacks: TemplateLacks, example: str) -> None:
+        super().__init__(syntax, vocabulary)
+        self.lacks = lacks
+        self._example = example
+
+    @classmethod
+    def in_json(cls, vocabulary: Vocabulary, lacks: TemplateLacks | None = None) -> "PromptedToolFormat":
+        """The form that most models know."""
+        return cls(_JSON_SYNTAX, vocabulary, lacks or TemplateLacks(), _JSON_EXAMPLE)
+
+    @classmethod
+    def by_tokens(cls, vocabulary: Vocabulary) -> "PromptedToolFormat | None":
+        syntax = next((each for each in _UNSHOWN_SYNTAXES if vocabulary.phrase(each.opening).token_ids), None)
+        return cls(syntax, vocabulary, TemplateLacks(tools=False, results=False), "") if syntax else None
+
+    def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], list[Any] | None]:
+        """What is malformed is left for the reader of messages to refuse."""
+        messages = [_with_calls_as_text(each, self.syntax) if self.lacks.calls else each for each in messages]
+        if self.lacks.results:
+            messages = _with_results_as_text(messages)
+        if not self.lacks.tools:
+            return super().for_template(messages, tools)
+        if tools and tools.schemas and messages:
+            listed = "\n".join(_dumped(tool["function"]) for tool in tools.listed)
+            self._add_instructions(messages, _INSTRUCTIONS.format(tools=listed, example=self._example))
+        return messages, None
+
+    def _add_instructions(self, messages: list[Any], text: str) -> None:
+        role = messages[0].get("role") if isinstance(messages[0], Mapping) else None
+        if role in ("system", "developer"):
+            messages[0] = {**messages[0], "role": "system", "content": _joined([*_parts(messages[0]), text])}
+        elif role == "user" and self.lacks.system_message:
+            messages[0] = {**messages[0], "content": _joined([f"{text}\n", *_parts(messages[0])])}
+        else:
+            messages.insert(0, {"role": "system", "content": [text]})
+
+
+def _with_results_as_text(messages: list[Any]) -> list[Any]:
+    plain: list[Any] = []
+    for are_results, run in groupby(messages, _is_result):
+        if are_results:  # one message for them all, as templates want the roles to alternate
+            parts = [part for result in run for part in ("<tool_response>", *_parts(result), "</tool_response>")]
+            plain.append({"role": "user", "content": _joined(parts)})
+        else:
+            plain += run
+    return plain
 
 
 def _is_result(message: Any) -> bool:
     return isinstance(message, Mapping) and message.get("role") in ("tool", "function")
 
 
-def _with_calls_as_text(message: Any) -> Any:
-    if calls := calls_of(message):
-        return message | {"content": _joined([*_parts(message), *map(_call, calls)]), "tool_calls": None}
-    return message
+def _with_calls_as_text(message: Any, syntax: CallSyntax) -> Any:
+    match message:
+        case {"tool_calls": [_, *_] as calls}:
+            pass
+        case {"function_call": {} as function}:
+            calls = [{"function": function}]
+        case _:
+            return message
+    text = syntax.opening + syntax.between.join(_call(call, syntax) for call in calls) + syntax.closing
+    content = _joined([*_parts(message), text])
+    return {**message, "content": content, "tool_calls": None, "function_call": None}
 
 
 def _parts(message: Mapping[str, Any]) -> list[Any]:
@@ -65,13 +121,21 @@ def _joined(parts: list[Any]) -> list[Any]:
     return joined
 
 
-def _call(call: Any) -> str:
+def _call(call: Any, syntax: CallSyntax) -> str:
     match call:
         case {"function": {"name": str(name)} as function}:
             arguments = function.get("arguments") or {}
             text = arguments if isinstance(arguments, str) else _dumped(arguments)
-            return f'<tool_call>\n{{"name": {_dumped(name)}, "arguments": {text}}}\n</tool_call>'
+            text = _as_keywords(text) if isinstance(syntax.style, PythonCall) else text
+            return syntax.style.head.replace(NAME, _dumped(name)[1:-1]) + text + syntax.style.tail
     raise RequestError("Each of a message's tool_calls must have a function with a name.", "messages")
+
+
+def _as_keywords(arguments: str) -> str:
+    try:
+        return ", ".join(f"{key}={_dumped(value)}" for key, value in json.loads(arguments).items())
+    except (ValueError, AttributeError, RecursionError):  # it was cut off, or is no object
+        return arguments
 
 
 def _dumped(value: Any) -> str:

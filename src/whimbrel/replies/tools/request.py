@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from whimbrel.core.errors import RequestError
+from whimbrel.core.json_schema import stated_types
 
 MAX_NAME_CHARACTERS = 128
 _MAX_DEPTH = 64
@@ -19,7 +20,7 @@ class Tools:
     schemas: dict[str, dict[str, Any]]  # of the arguments of those that may be called, by name
     is_required: bool
     is_parallel: bool
-    is_strict: bool  # a tool asks to be held to its schema even when calling it is the model's choice
+    strict_names: frozenset[str]  # of those that are held to their whole schema, even when a call is not required
 
     @classmethod
     def read(cls, tools: list[Any] | None, choice: Any, is_parallel: bool = True) -> "Tools | None":
@@ -35,8 +36,8 @@ class Tools:
         _check_depth(tools)
         schemas = {name: _arguments_schema(functions[name].get("parameters") or {}) for name in names}
         is_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
-        is_strict = any(functions[name].get("strict") is True for name in names)
-        return cls(tools, schemas, is_required, is_parallel and not is_named, is_strict)
+        strict_names = frozenset(name for name in names if functions[name].get("strict") is True)
+        return cls(tools, schemas, is_required, is_parallel and not is_named, strict_names)
 
 
 def is_name_character(character: str) -> bool:
@@ -64,7 +65,8 @@ def _function(tool: Any, place: str) -> dict[str, Any]:
         wanted = f"up to {MAX_NAME_CHARACTERS} letters, digits and marks of _.:/-"
         raise RequestError(f"{place} needs a name of {wanted}, not {name!r:.60}.", "tools")
     parameters = function.get("parameters")
-    if parameters is not None and not (isinstance(parameters, dict) and parameters.get("type", "object") == "object"):
+    is_object = isinstance(parameters, dict) and "object" in (stated_types(parameters) or ["object"])
+    if parameters not in (None, []) and not is_object:
         raise RequestError(f"The parameters of {name} must be the JSON schema of an object.", "tools")
     return function
 
@@ -95,9 +97,9 @@ def _chosen(choice: Any, names: Collection[str]) -> tuple[Collection[str], bool]
 
 def _arguments_schema(parameters: dict[str, Any]) -> dict[str, Any]:
     """A function takes only the arguments that it lists, unless its schema says otherwise."""
-    is_listed = "properties" in parameters or not parameters
+    is_listed = "properties" in parameters or not parameters.keys() - {"$schema", "title", "description"}
     required, listed = parameters.get("required"), parameters.get("properties")
     if isinstance(required, list) and isinstance(listed, dict):
         is_listed = all(isinstance(name, str) and name in listed for name in required)
     closed = {"additionalProperties": False} if is_listed and not _COMPOSITIONS & parameters.keys() else {}
-    return {"type": "object", **closed, **parameters}
+    return {**closed, **parameters, "type": "object", "nullable": False}
