@@ -97,6 +97,15 @@ FAULTS = {
         '{"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}'
     ),
     r"index\.json is not valid JSON": shard('{"weight_map": {"a": "mod'),
+    "has 1 of its 2 shards": lambda folder: (folder / WEIGHTS).rename(folder / "model-00001-of-00002.safetensors"),
+    "lm_head.weight is missing, and tie_word_embeddings": lambda folder: edit_config(folder, tie_word_embeddings=False),
+    "adapter that was not merged": lambda folder: edit_weights(folder, {"lm_head.lora_A.weight": torch.ones(2)}),
+    "holds an adapter, so name its base": lambda folder: (folder / "config.json").rename(
+        folder / "adapter_config.json"
+    ),
+    "inside it: checkpoint-500": lambda folder: os.renames(
+        folder / "config.json", folder / "checkpoint-500/config.json"
+    ),
     "no weight_map": shard('{"weight_map": ["model-1.safetensors"]}'),
     r"config\.json is not valid JSON .*line \d+": rewrite("config.json", lambda data: data[:-9]),
     "not hold a JSON object": write("generation_config.json", "[]"),

@@ -27,12 +27,23 @@ def folder(tmp_path_factory):
     return small_checkpoint(tmp_path_factory, "mllama")
 
 
+def keeping_layer_inputs(folder):
+    def shift(_, inputs, output):
+        output.hidden_states = (inputs[0], *output.hidden_states[:-1])
+
+    return reference_model(folder).model.vision_model.transformer.register_forward_hook(shift)
+
+
 class TestMllama(ImageFamily):
     sizes = ((100, 90), (50, 40), (40, 160))  # 2 by 2 tiles, one, and 3 by 1
 
     def expected_logprobs(self, folder, token_ids, inputs):
-        """In transformers, tokens before the first image see all images. Meta's code hides them, as done here."""
+        """In transformers, tokens before the first image see all images. Meta's code hides them, as done here.
+
+        Of the tower's intermediate layers transformers keeps the outputs, and Meta's code the inputs.
+        """
         with ExitStack() as hooks:
+            hooks.enter_context(keeping_layer_inputs(folder))
             if "cross_attention_mask" in inputs:
                 mask = inputs["cross_attention_mask"]
                 mask = mask[:, torch.arange(len(token_ids)).clamp(max=mask.shape[1] - 1)]

@@ -8,6 +8,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer
 
 from tests.models import tiny_penguinvl
 from tests.models.image_families import builder, make_engine
@@ -25,6 +26,7 @@ from tests.models.recorded import (
     worst_error,
 )
 from tests.models.tiny_penguinvl import CASES, CONFIG, scenes
+from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 
 
@@ -58,6 +60,23 @@ def test_the_reference_ops_match_too(folder):
 def test_the_weight_names_of_the_authors_trainer_load_too(tmp_path):
     folder = tiny_penguinvl.write(tmp_path, "model.vision_encoder.vision_encoder")
     assert error_of(make_engine(folder, dtype="float32"), folder, "image") < EXACT
+
+
+def test_the_published_encoder_need_only_be_named_and_the_tokenizer_may_be_an_old_one(tmp_path):
+    folder = tiny_penguinvl.write(tmp_path)
+    expected = open_checkpoint(str(folder)).read_tokenizer().added_ids
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.model.save(str(folder))
+    (folder / "added_tokens.json").write_text(json.dumps(expected))
+    (folder / "tokenizer.json").unlink()
+    named = CONFIG | {"vision_encoder": "tencent/Penguin-Encoder", "vision_encoder_config": None}
+    (folder / "config.json").write_text(json.dumps(named))
+    checkpoint = open_checkpoint(str(folder))
+    assert checkpoint.read_tokenizer().added_ids == expected and checkpoint.family.modalities
+    encoder = checkpoint.typed_config.vision_encoder_config
+    assert (encoder.num_hidden_layers, encoder.head_dim, encoder.rope_parameters.rope_theta) == (28, 128, 1e6)
+    with pytest.raises(StartupError, match=r"patch_embedding.weight has shape .* implies \(1024, 3, 14, 14\)"):
+        make_engine(folder)
 
 
 def test_sizes_written_with_a_point_are_the_same_sizes(tmp_path):

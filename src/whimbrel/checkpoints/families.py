@@ -1,6 +1,6 @@
 """The model families, by the `model_type` of their config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +17,9 @@ class Family:
     config: str  # "module:Class" under whimbrel.checkpoints.configs
     processor: str | None = None  # "module:Class" under whimbrel.prompts.processors
     modalities: tuple[Modality, ...] = ()
+
+    def without_towers(self) -> "Family":
+        return replace(self, processor=None, modalities=())
 
     def config_class(self) -> type[ModelConfig]:
         return _find("whimbrel.checkpoints.configs", self.config)
@@ -53,6 +56,12 @@ FAMILIES = {
         "penguinvl:PenguinVL", "penguinvl:PenguinVLConfig", "penguinvl:PenguinVLProcessor", _PICTURES
     ),
 }
+# The decoder of a multimodal family, saved alone.
+FAMILIES |= {
+    f"{name}_text_model" if name == "mllama" else f"{name}_text": FAMILIES[name].without_towers()
+    for name in ("qwen2_vl", "qwen2_5_vl", "gemma4", "gemma4_unified", "llama4", "mllama")
+}
+_TOWER_KEYS = ("vision_config", "audio_config", "vision_encoder_config", "vision_encoder")
 
 
 def family_of(config: dict[str, Any]) -> Family:
@@ -62,7 +71,8 @@ def family_of(config: dict[str, Any]) -> Family:
             f"The architecture {config.get('architectures') or ''} (model_type {model_type!r}) is not supported. "
             f"Choose a model of type {', '.join(sorted(FAMILIES))}."
         )
-    return FAMILIES[model_type]
+    has_towers = any(config.get(key) is not None for key in _TOWER_KEYS)
+    return FAMILIES[model_type] if has_towers else FAMILIES[model_type].without_towers()
 
 
 def _find(package: str, name: str) -> Any:

@@ -21,9 +21,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
-            raise StartupError(
-                f"{path.parent} has no {path.name}; give the folder of a Hugging Face checkpoint."
-            ) from None
+            raise StartupError(f"{path.parent} has no {path.name}; {_what_to_give(path.parent)}.") from None
         raise StartupError(f"{fault_in(path, error)}.") from None
     if not isinstance(content, dict):
         raise StartupError(f"{fault_in(path, 'it does not hold a JSON object')}.")
@@ -45,6 +43,16 @@ def fault_in(path: Path, cause: Exception | str) -> str:
     if isinstance(cause, json.JSONDecodeError):
         return f"{path} is not valid JSON ({cause}); mend it, or {how_to_replace(path)}"
     return f"{path} cannot be read ({cause}); {how_to_replace(path)}"
+
+
+def _what_to_give(folder: Path) -> str:
+    if (folder / "adapter_config.json").exists():
+        return "it holds an adapter, so name its base model, and give this folder to --lora"
+    # A trainer's checkpoint-500, a merger's output, or a snapshot in the hub's cache.
+    inside = [file.parent for pattern in ("*/config.json", "snapshots/*/config.json") for file in folder.glob(pattern)]
+    if inside:
+        return f"give one of the checkpoints inside it: {listed(str(each.relative_to(folder)) for each in inside)}"
+    return "give the folder of a Hugging Face checkpoint"
 
 
 def listed(names: Iterable[str]) -> str:

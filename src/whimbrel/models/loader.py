@@ -32,7 +32,6 @@ def load_model(
     if checkpoint.config.get("quantization_config"):
         raise StartupError("This checkpoint is already quantized; use the ordinary one, with --quantization.")
     weights = _open_weights(checkpoint, settings)
-    weights.ignore("rotary_emb.inv_freq")  # old checkpoints store what the config implies
     adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
     builder = LayerBuilder(ops, weights, settings, adapters, process_group)
     model = checkpoint.family.model_class()(builder, checkpoint.typed_config)

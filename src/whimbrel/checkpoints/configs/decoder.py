@@ -66,6 +66,11 @@ class MultimodalConfig(ModelConfig, frozen=True):
     def decoder(self) -> DecoderConfig:
         return self.text_config
 
+    @property
+    def is_tied(self) -> bool:
+        """Releases of transformers differ in which of the two they write."""
+        return self.tie_word_embeddings or self.text_config.tie_word_embeddings
+
     @classmethod
     def upgraded(cls, values: Values) -> Values:
         """Older files, and those of the decoder alone, have its keys at the top."""

@@ -165,6 +165,12 @@ class BaseGemma4Config(MultimodalConfig, frozen=True):
     audio_token_id: Index | None = 258881
     video_token_id: Index | None = 258884
 
+    @classmethod
+    def upgraded(cls, values: Values) -> Values:
+        if values.get("text_config") is None:  # the decoder alone knows of no placeholders
+            values = dict.fromkeys(("image_token_id", "audio_token_id", "video_token_id")) | values
+        return super().upgraded(values)
+
 
 class Gemma4Config(BaseGemma4Config, frozen=True):
     vision_config: Gemma4VisionConfig | None = None

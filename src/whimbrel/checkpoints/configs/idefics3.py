@@ -20,9 +20,10 @@ class Idefics3VisionConfig(SiglipConfig, frozen=True):
 
 class Idefics3Config(MultimodalConfig, frozen=True):
     text_config: Idefics3TextConfig = Idefics3TextConfig()
-    vision_config: Idefics3VisionConfig = Idefics3VisionConfig()
+    vision_config: Idefics3VisionConfig | None = None
     scale_factor: Count = 2
 
     def check(self) -> None:
-        side = self.vision_config.image_size // self.vision_config.patch_size
-        self.require(side % self.scale_factor == 0, "scale_factor", f"must divide the {side} patches of a tile's side")
+        if vision := self.vision_config:
+            side = vision.image_size // vision.patch_size
+            self.require(side % self.scale_factor == 0, "scale_factor", f"must divide a tile's side of {side} patches")

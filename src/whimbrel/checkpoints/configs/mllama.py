@@ -56,4 +56,4 @@ class MllamaVisionConfig(Section, frozen=True):
 
 class MllamaConfig(MultimodalConfig, frozen=True):
     text_config: MllamaTextConfig = MllamaTextConfig()
-    vision_config: MllamaVisionConfig = MllamaVisionConfig()
+    vision_config: MllamaVisionConfig | None = None

@@ -60,6 +60,13 @@ def read_tokenizer(folder: Path, config: dict[str, Any]) -> TokenizerSource:
     return TokenizerSource(msgspec.json.encode(file), special_tokens, added_ids)
 
 
+def within_vocabulary(tokenizer_json: bytes, vocab_size: int) -> bytes:
+    """Without the added tokens that the model has no row for, such as the padding token that a trainer adds."""
+    file = msgspec.json.decode(tokenizer_json, type=_File)
+    file.added_tokens = [token for token in file.added_tokens if token.id < vocab_size]
+    return msgspec.json.encode(file)
+
+
 def _rebuilt(file: _File, kind: TokenizerClass, values: dict[str, Any]) -> _File:
     """Such a class keeps only the file's vocabulary, merges and post-processor."""
     if "merges" not in file.model:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from whimbrel.checkpoints.tokenizer.folder import within_vocabulary
 from whimbrel.core.request import EngineInfo
 from whimbrel.engine.sampling.forced_text import MAX_FORCED_BYTES, ByteVocabulary, ForcedText
 from whimbrel.engine.speculation.lookup import Drafter
@@ -200,7 +201,8 @@ class Grammars:
 
         if self._tokenizer_json is None:
             raise FileNotFoundError("the model's folder had none when the server started.")
-        return LLTokenizer(self._tokenizer_json.decode(), self._info.vocab_size, list(self._info.eos_token_ids))
+        text = within_vocabulary(self._tokenizer_json, self._info.vocab_size).decode()
+        return LLTokenizer(text, self._info.vocab_size, list(self._info.eos_token_ids))
 
 
 def _sentence(error: str) -> str:

@@ -6,6 +6,7 @@ from whimbrel.checkpoints.configs.llama import LlamaConfig
 from whimbrel.models.batch import Batch
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention
+from whimbrel.models.layers.names import find_decoder
 from whimbrel.models.layers.rope import Rope, stretched_positions
 from whimbrel.models.model import Model
 from whimbrel.ops.interface import Tensor
@@ -22,18 +23,18 @@ class Llama(Model, Generic[ConfigT]):
         head: str = "lm_head",
         tied: bool | None = None,
     ) -> None:
-        """`body` and `head` say where the checkpoint keeps them. A multimodal config has its own say on `tied`."""
+        """`body` and `head` are their published names. A multimodal config has its own say on `tied`."""
         self.ops = builder.ops
-        self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
+        is_tied = config.tie_word_embeddings if tied is None else tied
+        body, embedding, head, self.vocab_size = find_decoder(builder, body, head, config.vocab_size, is_tied)
+        self.hidden_size = config.hidden_size
         self.max_positions = stretched_positions(config.rope_parameters, config.max_position_embeddings)
-        self.embed_tokens = (builder / body).embedding("embed_tokens", self.vocab_size, self.hidden_size)
+        self.embed_tokens = builder.embedding(embedding, self.vocab_size, self.hidden_size)
         self.rope = self.make_rope(config)
         self.layers = [
             self.make_layer(builder / body / "layers" / i, config, i) for i in range(config.num_hidden_layers)
         ]
         self.norm = (builder / body).rms_norm("norm", self.hidden_size, config.rms_norm_eps)
-        if (config.tie_word_embeddings if tied is None else tied) and not builder.has(f"{head}.weight"):
-            head = f"{body}.embed_tokens"
         self.lm_head = builder.head(head, self.hidden_size, self.vocab_size)
 
     def make_rope(self, config: ConfigT) -> Rope:

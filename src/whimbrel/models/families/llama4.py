@@ -6,16 +6,18 @@ from functools import lru_cache
 import numpy as np
 
 from whimbrel.checkpoints.configs.llama4 import Llama4Config, Llama4TextConfig, Llama4VisionConfig
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.batch import Batch
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, seeing_all
+from whimbrel.models.layers.names import ExpertMatrices, find_experts, find_module
 from whimbrel.models.layers.pixels import leveled, patchify, pixel_shuffle
 from whimbrel.models.layers.rope import Rope, Rotation, plain_frequencies, rope_frequencies
 from whimbrel.models.model import Encoding
-from whimbrel.ops.interface import Matrix, Tensor
+from whimbrel.ops.interface import Tensor
 
 
 class Llama4(Llama[Llama4TextConfig]):
@@ -23,12 +25,13 @@ class Llama4(Llama[Llama4TextConfig]):
         text = config.text_config
         self.query_scales = _query_scales(builder, text) if text.attn_temperature_tuning else None
         self.expert_reader = ExpertReader()
-        super().__init__(builder, text, "language_model.model", "language_model.lm_head")
+        super().__init__(builder, text, "language_model.model", "language_model.lm_head", config.is_tied)
         del self.expert_reader  # so that what it holds is freed when loading ends
         if vision := config.vision_config:
             tower, width = builder.for_tower(), vision.vision_output_dim
-            self.vision_model = Llama4Vision(tower / "vision_model", vision)
-            self.projector = tower.linear("multi_modal_projector.linear_1", width, self.hidden_size)
+            self.vision_model = Llama4Vision(find_module(tower, "class_embedding", "vision_model"), vision)
+            projector = find_module(tower, "linear_1.weight", "multi_modal_projector")
+            self.projector = projector.linear("linear_1", width, self.hidden_size)
 
     def make_rope(self, config: Llama4TextConfig) -> Rope:
         frequencies, scale = rope_frequencies(config.rope_parameters, config.head_dim)
@@ -82,7 +85,7 @@ class Llama4Attention(SelfAttention):
 
 
 class ExpertReader:
-    """The checkpoint has a layer's experts in one tensor, [experts, inputs, outputs].
+    """Meta's checkpoints have a layer's experts in one tensor, [experts, inputs, outputs].
 
     An output's weights are thus spread over its whole expert, so the expert that is being read stays in memory.
     """
@@ -90,7 +93,18 @@ class ExpertReader:
     def __init__(self) -> None:
         self.block = lru_cache(maxsize=1)(lambda tensor, expert: tensor.read(expert, expert + 1))
 
-    def matrices(self, tensor: Matrix, num_inputs: int, outputs: range) -> list[Matrix]:
+    def experts(self, builder: LayerBuilder, count: int, width: int, inner_width: int) -> ExpertMatrices:
+        if builder.has("experts.0.gate_proj.weight") or builder.has("experts.gate_proj.weight"):
+            return find_experts(builder, count, width, inner_width)  # as quantizers leave them
+        gate_up = builder.matrix("experts.gate_up_proj", count, width, 2 * inner_width)
+        down = builder.matrix("experts.down_proj", count, inner_width, width)
+        return ExpertMatrices(
+            self._matrices(gate_up, width, range(inner_width)),
+            self._matrices(gate_up, width, range(inner_width, 2 * inner_width)),
+            self._matrices(down, inner_width, range(width)),
+        )
+
+    def _matrices(self, tensor: Matrix, num_inputs: int, outputs: range) -> list[Matrix]:
         def reader(expert: int) -> Callable[[int, int], np.ndarray]:
             def read(start: int, end: int) -> np.ndarray:
                 block = self.block(tensor, expert).reshape(num_inputs, -1)
@@ -98,8 +112,9 @@ class ExpertReader:
 
             return read
 
+        name = f"{tensor.name}[{{}},{outputs.start}:{outputs.stop}]"
         return [
-            Matrix(f"{tensor.name}[{expert},{outputs.start}:{outputs.stop}]", len(outputs), num_inputs, reader(expert))
+            Matrix(name.format(expert), len(outputs), num_inputs, reader(expert), tensor.float_type)
             for expert in range(tensor.num_outputs)
         ]
 
@@ -109,20 +124,13 @@ class MixtureOfExperts:
 
     def __init__(self, builder: LayerBuilder, config: Llama4TextConfig, reader: ExpertReader) -> None:
         width, inner_width, count = config.hidden_size, config.intermediate_size, config.num_local_experts
-        gate_up = builder.matrix("experts.gate_up_proj", count, width, 2 * inner_width)
-        down = builder.matrix("experts.down_proj", count, inner_width, width)
         self.ops = builder.ops
         self.router = builder.unquantized().linear("router", width, count)
-        self.experts = builder.experts(
-            reader.matrices(gate_up, width, range(inner_width)),
-            reader.matrices(gate_up, width, range(inner_width, 2 * inner_width)),
-            reader.matrices(down, inner_width, range(width)),
-            config.hidden_act,
-        )
+        self.experts = builder.experts(*reader.experts(builder, count, width, inner_width), config.hidden_act)
         self.shared_expert = GatedMLP(builder / "shared_expert", width, inner_width, config.hidden_act)
         # The chosen logit is the sum of a row whose other logits are zeroed.
         self.one_hot = self.ops.upload(np.eye(count, dtype=np.float32))
-        ones = Matrix("ones", 1, count, lambda start, end: np.ones((end - start, count), np.float32))
+        ones = Matrix.of_array("ones", np.ones((1, count), np.float32))
         self.sigmoid_of_sum = builder.unquantized().linear_of(ones, activation="sigmoid")
 
     def __call__(self, hidden: Tensor) -> Tensor:

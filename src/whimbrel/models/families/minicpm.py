@@ -1,7 +1,6 @@
 """MiniCPM-V 2.6, 4.0 and 4.5, and MiniCPM-o: SigLIP views, each resampled to a fixed number of tokens."""
 
 from collections.abc import Generator
-from dataclasses import replace
 
 import numpy as np
 from msgspec import structs
@@ -17,7 +16,7 @@ from whimbrel.models.layers.encoder import seeing_all
 from whimbrel.models.layers.pixels import leveled
 from whimbrel.models.layers.rope import plain_frequencies
 from whimbrel.models.model import Encoding
-from whimbrel.ops.interface import Matrix, Tensor
+from whimbrel.ops.interface import Tensor
 
 
 class ViewEncoder(Siglip):
@@ -40,9 +39,9 @@ class Resampler:
         self.ln_q, self.ln_kv, self.ln_post = (builder.layer_norm(n, width, 1e-6) for n in ("ln_q", "ln_kv", "ln_post"))
         in_proj = builder.matrix("attn.in_proj_weight", 3 * width, width)
         biases = builder.array("attn.in_proj_bias", 3 * width).reshape(3, width)
-        self.q_proj, self.k_proj, self.v_proj = (builder.linear_of(_third(in_proj, i), biases[i]) for i in range(3))
+        self.q_proj, self.k_proj, self.v_proj = map(builder.linear_of, in_proj.split_rows(3), biases)
         self.out_proj = builder.linear("attn.out_proj", width, width, bias=True)
-        self.proj = builder.linear_of(_transposed(builder.matrix("proj", width, width)))
+        self.proj = builder.linear_of(builder.matrix("proj", width, width).transposed())
 
     def keys_and_values(self, patches: Tensor, rows: int, columns: int, time: int | None) -> np.ndarray:
         """[2, patches, width]. Only the keys know where and when a patch is."""
@@ -111,16 +110,3 @@ def _waves(count: int, width: int, first: int = 0) -> np.ndarray:
     """[count, width]: the sines, then the cosines, of the positions from `first` on."""
     angles = np.arange(first, first + count, dtype=np.float32)[:, None] * plain_frequencies(1e4, width)
     return np.hstack([np.sin(angles), np.cos(angles)])
-
-
-def _third(matrix: Matrix, index: int) -> Matrix:
-    size = matrix.num_outputs // 3
-    first = index * size
-    return Matrix(f"{matrix.name}[{index}]", size, matrix.num_inputs, lambda a, b: matrix.read(first + a, first + b))
-
-
-def _transposed(square: Matrix) -> Matrix:
-    def read(start: int, end: int) -> np.ndarray:
-        return np.ascontiguousarray(square.read(0, square.num_outputs)[:, start:end].T)
-
-    return replace(square, name=f"{square.name}.T", read=read)

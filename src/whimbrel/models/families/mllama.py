@@ -13,6 +13,7 @@ from whimbrel.models.caches import CrossSpec
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, GatedMLP, SelfAttention
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution
+from whimbrel.models.layers.names import find_decoder, find_module
 from whimbrel.models.layers.pixels import leveled, patchify
 from whimbrel.models.layers.rope import Rope
 from whimbrel.models.model import Encoding, Model
@@ -24,27 +25,33 @@ _INPUT_ONLY_TOKENS = 8  # <|image|> is the first: they have embeddings, but no r
 
 class Mllama(Model):
     def __init__(self, builder: LayerBuilder, config: MllamaConfig) -> None:
-        # The published checkpoints have the first names; some fine-tunes have those of transformers' modules.
-        if builder.has("model.language_model.norm.weight"):
-            body, head, tower = builder / "model.language_model", "lm_head", (builder / "model").for_tower()
-        else:
-            body, head, tower = builder / "language_model.model", "language_model.lm_head", builder.for_tower()
         text, vision = config.text_config, config.vision_config
+        names = find_decoder(builder, "language_model.model", "language_model.lm_head", text.vocab_size, is_tied=False)
+        body = builder / names.body
         self.ops, self.hidden_size, self.max_positions = builder.ops, text.hidden_size, text.max_position_embeddings
-        self.vocab_size = text.vocab_size + _INPUT_ONLY_TOKENS
-        self.embed_tokens = body.embedding("embed_tokens", self.vocab_size, self.hidden_size)
+        # A tool that resizes the vocabulary gives the head as many rows as the embedding.
+        num_embedded = builder.weights.num_rows(f"{names.embedding}.weight")
+        self.num_input_only = 0 if num_embedded == names.vocab_size else _INPUT_ONLY_TOKENS
+        self.vocab_size = names.vocab_size + self.num_input_only
+        self.embed_tokens = builder.embedding(names.embedding, self.vocab_size, self.hidden_size)
         self.rope = Rope.from_config(self.ops, text.rope_parameters, text.head_dim)
-        self.vision_model = MllamaVision(tower / "vision_model", vision)
-        self.projector = tower.linear("multi_modal_projector", vision.vision_output_dim, self.hidden_size, bias=True)
-        max_rows = _MAX_IMAGES_IN_A_ROW * vision.max_num_tiles * self.vision_model.rows_per_tile
-        self.layers = [
-            CrossAttentionLayer(body / "layers" / i, text, max_rows)
-            if i in text.cross_attention_layers
-            else _self_attention_layer(body / "layers" / i, text)
-            for i in range(text.num_hidden_layers)
-        ]
+        if vision:
+            tower = find_module(builder.for_tower(), "class_embedding", "vision_model", "vision_tower")
+            self.vision_model = MllamaVision(tower, vision)
+            projector = find_module(builder.for_tower(), "bias", "multi_modal_projector").prefix.removesuffix(".")
+            self.projector = builder.for_tower().linear(projector, vision.vision_output_dim, self.hidden_size, True)
+        self.layers: list[DecoderLayer | CrossAttentionLayer] = []
+        for index in range(text.num_hidden_layers):
+            layer = body / "layers" / index
+            if index not in text.cross_attention_layers:
+                self.layers.append(_self_attention_layer(layer, text))
+            elif vision:
+                max_rows = _MAX_IMAGES_IN_A_ROW * vision.max_num_tiles * self.vision_model.rows_per_tile
+                self.layers.append(CrossAttentionLayer(layer, text, max_rows))
+            else:  # with no image to see, it changes nothing
+                builder.weights.ignore(prefix=layer.prefix)
         self.norm = body.rms_norm("norm", self.hidden_size, text.rms_norm_eps)
-        self.lm_head = builder.head(head, self.hidden_size, text.vocab_size)
+        self.lm_head = builder.head(names.head, self.hidden_size, names.vocab_size)
         self.adapters = builder.adapters
         self.images_at_work: WeakValueDictionary[object, SharedEncoding] = WeakValueDictionary()
 
@@ -58,6 +65,8 @@ class Mllama(Model):
         return self.norm(self.ops.take_rows(hidden, batch.wanted_rows))
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if not self.num_input_only:
+            return self.lm_head(hidden)
         filler, _ = self.ops.split(hidden, [_INPUT_ONLY_TOKENS, self.hidden_size - _INPUT_ONLY_TOKENS])
         return self.ops.join([self.lm_head(hidden), filler + -np.inf])
 
@@ -221,9 +230,9 @@ class MllamaVision:
         seen[:num_real, 1], seen[num_real:, 1] = len(sources), num_real
         ranges, kept = ops.upload(seen), {}
         for index, layer in enumerate(self.layers):
+            if index in self.kept_layers:  # its input, as in Meta's code; transformers 5 keeps its output
+                kept[index] = ops.download(hidden)[:num_real].copy()
             hidden = layer(hidden, ranges)
-            if index in self.kept_layers:  # its output, as in transformers 5; Meta's code keeps its input
-                kept[index] = ops.download(hidden)[:num_real]
             yield len(sources)
         tile_of_row = np.concatenate([rows // self.rows_per_tile, tile_of_blank])
         hidden = self.layernorm_post(hidden) + self.post_tile(shape_id, tile_of_row)

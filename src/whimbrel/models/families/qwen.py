@@ -6,6 +6,7 @@ from whimbrel.checkpoints.configs.qwen import Qwen2Config, Qwen3MoeConfig
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import FeedForward, SelfAttention
+from whimbrel.models.layers.names import find_experts
 from whimbrel.ops.interface import Tensor
 
 QwenT = TypeVar("QwenT", bound=Qwen2Config)
@@ -29,16 +30,11 @@ class Qwen3Moe(Qwen3[Qwen3MoeConfig]):
 
 class SparseMLP:
     def __init__(self, builder: LayerBuilder, config: Qwen3MoeConfig) -> None:
-        width, inner_width = config.hidden_size, config.moe_intermediate_size
-        experts = [builder / "experts" / i for i in range(config.num_experts)]
+        width, count = config.hidden_size, config.num_experts
         self.ops, self.top_k, self.renormalize = builder.ops, config.num_experts_per_tok, config.norm_topk_prob
-        self.gate = builder.unquantized().linear("gate", width, len(experts))
-        self.experts = builder.experts(
-            [expert.matrix("gate_proj.weight", inner_width, width) for expert in experts],
-            [expert.matrix("up_proj.weight", inner_width, width) for expert in experts],
-            [expert.matrix("down_proj.weight", width, inner_width) for expert in experts],
-            config.hidden_act,
-        )
+        self.gate = builder.unquantized().linear("gate", width, count)
+        matrices = find_experts(builder, count, width, config.moe_intermediate_size)
+        self.experts = builder.experts(*matrices, config.hidden_act)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self.experts(hidden, *self.ops.route(self.gate(hidden), self.top_k, self.renormalize))

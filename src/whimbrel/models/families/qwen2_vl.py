@@ -14,6 +14,7 @@ from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.families.qwen import Qwen2
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, Step, convolution
+from whimbrel.models.layers.names import find_module
 from whimbrel.models.layers.pixels import leveled
 from whimbrel.models.layers.rope import Rope, plain_frequencies, rope_frequencies
 from whimbrel.models.model import Encoding
@@ -115,13 +116,9 @@ class Qwen2VL(Qwen2[Qwen2VLTextConfig]):
     tower_class = Qwen2Vision
 
     def __init__(self, builder: LayerBuilder, config: Qwen2VLConfig) -> None:
-        # The published checkpoints have the flat names; some fine-tunes have those of transformers' modules.
-        is_nested = builder.has("model.language_model.norm.weight")
-        body = "model.language_model" if is_nested else "model"
-        tied = config.tie_word_embeddings or config.text_config.tie_word_embeddings
-        super().__init__(builder, config.text_config, body, tied=tied)
-        tower = builder / ("model.visual" if is_nested else "visual")
+        super().__init__(builder, config.text_config, tied=config.is_tied)
         if config.vision_config:
+            tower = find_module(builder, "merger.ln_q.weight", "visual", "vision_tower", "model.language_model.visual")
             self.visual = self.tower_class(tower.for_tower(), config.vision_config, self.hidden_size)
 
     def make_rope(self, config: Qwen2VLTextConfig) -> Rope:

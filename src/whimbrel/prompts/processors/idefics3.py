@@ -61,6 +61,7 @@ class Idefics3Processor(Processor):
         self._levels = self.config.levels()
         self.side = self.config.max_image_size.longest_edge
         model = checkpoint.config_as(Idefics3Config)
+        assert model.vision_config
         patches = self.side // model.vision_config.patch_size
         self.rows_per_tile = patches**2 // model.scale_factor**2
         self.image_id = text.token_id(IMAGE)

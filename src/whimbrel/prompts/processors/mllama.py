@@ -42,6 +42,7 @@ class MllamaProcessor(Processor):
         self.config = self.config_for("image", MllamaImageConfig)
         self._levels = self.config.levels()
         vision = checkpoint.config_as(MllamaConfig).vision_config
+        assert vision
         self.side = self.config.size.height if self.config.size else vision.image_size
         self.rows_per_tile = (vision.image_size // vision.patch_size) ** 2 + 1
         self.shapes = vision.supported_aspect_ratios  # ids count from 1

@@ -1,12 +1,12 @@
 """Gemma 4's two ways to hear: a conformer over log-mel frames, and the unified model's bare projection of samples."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from whimbrel.checkpoints.configs.gemma4 import Gemma4AudioConfig, Gemma4UnifiedAudioConfig
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.request import MediaTensors
 from whimbrel.models.families.gemma4.blocks import ClippedLinear, MediaEmbedder, sum_of_runs
 from whimbrel.models.layers.basic import LayerNorm
@@ -22,11 +22,8 @@ class HalvingConvolution:
 
     def __init__(self, builder: LayerBuilder, num_inputs: int, num_outputs: int, eps: float) -> None:
         self.ops, kernel = builder.ops, builder.matrix("conv.weight", num_outputs, num_inputs, 3, 3)
-
-        def read_by_cell(start: int, end: int) -> np.ndarray:
-            return kernel.read(start, end).reshape(-1, num_inputs, 9).swapaxes(1, 2).reshape(-1, 9 * num_inputs)
-
-        self.conv = builder.linear_of(replace(kernel, name=f"{kernel.name} by cell", read=read_by_cell))
+        by_cell = kernel.read(0, num_outputs).reshape(-1, num_inputs, 9).swapaxes(1, 2).reshape(num_outputs, -1)
+        self.conv = builder.linear_of(Matrix.of_array(f"{kernel.name} by cell", by_cell))
         no_bias = self.ops.upload(np.zeros((1, num_outputs), np.float32))
         self.norm = LayerNorm(self.ops, builder.row("norm.weight", num_outputs), no_bias, eps)
 

@@ -16,9 +16,10 @@ from whimbrel.models.families.gemma4.vision import PixelEmbedder, VisionTower
 from whimbrel.models.layers.basic import KVCache, RMSNorm
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import GatedMLP
+from whimbrel.models.layers.names import find_decoder, find_experts
 from whimbrel.models.layers.rope import Rope, Rotation
 from whimbrel.models.model import Encoding, Model
-from whimbrel.ops.interface import Matrix, Tensor
+from whimbrel.ops.interface import Tensor
 
 Tower: TypeAlias = Callable[[MediaTensors], Encoding]
 
@@ -79,10 +80,7 @@ class ExpertBlock:
         )
         self.router = builder.unquantized().linear("router.proj", width, count)
         self.per_expert_scale = self.ops.upload(builder.array("router.per_expert_scale", count)[:, None])
-        gates_and_ups = _unstacked(builder, "experts.gate_up_proj", (count, 2 * inner_width, width), inner_width)
-        downs = _unstacked(builder, "experts.down_proj", (count, width, inner_width), width)
-        activation = config.hidden_activation
-        self.experts = builder.experts(gates_and_ups[::2], gates_and_ups[1::2], downs, activation)
+        self.experts = builder.experts(*find_experts(builder, count, width, inner_width), config.hidden_activation)
         self.post_feedforward_layernorm_1 = builder.rms_norm("post_feedforward_layernorm_1", width, eps)
         self.pre_feedforward_layernorm_2 = builder.rms_norm("pre_feedforward_layernorm_2", width, eps)
         self.post_feedforward_layernorm_2 = builder.rms_norm("post_feedforward_layernorm_2", width, eps)
@@ -97,10 +95,11 @@ class ExpertBlock:
 class PerLayerEmbeddings:
     """A narrow embedding of each token for each layer: [tokens, layers * width]."""
 
-    def __init__(self, builder: LayerBuilder, config: Gemma4TextConfig) -> None:
+    def __init__(self, builder: LayerBuilder, config: Gemma4TextConfig, vocab_size: int) -> None:
         self.width, self.hidden_size = config.hidden_size_per_layer_input, config.hidden_size
         self.widths = [self.width] * config.num_hidden_layers
-        num_tokens = max(config.vocab_size_per_layer_input, config.vocab_size)
+        num_stored = builder.weights.num_rows(f"{builder.prefix}embed_tokens_per_layer.weight")
+        num_tokens = max(num_stored or config.vocab_size_per_layer_input, vocab_size)
         self.embed_tokens_per_layer = builder.embedding("embed_tokens_per_layer", num_tokens, sum(self.widths))
         self.per_layer_model_projection = builder.linear(
             "per_layer_model_projection", self.hidden_size, sum(self.widths)
@@ -159,13 +158,14 @@ class Gemma4Layer:
 
 class Gemma4Decoder(Model):
     def __init__(self, builder: LayerBuilder, config: BaseGemma4Config) -> None:
-        self.ops, text, body = builder.ops, config.text_config, builder / "model.language_model"
-        self.vocab_size, self.hidden_size = text.vocab_size, text.hidden_size
+        self.ops, text = builder.ops, config.text_config
+        names = find_decoder(builder, "model.language_model", "lm_head", text.vocab_size, config.is_tied)
+        body, self.vocab_size, self.hidden_size = builder / names.body, names.vocab_size, text.hidden_size
         self.max_positions = text.max_position_embeddings
         self.max_span_tokens = _MAX_IMAGE_TOKENS if _sees_whole_images(text) else 0
-        self.text_ids = self.ops.upload(_text_ids(config))
-        self.embed_tokens = body.embedding("embed_tokens", self.vocab_size, self.hidden_size)
-        self.per_layer = PerLayerEmbeddings(body, text) if text.hidden_size_per_layer_input else None
+        self.text_ids = self.ops.upload(_text_ids(config, self.vocab_size))
+        self.embed_tokens = builder.embedding(names.embedding, self.vocab_size, self.hidden_size)
+        self.per_layer = PerLayerEmbeddings(body, text, self.vocab_size) if text.hidden_size_per_layer_input else None
         self.num_writing_layers = text.num_hidden_layers - text.num_kv_shared_layers
         self.layers: list[Gemma4Layer] = []
         self.ropes: dict[str, Rope] = {}
@@ -177,9 +177,7 @@ class Gemma4Decoder(Model):
             caches[layer_type] = layer.self_attn.cache
             self.ropes[layer_type] = Rope.from_config(self.ops, text.rope_parameters[layer_type], own.head_dim)
         self.norm = body.rms_norm("norm", self.hidden_size, text.rms_norm_eps)
-        is_tied = config.tie_word_embeddings and not builder.has("lm_head.weight")
-        head = "model.language_model.embed_tokens" if is_tied else "lm_head"
-        self.lm_head = builder.head(head, self.hidden_size, self.vocab_size)
+        self.lm_head = builder.head(names.head, self.hidden_size, self.vocab_size)
         self.logit_cap = text.final_logit_softcapping
         self.towers: dict[Modality, Tower] = {}
 
@@ -219,7 +217,7 @@ class Gemma4Decoder(Model):
 class Gemma4(Gemma4Decoder):
     def __init__(self, builder: LayerBuilder, config: Gemma4Config) -> None:
         super().__init__(builder, config)
-        tower = (builder / "model").for_tower()
+        tower = _towers_place(builder)
         if config.vision_config:
             self.towers["image"] = self.towers["video"] = VisionTower(tower, config.vision_config, self.hidden_size)
         if config.audio_config:
@@ -229,11 +227,16 @@ class Gemma4(Gemma4Decoder):
 class Gemma4Unified(Gemma4Decoder):
     def __init__(self, builder: LayerBuilder, config: Gemma4UnifiedConfig) -> None:
         super().__init__(builder, config)
-        tower = (builder / "model").for_tower()
+        tower = _towers_place(builder)
         if config.vision_config:
             self.towers["image"] = self.towers["video"] = PixelEmbedder(tower, config.vision_config, self.hidden_size)
         if config.audio_config:
             self.towers["audio"] = SampleEmbedder(tower, config.audio_config, self.hidden_size)
+
+
+def _towers_place(builder: LayerBuilder) -> LayerBuilder:
+    is_bare = any(builder.has(f"embed_{kind}.embedding_projection.weight") for kind in ("vision", "audio"))
+    return (builder if is_bare else builder / "model").for_tower()
 
 
 def _sees_whole_images(config: Gemma4TextConfig) -> bool:
@@ -241,20 +244,9 @@ def _sees_whole_images(config: Gemma4TextConfig) -> bool:
     return config.use_bidirectional_attention == "vision"
 
 
-def _text_ids(config: BaseGemma4Config) -> np.ndarray:
+def _text_ids(config: BaseGemma4Config, vocab_size: int) -> np.ndarray:
     """The id that each token is looked up by: a media placeholder counts as padding."""
-    ids = np.arange(config.text_config.vocab_size, dtype=np.int32)
+    ids = np.arange(vocab_size, dtype=np.int32)
     placeholders = (config.image_token_id, config.audio_token_id, config.video_token_id)
     ids[np.isin(ids, [each for each in placeholders if each is not None])] = config.text_config.pad_token_id
     return ids[:, None]
-
-
-def _unstacked(builder: LayerBuilder, name: str, shape: tuple[int, int, int], num_rows: int) -> list[Matrix]:
-    """The matrices of `num_rows` rows that lie one after another in a tensor of all experts."""
-    name, width = builder.matrix(name, *shape).name, shape[2]
-
-    def read(first: int, start: int, end: int) -> np.ndarray:
-        return builder.weights.read(name, (first + start) * width, (first + end) * width).reshape(-1, width)
-
-    firsts = range(0, shape[0] * shape[1], num_rows)
-    return [Matrix(f"{name}[{first}:]", num_rows, width, partial(read, first)) for first in firsts]

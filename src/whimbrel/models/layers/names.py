@@ -1,0 +1,87 @@
+"""Where a checkpoint keeps its modules. Publishers, releases of transformers and mlx each have their own habits."""
+
+import logging
+from typing import NamedTuple
+
+from whimbrel.checkpoints.matrix import Matrix
+from whimbrel.core.errors import StartupError
+from whimbrel.models.layers.builder import LayerBuilder
+
+logger = logging.getLogger(__name__)
+
+_BODIES = (
+    "model",
+    "model.language_model",
+    "language_model.model",
+    "model.language_model.model",
+    "model.language_model.language_model",
+    "language_model",
+)
+_HEADS = ("lm_head", "language_model.lm_head", "model.language_model.lm_head")
+
+
+class DecoderNames(NamedTuple):
+    body: str
+    embedding: str
+    head: str  # the embedding, if they are tied
+    vocab_size: int  # the head's rows
+
+
+def find_module(builder: LayerBuilder, probe: str, *modules: str) -> LayerBuilder:
+    """The first of `modules` that has the tensor `probe`, with or without "model." before it. Else the very first."""
+    for module in modules:
+        for name in (module, f"model.{module}", module.removeprefix("model.")):
+            if builder.has(f"{name}.{probe}"):
+                return builder / name
+    return builder / modules[0]
+
+
+def find_decoder(builder: LayerBuilder, body: str, head: str, vocab_size: int, is_tied: bool) -> DecoderNames:
+    """`body` and `head` are the family's published names. A tool that adds tokens may leave `vocab_size` as it was."""
+    body = next((name for name in (body, *_BODIES) if builder.has(f"{name}.norm.weight")), body)
+    head = next((name for name in (head, *_HEADS) if builder.has(f"{name}.weight")), head)
+    embedding = f"{body}.embed_tokens"
+    has_embedding, has_head = (builder.has(f"{name}.weight") for name in (embedding, head))
+    embedding_rows, head_rows = (builder.weights.num_rows(f"{name}.weight") for name in (embedding, head))
+    if is_tied and has_head and not has_embedding:  # of two tied tensors, safetensors keeps either
+        embedding = head
+    elif is_tied and has_head and head_rows and embedding_rows and head_rows != embedding_rows:
+        logger.warning(f"{head}.weight is of another size than the embedding that it is tied to, and is passed over.")
+        builder.weights.ignore(prefix=f"{head}.")
+        head = embedding
+    elif is_tied and not has_head:
+        head = embedding
+    elif has_embedding and not has_head:
+        raise StartupError(
+            f"The weight {head}.weight is missing, and tie_word_embeddings in config.json is false. Set it to true "
+            "if the base model has it so; otherwise the checkpoint was saved without its head."
+        )
+    num_rows = builder.weights.num_rows(f"{head}.weight") or vocab_size
+    if num_rows != vocab_size:
+        logger.warning(f"config.json has vocab_size {vocab_size}, but the weights have {num_rows} tokens, which holds.")
+    return DecoderNames(body, embedding, head, num_rows)
+
+
+class ExpertMatrices(NamedTuple):
+    gates: list[Matrix]
+    ups: list[Matrix]
+    downs: list[Matrix]
+
+
+def find_experts(builder: LayerBuilder, count: int, width: int, inner_width: int) -> ExpertMatrices:
+    """Under `builder`, as a module for each expert or as tensors that hold them all."""
+    shapes = {"gate_proj": (inner_width, width), "up_proj": (inner_width, width), "down_proj": (width, inner_width)}
+    for module in ("switch_mlp", "experts.switch_glu", "experts"):  # mlx's
+        if builder.has(f"{module}.gate_proj.weight"):
+            stacks = (builder.expert_matrices(f"{module}.{name}.weight", count, *shapes[name]) for name in shapes)
+            return ExpertMatrices(*stacks)
+    if builder.has("experts.gate_up_proj"):
+        fused = builder.expert_matrices("experts.gate_up_proj", count, 2 * inner_width, width)
+        return ExpertMatrices(
+            [matrix.rows(0, inner_width) for matrix in fused],
+            [matrix.rows(inner_width, 2 * inner_width) for matrix in fused],
+            builder.expert_matrices("experts.down_proj", count, width, inner_width),
+        )
+    return ExpertMatrices(
+        *([builder.matrix(f"experts.{i}.{name}.weight", *shapes[name]) for i in range(count)] for name in shapes)
+    )
