@@ -10,7 +10,7 @@ from itertools import pairwise
 from tokenizers import AddedToken, Tokenizer
 
 from whimbrel.core.content_tags import is_content_tag
-from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.core.errors import ContextError, RequestError, StartupError
 from whimbrel.prompts.guard import BREAK, any_of, unguarded
 
 _PIECE_CHARACTERS = 2**20
@@ -80,7 +80,7 @@ class TextEncoder:
         num_tokens = 0
         for start in range(0, len(plain), _PIECE_CHARACTERS):
             if num_tokens > CONTEXT_MARGIN * context_tokens:
-                raise RequestError(
+                raise ContextError(
                     f"The prompt has {num_tokens} tokens in the first {start} of its {len(plain)} characters, "
                     f"but the model's context is {context_tokens} tokens. Shorten the prompt.",
                     "prompt",

@@ -86,15 +86,16 @@ class Phrase:
         none: its lexeme ends at the first such phrase, and cannot start one among its first characters.
         """
         word = self.text.lstrip()
-        is_short = most is not None and most <= max(_SHORT_CHARACTERS, 4 * least)
-        if self.token_ids or len(word) < 2 or (least and is_short):
+        surplus = least * (len(self.text) + 2)  # the most that its start can have
+        is_long = most is not None and most > max(_SHORT_CHARACTERS, 4 * surplus)
+        if self.token_ids or (least and not is_long):
             is_counted = least or most is not None
             return self.rule_up_to(name, f"/{_counted(least, most)}/" if is_counted else ANY_TEXT)
-        first, second, space = _escaped(word[0]), _escaped(word[1]), _escaped(self.text.removesuffix(word))
-        pair = f"{first}[^{first}{second}]"
-        start = f"(?:[^{first}]|{pair}){{{least - 1}}}(?:[^{first}{space}]|{pair})" if least else ""
-        rest = _counted(0, most and most - 2 * least)
-        return f"{name}[lazy]: /{start}{rest}(?:{space})?{_escaped(word)}/"
+        space = _escaped(self.text.removesuffix(word))
+        others = [f"{_escaped(word[:at])}[^{_escaped(word[at] + word[0])}]" for at in range(1, len(word))]
+        piece = "|".join([f"[^{_escaped(word[0])}{space}]", *others])
+        start = f"(?:(?:{space}){{0,2}}(?:{piece})){{{least}}}" if least else ""
+        return f"{name}[lazy]: /{start}{_counted(0, most and most - surplus)}(?:{space})?{_escaped(word)}/"
 
 
 def _counted(least: int, most: int | None) -> str:
