@@ -62,7 +62,8 @@ class Traffic:
         )
         self.engine, self.scheduler = self.toy.engine, self.toy.scheduler
         self.context = self.engine.info.context_tokens
-        self.share_with_logprobs = 1 if ops is ToyOps else 0.1  # a step with logprobs is not planned past
+        self.share_with_logprobs = 0.7 if ops is ToyOps else 0.1  # a step with logprobs is not planned past
+        self.share_scored = 0.8 if seed % 4 == 3 else 0.1
         self.stems = [rng.choices(range(3), k=60) for _ in range(2)]
         self.open, self.owed, self.seen = {}, [], Counter()
         self.announced, self.contents = set(), {}
@@ -88,7 +89,7 @@ class Traffic:
         ids = (ids + rng.choices(range(3), k=rng.randint(1, 9)))[: self.context - 1]
         starts = [at for at in (0, 7, 12, 30) if at + ITEM_TOKENS <= len(ids) and rng.random() < 0.3]
         prompt = with_images(ids, *((at, rng.choice("1112345678")) for at in starts), spans=WINDOW in self.kinds)
-        is_scored, stop_token_ids = rng.random() < 0.2, [2] * (rng.random() < 0.15)
+        is_scored, stop_token_ids = rng.random() < self.share_scored, [2] * (rng.random() < 0.15)
         request = make_request(
             prompt,
             request_id,
@@ -161,12 +162,12 @@ class Traffic:
             assert finish_reason == ("stop" if any(stops) else "length" if is_full else None)
 
     def check_plan(self, plan, running, decoding, was_in_flight):
-        planned = [chunk.sequence for chunk in plan.chunks]
-        assert len(set(planned)) == len(planned) and all(chunk.end > chunk.start for chunk in plan.chunks)
+        planned = [chunk.sequence for chunk in self.toy.chunks]
+        assert len(set(planned)) == len(planned) and all(chunk.end > chunk.start for chunk in self.toy.chunks)
         overrun = ITEM_TOKENS if any(each.request.prompt.spans for each in planned) else 0
-        assert sum(chunk.num_rows for chunk in plan.chunks) <= self.budget + overrun
+        assert sum(chunk.num_rows for chunk in self.toy.chunks) <= self.budget + overrun
         assert len(self.scheduler.running) <= self.num_slots
-        assert plan.chunks or plan.to_encode or was_in_flight, "a step did nothing"
+        assert self.toy.chunks or plan.to_encode or was_in_flight, "a step did nothing"
         assert not running or running[0] not in self.scheduler.waiting, "the oldest gave way"
         for sequence in decoding:
             assert sequence in planned or sequence.was_preempted

@@ -4,10 +4,13 @@ from functools import cache
 from random import Random
 
 import msgspec
+import numpy as np
 import pytest
 
 from tests.driving import drain, make_engine, make_request, run
 from tests.ops.factories import every_instruction_set
+from whimbrel.ops.cpu.backend import CpuOps
+from whimbrel.ops.interface import QueuedTokens
 
 RNG = Random(0)
 PROMPT = RNG.choices(range(100, 9000), k=300)  # past the first attention segment
@@ -67,6 +70,53 @@ def test_prompt_logprobs_have_the_bits_that_decoding_gave(start, alone):
     [scored] = run(start(), make_request(PROMPT + alone.token_ids, max_tokens=0, prompt_logprobs=5))
     assert scored.prompt_logprobs[-40:] == alone.logprobs and len(scored.prompt_logprobs) == 339
     assert (scored.token_ids, scored.finish_reason) == ([], "length")
+
+
+def test_scoring_reuses_a_prefix_and_its_scores_with_the_same_bits(start):
+    def scored(engine, prompt, num_top):
+        return run(engine, make_request(prompt, max_tokens=1, prompt_logprobs=num_top))[0]
+
+    engine, uncached = start(max_num_seqs=7), start(threads=1, enable_prefix_caching=False, speculation="off")
+    scored(engine, PROMPT, 2)
+    # Fewer alternatives are cut from the scores that were kept. More must be computed, and are then kept.
+    for ending, num_top, num_cached_tokens in [([5], 2, 256), ([6], 0, 256), ([7], 3, 0), ([8], 3, 256)]:
+        got = scored(engine, PROMPT[:290] + ending, num_top)
+        assert (got, got.num_cached_tokens) == (scored(uncached, PROMPT[:290] + ending, num_top), num_cached_tokens)
+
+
+class QueueingOps(CpuOps):
+    """Has the engine plan ahead. Work that is done at once is also done in order, which is all that it counts on."""
+
+    num_queued = 0
+
+    def queue_sample(self, logits, rows, draws):
+        self.num_queued += 1
+        token_ids = self.sample(logits, rows, draws)
+        return QueuedTokens(self.upload(np.array(token_ids, np.int32)[:, None]), lambda: token_ids)
+
+    def take_rows(self, x, indices):  # the core takes only rows of floats
+        if x.array is None or x.array.dtype != np.int32:
+            return super().take_rows(x, indices)
+        return self.upload(x.array[indices.array[:, 0]])
+
+    def put_rows(self, x, indices, rows):
+        if x.array is None or x.array.dtype != np.int32:
+            return super().put_rows(x, indices, rows)
+        values = x.array.copy()
+        values[indices.array[:, 0]] = np.maximum(rows.array, 0)
+        return self.upload(values)
+
+
+def test_planning_ahead_changes_no_token(tiny_checkpoint, monkeypatch):
+    settings = dict(speculation="off", max_num_batched_tokens=50, threads=1)
+    plain = make_engine(tiny_checkpoint("qwen2_sliding"), **settings)
+    monkeypatch.setattr("whimbrel.engine.engine.open_backend", lambda settings: QueueingOps(1))
+    ahead = make_engine(tiny_checkpoint("qwen2_sliding"), **settings)
+    subject = make_request(PROMPT, "subject", logprobs=None, **SAMPLED)
+    stop = run(plain, subject)[0].token_ids[20]
+    stopping = make_request(PROMPT, "stopping", logprobs=None, stop_token_ids=[stop], **SAMPLED)
+    assert run(ahead, subject, stopping, OTHERS[1]) == run(plain, subject, stopping, OTHERS[1])
+    assert ahead.executor.ops.num_queued > 25
 
 
 @every_instruction_set

@@ -2,8 +2,9 @@ from unittest import mock
 
 import pytest
 
-from tests.engine.toy import BLOCK, FULL, MEDIA, WINDOW, Toy, with_images
+from tests.engine.toy import BLOCK, FULL, MEDIA, WINDOW, AsynchronousToyOps, Toy, ToyOps, with_images
 from whimbrel.core.errors import StartupError
+from whimbrel.engine.cache import scores
 from whimbrel.engine.cache.sizing import longest_sequence, size_pools
 
 
@@ -182,3 +183,110 @@ def test_windows_give_way_to_a_long_context_and_pools_stop_at_what_can_be_used()
     assert [size.num_blocks for size in sizes(10**9)] == [100 * 1000, 100 * 5]
     with pytest.raises(StartupError, match="--kv-cache-memory"):
         sizes(59)
+
+
+def steps_until_done(toy, request_id):
+    for count in range(1, 1000):
+        toy.step()
+        if request_id not in toy.scheduler.sequences:
+            return count
+    raise AssertionError(f"{request_id} never ends")
+
+
+@pytest.mark.parametrize("limit", [{"max_num_seqs": 8}, {"num_blocks": 24}], ids=["slots", "blocks"])
+def test_a_call_with_many_answers_makes_way_for_a_small_request_and_loses_nothing(limit):
+    toy, alone = Toy((FULL,), **limit), Toy((FULL,))
+    for each in (toy, alone):
+        for number in range(40):
+            each.add(str(number), [number] * 7, max_tokens=20, parent_id="many")
+        each.step()
+    toy.add("small", range(100, 110), max_tokens=2)
+    assert steps_until_done(toy, "small") <= 3
+    assert toy.finish().items() > alone.finish().items()
+
+
+def test_two_calls_end_up_with_equal_shares_of_the_slots():
+    toy = Toy(max_num_seqs=8)
+    for parent_id in "ab":
+        for number in range(20):
+            toy.add(f"{parent_id}{number}", [number], max_tokens=30, parent_id=parent_id)
+        for _ in range(5):
+            toy.step()
+    assert sorted(each.parent_id for each in toy.scheduler.running) == [*"aaaabbbb"]
+    toy.finish()
+    assert toy.scheduler.totals["preemptions"] == 4
+
+
+def test_separate_requests_never_displace_each_other():
+    toy = Toy(max_num_seqs=2)
+    run(toy, **{name: [ord(name)] for name in "abcde"})
+    assert list(toy.cached) == [*"abcde"] and toy.scheduler.totals["preemptions"] == 0
+
+
+@pytest.mark.parametrize("parent_id", ["one call", None])
+@pytest.mark.parametrize("length", [30, 32, 8])
+def test_a_small_request_passes_a_backlog_of_prompts_that_are_not_long_themselves(parent_id, length):
+    toy = Toy(num_tokens=8)
+    for number in range(40):
+        toy.add(str(number), [number + 10] * length, max_tokens=1, parent_id=parent_id)
+    toy.step()
+    toy.add("small", [1, 2, 3], max_tokens=1)
+    assert steps_until_done(toy, "small") == 1
+    toy.finish()
+    assert [name for name in toy.cached if name != "small"] == [*map(str, range(40))]
+    assert all(sum(end - start for _, start, end in plan) == 8 for plan in toy.plans[:-1])
+
+
+def test_a_call_with_many_prompts_leaves_the_towers_to_others_too():
+    toy = Toy()
+    for number in range(9):
+        toy.add(str(number), with_images(range(9), (1, str(number))), parent_id="album")
+    toy.add("photo", with_images(range(9), (1, "99")))
+    assert sorted(toy.scheduler.plan().to_encode) == ["0", "1", "99"]
+
+
+@pytest.mark.parametrize("budget", [7, 1000])
+def test_prompts_that_are_scored_together_compute_their_common_prefix_once(budget):
+    toy, uncached = Toy(num_tokens=budget), Toy(caching=False)
+    for each in (toy, uncached):
+        for name in "abcd":
+            each.add(name, [*range(100, 140), ord(name), 1], max_tokens=0, prompt_logprobs=0)
+        each.finish()
+    assert toy.scores == uncached.scores
+    assert toy.cached == {"a": 0, "b": 36, "c": 36, "d": 36}  # the logits of token 39 are needed again
+
+
+def test_the_scores_that_are_kept_are_bounded_and_a_tail_goes_before_its_head(monkeypatch):
+    monkeypatch.setattr(scores, "_CAPACITY", 5 * BLOCK * 4)
+    toy = Toy()
+    for name in ("first", "again"):
+        toy.add(name, range(100, 141), max_tokens=0, prompt_logprobs=0)
+        toy.finish()
+    assert len(toy.kv_cache.scores.entries) == 5 and toy.cached["again"] == 16
+    assert toy.scores["again"] == toy.scores["first"]
+
+
+def test_the_next_step_is_queued_before_the_host_waits_for_this_one():
+    toy, plain = Toy(ops=AsynchronousToyOps), Toy()
+    prompts = {name: [ord(name)] * 5 for name in "abc"}
+    assert run(toy, **prompts) == run(plain, **prompts)
+    assert toy.ops.log == ["feed", "wait"] * 5 + ["wait"]
+    assert toy.plans[:-1] == plain.plans  # an answer that ends by its length costs no row
+
+
+@pytest.mark.parametrize("ops", [ToyOps, AsynchronousToyOps])
+@pytest.mark.parametrize("num_good_steps", [0, 2])
+def test_a_request_without_a_token_to_choose_fails_alone(ops, num_good_steps):
+    toy, plain = Toy(ops=ops), Toy()
+    good = toy.ops.sample
+
+    def sample(logits, rows, draws):
+        is_late = len(toy.plans) > num_good_steps
+        pairs = zip(good(logits, rows, draws), draws, strict=True)
+        return [-1 if is_late and draw.temperature else token_id for token_id, draw in pairs]
+
+    toy.ops.sample = sample
+    toy.add("bad", [1, 2, 3], temperature=1)
+    assert run(toy, good=[4, 5, 6])["good"] == run(plain, good=[4, 5, 6])["good"]
+    assert [request_id for request_id, _ in toy.engine.take_failures()] == ["bad"]
+    assert len(toy.outputs["bad"]) == num_good_steps

@@ -12,6 +12,7 @@ from whimbrel.core.request import EngineInfo, MediaItem, Prompt
 from whimbrel.core.settings import EngineSettings
 from whimbrel.engine.cache.sizing import PoolSize, longest_sequence
 from whimbrel.engine.engine import Engine
+from whimbrel.engine.plan import Chunk
 from whimbrel.engine.sampling.grammar import Grammars
 from whimbrel.engine.scheduler import Budgets
 from whimbrel.engine.step_inputs import StepInputs
@@ -187,12 +188,15 @@ class Toy:
 
     def _note(self, plan):
         self.plan = plan
-        self.plans.append([(chunk.sequence.request.request_id, chunk.start, chunk.end) for chunk in plan.chunks])
+        decodes = [Chunk(each, each.num_computed_tokens, len(each.token_ids), True, []) for each in plan.decodes]
+        self.chunks = decodes + plan.chunks
+        by_age = sorted(self.chunks, key=lambda chunk: self.scheduler.running.index(chunk.sequence))
+        self.plans.append([(chunk.sequence.request.request_id, chunk.start, chunk.end) for chunk in by_age])
         return plan
 
     def _store_media(self, slots, rows, scales):
         group = self.specs.index(MEDIA)
-        sequences = (chunk.sequence for chunk in self.plan.chunks)
+        sequences = (chunk.sequence for chunk in self.chunks)
         owner = next(each.request for each in sequences if slots[0] // BLOCK in each.tables[group].ids)
         assert {digest: column[0, 0] for digest, column in scales.items()} == {
             u.digest: u.scale for u in owner.adapters
@@ -201,8 +205,7 @@ class Toy:
 
     def _embed(self, inputs):
         values = inputs.token_ids.ravel().tolist()
-        assert min(values) >= 0
         for [target], [value] in zip(inputs.media_targets.tolist(), inputs.media_rows.tolist(), strict=True):
             values[target] = value
-        flavours = [flavour(chunk.sequence.request) for chunk in self.plan.chunks for _ in range(chunk.num_rows)]
+        flavours = [flavour(chunk.sequence.request) for chunk in self.chunks for _ in range(chunk.num_rows)]
         return [hash(each) for each in zip(values, inputs.positions.ravel().tolist(), flavours, strict=True)]

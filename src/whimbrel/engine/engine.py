@@ -158,14 +158,14 @@ class Engine:
                 self.scheduler.add(sequence)
         before, self._in_flight = self._in_flight, None
         plan = self.scheduler.plan()
-        self._waits_for_media = bool(plan.to_encode) and not (plan.chunks or self.towers.encodings or before)
+        self._waits_for_media = bool(plan.to_encode) and not (plan.num_sequences or self.towers.encodings or before)
         forward = self.runner.forward(plan, before)
         # Only now are the tokens of the step before needed, for penalties and grammars. The device is busy meanwhile.
         news = self._commit(before.plan, before.wait()) if before else []
         if self._plans_ahead and not self._is_for_guessing(plan):
             self._in_flight = self.runner.queue_sample(forward)
         if self._in_flight:
-            self.scheduler.assume_done(plan)
+            self.scheduler.assume_done(plan, self._in_flight.sequences)
         else:
             news += self._commit(plan, self.runner.sample(forward))
         self._run_towers(plan)
@@ -211,9 +211,9 @@ class Engine:
 
     def _is_for_guessing(self, plan: Plan) -> bool:
         """A guess follows from the latest token, so a step with rows to spare for guesses waits for its tokens."""
-        return 2 * len(plan.chunks) <= self.scheduler.budgets.speculative_rows
+        return 2 * plan.num_sequences <= self.scheduler.budgets.speculative_rows
 
-    def _commit(self, plan: Plan, sampled: list[Sampled]) -> list[NewTokens]:
+    def _commit(self, plan: Plan, sampled: Sampled) -> list[NewTokens]:
         news = self.scheduler.commit(plan, sampled)
         while self.scheduler.failed:
             sequence = self.scheduler.failed.pop(0)

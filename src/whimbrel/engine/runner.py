@@ -1,4 +1,4 @@
-"""Run a plan's chunks through the model, and choose their tokens."""
+"""Run a plan through the model, and choose its tokens."""
 
 from typing import NamedTuple, cast
 
@@ -7,11 +7,12 @@ import numpy as np
 from whimbrel.engine import step_inputs
 from whimbrel.engine.cache.groups import MediaWrite
 from whimbrel.engine.cache.manager import KVCacheManager
-from whimbrel.engine.executor import ModelExecutor, Task
+from whimbrel.engine.executor import ModelExecutor
 from whimbrel.engine.media import MediaPlanner
-from whimbrel.engine.plan import Chunk, Plan, Sampled
-from whimbrel.engine.sampling.sampler import WantedRow, draws_for, needs_scores, sample, wanted_rows
-from whimbrel.engine.step_inputs import StepInputs, column
+from whimbrel.engine.plan import ChunkResult, Plan, Sampled
+from whimbrel.engine.sampling.sampler import Wanted, chunk_rows, sample
+from whimbrel.engine.sequence import Sequence
+from whimbrel.engine.step_inputs import Rows, StepInputs, column
 from whimbrel.ops.interface import AsynchronousOps, QueuedTokens, Tensor
 
 
@@ -19,9 +20,9 @@ class Forward(NamedTuple):
     """A step that has gone through the model, or is queued to. Its results are still empty."""
 
     plan: Plan
-    results: list[Sampled]  # by chunk
-    wanted: list[WantedRow]
-    scales: dict[str, np.ndarray]
+    results: list[ChunkResult]
+    wanted: Wanted
+    scales: dict[str, np.ndarray]  # of the wanted rows
     logits: Tensor | None  # None if there are too many rows for one pass through the head
 
 
@@ -29,14 +30,17 @@ class InFlight(NamedTuple):
     """A step whose tokens the device has been asked to choose."""
 
     plan: Plan
-    results: list[Sampled]
-    rows: list[WantedRow]
-    tokens: QueuedTokens  # one for each row
+    results: list[ChunkResult]
+    wanted: Wanted
+    tokens: QueuedTokens
 
-    def wait(self) -> list[Sampled]:
-        for row, token_id in zip(self.rows, self.tokens.wait(), strict=True):
-            row.result.token_ids.append(token_id)
-        return self.results
+    @property
+    def sequences(self) -> list[Sequence]:
+        """One for each token."""
+        return self.wanted.decodes + [row.chunk.sequence for row in self.wanted.chunk_rows]
+
+    def wait(self) -> Sampled:
+        return Sampled(self.wanted.deal_out(self.tokens.wait()), self.results)
 
 
 class Runner:
@@ -49,69 +53,68 @@ class Runner:
         """Run the model. Tokens that the step `before` has yet to give reach it on the device."""
         for write in self.media.take_writes():
             self._store_media(write)
-        chunks = plan.chunks
-        results = [Sampled() for _ in chunks]
-        if not chunks:
-            return Forward(plan, results, [], {}, None)
-        wanted = wanted_rows(chunks, results)
-        scales = {}
-        if self.executor.adapters.digests:
-            uses = [chunk.sequence.request.adapters for chunk in chunks]
-            scales = step_inputs.scales(uses, [chunk.num_rows for chunk in chunks])
-        inputs = self._inputs(chunks, wanted, before).flatten(self.executor.specs)
-        task: Task = "step" if len(wanted) <= self.ops.max_logit_rows else "forward"
-        return Forward(plan, results, wanted, scales, self.executor.run(task, inputs, scales))
+        rows = Rows(plan)
+        results = [ChunkResult() for _ in plan.chunks]
+        wanted = Wanted(plan.decodes, chunk_rows(rows.placed_chunks(), results))
+        if not rows.slots:
+            return Forward(plan, results, wanted, {}, None)
+        inputs = self._inputs(rows, wanted, before)
+        scales = step_inputs.scales(rows) if self.executor.adapters.digests else {}
+        if wanted.num_rows <= self.ops.max_logit_rows:
+            logits = self.executor.run("step", inputs.flatten(self.executor.specs), scales)
+            return Forward(plan, results, wanted, {}, logits)
+        self.executor.run("forward", inputs.flatten(self.executor.specs), scales)
+        of_wanted = {digest: each[inputs.wanted_rows[:, 0]] for digest, each in scales.items()}
+        return Forward(plan, results, wanted, of_wanted, None)
 
-    def sample(self, forward: Forward) -> list[Sampled]:
+    def sample(self, forward: Forward) -> Sampled:
         """Choose and score the step's tokens, and wait for that."""
-        size = self.ops.max_logit_rows
-        for start in range(0, len(forward.wanted), size):
-            rows, logits = forward.wanted[start : start + size], forward.logits
+        wanted, size = forward.wanted, self.ops.max_logit_rows
+        token_ids = []
+        for start in range(0, wanted.num_rows, size):
+            part, logits = wanted, forward.logits
             if logits is None:
-                scales = {digest: each[[row.row for row in rows]] for digest, each in forward.scales.items()}
-                logits = self.executor.run("logits", [column(range(start, start + len(rows)))], scales)
-            sample(self.ops, logits, rows, self.model.vocab_size)
-        return forward.results
+                part = wanted.part(start, start + size)
+                scales = {digest: each[start : start + size] for digest, each in forward.scales.items()}
+                logits = self.executor.run("logits", [column(range(start, start + part.num_rows))], scales)
+            token_ids += sample(self.ops, logits, part, self.model.vocab_size)
+        return Sampled(token_ids, forward.results)
 
     def queue_sample(self, forward: Forward) -> InFlight | None:
         """Ask an asynchronous backend for the step's tokens. None if the step needs more than that, or no token."""
-        if forward.logits is None or needs_scores(forward.wanted):
+        wanted = forward.wanted
+        if forward.logits is None or wanted.needs_scores or not wanted.num_rows:
             return None
-        places, draws = draws_for(forward.wanted)
-        if not places:
-            return None
-        tokens = cast(AsynchronousOps, self.ops).queue_sample(forward.logits, places, draws)
-        rows = [forward.wanted[place] for place in places]
-        for index, row in enumerate(rows):
-            row.chunk.sequence.awaited_row = index
-        return InFlight(forward.plan, forward.results, rows, tokens)
+        tokens = cast(AsynchronousOps, self.ops).queue_sample(forward.logits, *wanted.draws())
+        return InFlight(forward.plan, forward.results, wanted, tokens)
 
-    def _inputs(self, chunks: list[Chunk], wanted: list[WantedRow], before: InFlight | None) -> StepInputs:
-        with_placeholders = chunks if self.media.has_placeholders else []
-        targets, rows = step_inputs.media(with_placeholders, self.media.encoder_cache, self.model.hidden_size)
+    def _inputs(self, rows: Rows, wanted: Wanted, before: InFlight | None) -> StepInputs:
+        with_placeholders = rows.placed_chunks() if self.media.has_placeholders else ()
+        targets, embeddings = step_inputs.media(with_placeholders, self.media.encoder_cache, self.model.hidden_size)
         return StepInputs(
-            token_ids=self._token_ids(chunks, before),
-            positions=step_inputs.positions(chunks, self.model.num_position_axes),
-            wanted_rows=column([row.row for row in wanted]),
+            token_ids=self._token_ids(rows, before),
+            positions=step_inputs.positions(rows, self.model.num_position_axes),
+            wanted_rows=column([*range(len(wanted.decodes)), *(each.row for each in wanted.chunk_rows)]),
             media_targets=targets,
-            media_rows=rows,
-            groups=[group.step_inputs(chunks) for group in self.groups],
+            media_rows=embeddings,
+            groups=[group.step_inputs(rows) for group in self.groups],
         )
 
-    def _token_ids(self, chunks: list[Chunk], before: InFlight | None) -> Tensor:
-        known = step_inputs.token_ids(chunks)
+    def _token_ids(self, rows: Rows, before: InFlight | None) -> Tensor:
+        known = step_inputs.token_ids(rows)
         if before is None:
             return known
-        targets, sources = step_inputs.awaited_tokens(chunks)
+        targets, places = step_inputs.awaited_tokens(rows)
         if not len(targets):
             return known
         ops = self.ops
-        chosen = ops.take_rows(before.tokens.ids, ops.upload(sources))
+        chosen = ops.take_rows(before.tokens.ids, ops.upload(places))
         return ops.put_rows(ops.upload(known), ops.upload(targets), chosen)
 
     def _store_media(self, write: MediaWrite) -> None:
         size, num_rows = self.block_size, write.item.num_rows
         slots = np.array(write.block_ids, np.int32)[:, None] * size + np.arange(size, dtype=np.int32)
         rows = self.media.encoder_cache.get(write.sequence.encoding_key(write.item))
-        scales = step_inputs.scales([write.sequence.request.adapters], [num_rows])
+        uses = write.sequence.request.adapters
+        scales = {use.digest: np.full((num_rows, 1), use.scale, np.float32) for use in uses}
         self.executor.run("store_media", [slots.reshape(-1, 1)[:num_rows], rows], scales)

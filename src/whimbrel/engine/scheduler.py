@@ -7,7 +7,7 @@ from itertools import islice
 from whimbrel.core.request import FinishReason, NewTokens
 from whimbrel.engine.cache.manager import KVCacheManager
 from whimbrel.engine.media import MediaPlanner
-from whimbrel.engine.plan import Chunk, Plan, Sampled
+from whimbrel.engine.plan import Chunk, ChunkResult, Plan, Sampled
 from whimbrel.engine.sequence import NO_TOKEN, Sequence
 from whimbrel.engine.speculation.drafts import accept_draft, add_drafts
 from whimbrel.engine.waiting import WaitingQueue
@@ -79,7 +79,10 @@ class Scheduler:
             if sequence.is_decoding:
                 start = sequence.num_computed_tokens
                 if start < sequence.num_reserved_tokens or self._reserve(sequence, start + 1):
-                    plan.chunks.append(Chunk(sequence, start, start + 1, 1, True))
+                    if sequence.wants_logprobs:
+                        plan.chunks.append(Chunk(sequence, start, start + 1, True, []))
+                    else:
+                        plan.decodes.append(sequence)
                 continue
             own = set_aside.get(sequence, 0)
             budget += own
@@ -90,7 +93,7 @@ class Scheduler:
             budget -= self._advance(self.running[-1], budget, is_awaited, plan)
         if not self.waiting:
             num_spent = self.budgets.num_tokens - budget
-            add_drafts(plan.chunks, min(budget, self.budgets.speculative_rows - num_spent), self.kv_cache)
+            add_drafts(plan, min(budget, self.budgets.speculative_rows - num_spent), self.kv_cache)
         self.media.finish_plan(self.running)
         return plan
 
@@ -152,7 +155,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         has_slot = len(self.running) < min(self.budgets.max_num_seqs, self.budgets.num_tokens)
-        if not has_slot or sequence.awaited_row is not None or sequence.refused_at == self.kv_cache.num_releases:
+        if not has_slot or sequence.is_awaiting_token or sequence.refused_at == self.kv_cache.num_releases:
             return False
         num_skipped = self.kv_cache.skip_cached(sequence)
         prompts = self._running_prompts()
@@ -186,7 +189,7 @@ class Scheduler:
         if sequence.is_being_scored:
             size = self.kv_cache.block_size
             self._being_scored.update(sequence.block_hashes[sequence.first_wanted_slot // size : end // size])
-        plan.chunks.append(Chunk(sequence, start, end, end - start, end == len(sequence.token_ids)))
+        plan.chunks.append(Chunk(sequence, start, end, end == len(sequence.token_ids), []))
         return (end - start) * cost
 
     def _reserve(self, sequence: Sequence, num_tokens: int) -> bool:
@@ -218,42 +221,52 @@ class Scheduler:
 
     # After a step
 
-    def commit(self, plan: Plan, sampled: list[Sampled]) -> list[NewTokens]:
+    def commit(self, plan: Plan, sampled: Sampled) -> list[NewTokens]:
         """Take in a step's results. A sequence for which there was no token to choose is added to `failed`."""
         news = []
-        for chunk, result in zip(plan.chunks, sampled, strict=True):
-            sequence = chunk.sequence
+        for sequence, token_id in zip(plan.decodes, sampled.token_ids, strict=True):
             if sequence.is_over:
                 continue
-            if result.prompt_logprobs:
-                self.kv_cache.add_scores(sequence, result.prompt_logprobs)
-            new = self._accept(chunk, result) if chunk.catches_up else None
-            if sequence.token_ids[-1] == NO_TOKEN:
+            reason = sequence.append(token_id)
+            if token_id == NO_TOKEN:
                 self.failed.append(sequence)
-                continue
-            if not plan.is_assumed_done:
-                self._mark_computed(chunk, len(sequence.token_ids) - 1 if new and new.token_ids else chunk.end)
-            if new:
+            else:
+                offset = len(sequence.token_ids) - sequence.num_prompt_tokens - 1
+                news.append(NewTokens(sequence.request.request_id, offset, [token_id], None, reason))
+        self.totals["output_tokens"] += len(news)
+        if not plan.is_assumed_done:
+            self._advance_decodes(plan.decodes)
+        for chunk, result in zip(plan.chunks, sampled.results, strict=True):
+            if not chunk.sequence.is_over and (new := self._commit_chunk(chunk, result, plan.is_assumed_done)):
                 news.append(new)
-                if new.finish_reason:
-                    self.remove(new.request_id)
+        for request_id in [new.request_id for new in news if new.finish_reason]:
+            self.remove(request_id)
         return news
 
-    def assume_done(self, plan: Plan) -> None:
+    def assume_done(self, plan: Plan, sampled: list[Sequence]) -> None:
         """Go on as if a step that the device still runs had ended, so that the next can be planned meanwhile.
 
-        NO_TOKEN stands for each token until `commit`. If that one ends the answer, a row is computed for nothing.
+        The device is choosing a token for each of `sampled`, and NO_TOKEN stands for it until `commit`. If that token
+        ends the answer, the next step has one row for nothing.
         """
         plan.is_assumed_done = True
+        self._advance_decodes(plan.decodes)
         for chunk in plan.chunks:
-            sequence = chunk.sequence
-            if sequence.is_over:
-                continue
-            if sequence.awaited_row is not None:
-                sequence.token_ids.append(NO_TOKEN)
-            self._mark_computed(chunk, chunk.end)
-            if chunk.catches_up and len(sequence.token_ids) >= sequence.max_num_tokens:
+            if not chunk.sequence.is_over:
+                self._mark_computed(chunk, chunk.end)
+        for place, sequence in enumerate(sampled):
+            sequence.awaited_place = place
+            sequence.token_ids.append(NO_TOKEN)
+        for sequence in [each for each in self.running if len(each.token_ids) >= each.max_num_tokens]:
+            if sequence.is_decoding:  # else it is a prompt that wants no answer, and is not through yet
                 self._stop_running(sequence)
+
+    def _advance_decodes(self, decodes: list[Sequence]) -> None:
+        size = self.kv_cache.block_size
+        for sequence in decodes:
+            sequence.num_computed_tokens += 1
+            if not sequence.num_computed_tokens % size and not sequence.is_over:
+                self.kv_cache.publish_computed(sequence)
 
     def _mark_computed(self, chunk: Chunk, end: int) -> None:
         sequence, size = chunk.sequence, self.kv_cache.block_size
@@ -262,25 +275,31 @@ class Scheduler:
         if end // size > chunk.start // size:
             self.kv_cache.publish_computed(sequence)
 
-    def _accept(self, chunk: Chunk, result: Sampled) -> NewTokens:
-        sequence, token_ids, logprobs = chunk.sequence, result.token_ids, result.logprobs
-        if sequence.awaited_row is not None:
-            sequence.awaited_row = None
-            sequence.token_ids.pop()
-        reason: FinishReason | None
+    def _commit_chunk(self, chunk: Chunk, result: ChunkResult, is_marked: bool) -> NewTokens | None:
+        sequence = chunk.sequence
+        if result.prompt_logprobs:
+            self.kv_cache.add_scores(sequence, result.prompt_logprobs)
+        count = 0
+        reason: FinishReason | None = "length"  # of a prompt that wants no answer
         if chunk.draft:
-            count, reason = accept_draft(chunk, token_ids)
-            token_ids, logprobs = token_ids[:count], logprobs[:count]
+            count, reason = accept_draft(chunk, result.token_ids)
             self.totals["accepted_draft_tokens"] += count - 1
-        else:
-            reason = sequence.append(token_ids[0]) if token_ids else "length"
-        self.totals["output_tokens"] += len(token_ids)
-        request, offset = sequence.request, chunk.end - sequence.num_prompt_tokens
+        elif result.token_ids:
+            count, reason = 1, sequence.append(result.token_ids[0])
+        if not is_marked:
+            self._mark_computed(chunk, chunk.end + max(count - 1, 0))
+        if sequence.token_ids[-1] == NO_TOKEN:
+            self.failed.append(sequence)
+            return None
+        if not chunk.catches_up:
+            return None
+        self.totals["output_tokens"] += count
+        offset = chunk.end - sequence.num_prompt_tokens
         return NewTokens(
-            request.request_id,
+            sequence.request.request_id,
             offset,
-            token_ids,
-            None if request.sampling.logprobs is None else logprobs,
+            result.token_ids[:count],
+            result.logprobs[:count] if sequence.wants_logprobs else None,
             reason,
             0 if offset else sequence.num_cached_tokens,
             None if offset else sequence.prompt_logprobs,

@@ -11,6 +11,7 @@ from whimbrel.engine.sampling.grammar import GrammarState
 from whimbrel.engine.sampling.penalties import Penalties
 from whimbrel.engine.speculation.lookup import Drafter
 
+NOT_AWAITED = -1
 NO_TOKEN = -1  # what the sampler gives for a row with no finite choice, and what stands for a token that is awaited
 
 
@@ -52,14 +53,15 @@ class Sequence:
         self.is_over = False  # finished or aborted; a step that was planned ahead may still name it
         self.was_preempted = False
         self.refused_at: int | None = None  # the KV cache's `num_releases` when that last could not hold it
-        # While the device is still choosing its last token: that token's row among those that are being chosen.
-        self.awaited_row: int | None = None
+        # While the device is still choosing its last token: that token's place among those that are being chosen.
+        self.awaited_place = NOT_AWAITED
 
         self.tables = [BlockTable() for _ in range(num_groups)]
         self.num_reserved_tokens = 0  # every group has its blocks for this many
         self.block_hashes: list[bytes] = []
 
         self.filters = (sampling.temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p)
+        self.wants_logprobs = sampling.logprobs is not None
         self.seed_bytes = ((sampling.seed or 0) % 2**64).to_bytes(8)
         is_penalized = Penalties.are_asked_for(sampling)
         self.penalties = Penalties(sampling, self.num_prompt_tokens, self.stop_token_ids) if is_penalized else None
@@ -77,6 +79,10 @@ class Sequence:
         return len(self.token_ids) - self.num_computed_tokens
 
     @property
+    def is_awaiting_token(self) -> bool:
+        return self.awaited_place != NOT_AWAITED
+
+    @property
     def is_being_scored(self) -> bool:
         return self.prompt_logprobs is not None and not self.num_output_tokens
 
@@ -92,8 +98,12 @@ class Sequence:
         return hash_bytes(msgspec.msgpack.encode((item.digest, self.tower_adapters, self.request.cache_salt))).hex()
 
     def append(self, token_id: int) -> FinishReason | None:
-        """Add an output token, and say whether the answer ends with it."""
-        self.token_ids.append(token_id)
+        """Add an output token, or fill in the one that was awaited. Says whether the answer ends with it."""
+        if self.awaited_place == NOT_AWAITED:
+            self.token_ids.append(token_id)
+        else:
+            self.token_ids[-1] = token_id
+            self.awaited_place = NOT_AWAITED
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if len(self.token_ids) >= self.max_num_tokens else None

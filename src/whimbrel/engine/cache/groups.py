@@ -6,6 +6,7 @@ A new kind is a `CacheSpec`, a `Group` and a row of `GROUP_CLASSES`.
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,8 @@ from whimbrel.core.hashing import hash_bytes, root_hash
 from whimbrel.core.request import MediaItem
 from whimbrel.engine.cache.block_pool import BlockPool
 from whimbrel.engine.cache.sizing import PoolSize
-from whimbrel.engine.plan import Chunk
 from whimbrel.engine.sequence import BlockTable, Sequence
-from whimbrel.engine.step_inputs import column
+from whimbrel.engine.step_inputs import Rows, column
 from whimbrel.models.caches import CacheSpec, ChunkSpec, CrossSpec, FullSpec, WindowSpec
 
 
@@ -60,13 +60,21 @@ class Group(ABC):
         """A step has taken `num_computed_tokens` past the end of a block, and no guess is left in what it covers."""
 
     @abstractmethod
-    def step_inputs(self, chunks: list[Chunk]) -> dict[str, np.ndarray]:
+    def step_inputs(self, rows: Rows) -> dict[str, np.ndarray]:
         """By the spec's `input_names`."""
 
     def free(self, sequence: Sequence) -> None:
         table = sequence.tables[self.index]
         self._release(table, len(table.ids))
         sequence.tables[self.index] = BlockTable()
+
+    def _tables(self, rows: Rows) -> tuple[list["array[int]"], np.ndarray, list[int]]:
+        """Each sequence's block ids, all of them end to end, and for each row where its own begin."""
+        index = self.index
+        tables = [sequence.tables[index].ids for sequence in rows.sequences]
+        offsets = list(accumulate(map(len, tables[:-1]), initial=0))
+        table = np.frombuffer(bytearray().join(tables), np.int32).reshape(-1, 1)
+        return tables, table, rows.per_row(offsets)
 
     def _release(self, table: BlockTable, end: int) -> None:
         # Last block first: it is evicted first, and a prefix is of use without its tail but not the other way round.
@@ -127,23 +135,16 @@ class FullGroup(Group):
     def publish_computed(self, sequence: Sequence) -> None:
         self.publish_planned(sequence, sequence.num_computed_tokens // self.block_size)
 
-    def step_inputs(self, chunks: list[Chunk]) -> dict[str, np.ndarray]:
-        index, size = self.index, self.block_size
-        slots: list[int] = []
-        key_ranges: list[int] = []
-        table = array("i")
-        for chunk in chunks:
-            ids = chunk.sequence.tables[index].ids
-            offset = len(table)
-            table += ids
-            for slot in range(chunk.start, chunk.start + chunk.num_rows):
-                slots.append(ids[slot // size] * size + slot % size)
-                key_ranges += (offset, 0, slot + 1)
-        self._narrow(key_ranges, chunks)
-        return {"slots": column(slots), "table": column(table), "key_ranges": column(key_ranges, 3)}
+    def step_inputs(self, rows: Rows) -> dict[str, np.ndarray]:
+        tables, table, offsets = self._tables(rows)
+        size = self.block_size
+        pairs = zip(rows.per_row(tables), rows.slots, strict=True)
+        slots = [ids[slot // size] * size + slot % size for ids, slot in pairs]
+        return {"slots": column(slots), "table": table, "key_ranges": _key_ranges(offsets, *self._seen_by(rows))}
 
-    def _narrow(self, key_ranges: list[int], chunks: list[Chunk]) -> None:
-        """Change each row's (offset, first, end), where a token does not see just all that came before it."""
+    def _seen_by(self, rows: Rows) -> tuple[list[int], list[int]]:
+        """For each row, the first token that it sees and the one after the last."""
+        return [0] * len(rows.slots), [slot + 1 for slot in rows.slots]
 
     def _first_block_seen(self, slot: int) -> int:
         return 0
@@ -174,17 +175,13 @@ class WindowGroup(FullGroup):
         """Let go of the blocks that no later token will see."""
         self._release(sequence.tables[self.index], self._first_block_seen(sequence.num_computed_tokens))
 
-    def _narrow(self, key_ranges: list[int], chunks: list[Chunk]) -> None:
-        key_ranges[1::3] = [self.spec.first_seen(end - 1) for end in key_ranges[2::3]]
-        if not self.spec.sees_spans:
-            return
-        first_row = 0
-        for chunk in chunks:
-            spans = () if chunk.sequence.is_decoding else chunk.sequence.request.prompt.spans_in(chunk.start, chunk.end)
-            for start, end in spans:
+    def _seen_by(self, rows: Rows) -> tuple[list[int], list[int]]:
+        _, ends = super()._seen_by(rows)
+        for first_row, chunk in rows.placed_chunks() if self.spec.sees_spans else ():
+            for start, end in chunk.sequence.request.prompt.spans_in(chunk.start, chunk.end):
                 for slot in range(max(start, chunk.start), end):
-                    key_ranges[3 * (first_row + slot - chunk.start) + 2] = end
-            first_row += chunk.num_rows
+                    ends[first_row + slot - chunk.start] = end
+        return list(map(self.spec.first_seen, rows.slots)), ends
 
     def _first_block_seen(self, slot: int) -> int:
         return self.spec.first_seen(slot) // self.block_size
@@ -257,17 +254,21 @@ class CrossGroup(Group):
     def publish_computed(self, sequence: Sequence) -> None:
         """Tokens add nothing to this group."""
 
-    def step_inputs(self, chunks: list[Chunk]) -> dict[str, np.ndarray]:
-        table, key_ranges = array("i"), array("i")
-        for chunk in chunks:
-            own = chunk.sequence.tables[self.index]
-            key_ranges.extend((len(table), 0, own.item.num_rows if own.item else 0) * chunk.num_rows)
-            table += own.ids
-        return {"slots": column([]), "table": column(table), "key_ranges": column(key_ranges, 3)}
+    def step_inputs(self, rows: Rows) -> dict[str, np.ndarray]:
+        _, table, offsets = self._tables(rows)
+        items = [sequence.tables[self.index].item for sequence in rows.sequences]
+        ends = rows.per_row([item.num_rows if item else 0 for item in items])
+        return {"slots": column([]), "table": table, "key_ranges": _key_ranges(offsets, [0] * len(ends), ends)}
 
     def _hashes(self, sequence: Sequence, item: MediaItem) -> list[bytes]:
         stem = root_hash(sequence.request) + item.digest.encode()
         return [hash_bytes(stem, index.to_bytes(4)) for index in range(self._num_blocks(item.num_rows))]
+
+
+def _key_ranges(offsets: list[int], firsts: list[int], ends: list[int]) -> np.ndarray:
+    values = [0] * (3 * len(offsets))
+    values[0::3], values[1::3], values[2::3] = offsets, firsts, ends
+    return column(values, 3)
 
 
 GROUP_CLASSES: dict[type[CacheSpec], type[Group]] = {

@@ -6,7 +6,7 @@ from whimbrel.core.request import TokenLogprobs
 from whimbrel.engine.cache.groups import GROUP_CLASSES, FullGroup
 from whimbrel.engine.cache.scores import ScoreCache
 from whimbrel.engine.cache.sizing import PoolSize
-from whimbrel.engine.sequence import Sequence
+from whimbrel.engine.sequence import NO_TOKEN, Sequence
 
 
 class KVCacheManager:
@@ -105,7 +105,7 @@ class KVCacheManager:
     def _hash(self, sequence: Sequence) -> None:
         known = sequence.block_hashes
         if self.shares_prefixes and len(known) < len(sequence.token_ids) // self.block_size:
-            token_ids = sequence.token_ids if sequence.awaited_row is None else sequence.token_ids[:-1]
+            token_ids = sequence.token_ids[:-1] if sequence.token_ids[-1] == NO_TOKEN else sequence.token_ids
             known += block_hashes(sequence.request, token_ids, self.block_size, known)
 
     def _announce(self, sequence: Sequence, index: int) -> None:

@@ -2,22 +2,30 @@
 
 from whimbrel.core.request import FinishReason
 from whimbrel.engine.cache.manager import KVCacheManager
-from whimbrel.engine.plan import Chunk
-from whimbrel.engine.sequence import NO_TOKEN
+from whimbrel.engine.plan import Chunk, Plan
+from whimbrel.engine.sequence import NO_TOKEN, Sequence
 
 
-def add_drafts(chunks: list[Chunk], num_spare_rows: int, kv_cache: KVCacheManager) -> None:
-    if not chunks or num_spare_rows < len(chunks):
+def add_drafts(plan: Plan, num_spare_rows: int, kv_cache: KVCacheManager) -> None:
+    """A decode that gets guesses becomes a chunk."""
+    if not 0 < plan.num_sequences <= num_spare_rows:
         return
-    for chunk in chunks:
-        sequence = chunk.sequence
-        if not sequence.is_decoding or sequence.awaited_row is not None:
-            continue
-        limit = min(num_spare_rows // len(chunks), sequence.max_num_tokens - chunk.end - 1)
-        draft = sequence.drafter.propose(sequence.token_ids, limit)
-        if draft and kv_cache.grow(sequence, chunk.end + len(draft)):
-            chunk.draft = draft
-            chunk.num_rows += len(draft)
+    share = num_spare_rows // plan.num_sequences
+    for chunk in plan.chunks:
+        if chunk.sequence.is_decoding:
+            chunk.draft.extend(_draft(chunk.sequence, share, kv_cache))
+    for sequence in list(plan.decodes):
+        if draft := _draft(sequence, share, kv_cache):
+            plan.decodes.remove(sequence)
+            plan.chunks.append(Chunk(sequence, sequence.num_computed_tokens, len(sequence.token_ids), True, draft))
+
+
+def _draft(sequence: Sequence, num_rows: int, kv_cache: KVCacheManager) -> list[int]:
+    if sequence.is_awaiting_token:
+        return []
+    num_tokens = len(sequence.token_ids)
+    draft = sequence.drafter.propose(sequence.token_ids, min(num_rows, sequence.max_num_tokens - num_tokens - 1))
+    return draft if draft and kv_cache.grow(sequence, num_tokens + len(draft)) else []
 
 
 def accept_draft(chunk: Chunk, token_ids: list[int]) -> tuple[int, FinishReason | None]:
