@@ -28,12 +28,14 @@ _ENCODER_ROWS_PER_TOKEN = 8
 
 
 class Engine:
-    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
-        """Load the model and warm it up. Raises StartupError."""
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings, warm_up: bool = True) -> None:
+        """Load the model. Raises StartupError."""
         adapters = [read_adapter(name, path) for name, path in settings.adapter_paths]  # before the long wait
         self.executor = _open_executor(checkpoint, settings)
         try:
             self._start(checkpoint, settings, adapters)
+            if warm_up:
+                self._warm_up()
         except BaseException:
             self.close()
             raise
@@ -77,7 +79,6 @@ class Engine:
         self.grammars = Grammars(checkpoint.read_tokenizer().json if checkpoint.has_tokenizer else None, self.info)
         self._suppressed_ids = [each for each in checkpoint.suppressed_token_ids if 0 <= each < model.vocab_size]
         self._assemble(settings, sizes, budgets)
-        self._warm_up()
 
     def _assemble(self, settings: EngineSettings, sizes: list[PoolSize], budgets: Budgets) -> None:
         self._events: list[CacheEvent] = []
