@@ -16,9 +16,7 @@ from PIL.Image import Image, Resampling
 
 Size: TypeAlias = tuple[int, int]  # width, height
 
-# Measured on AVX2, from 1024x1024 to 512x512: larger blocks multiply more zeros, and more rows leave the cache.
-_BLOCK = 8  # outputs that share one window of inputs
-_PIXELS_AT_ONCE = 2**16
+_PIXELS_AT_ONCE = 2**18  # measured on AVX2: fewer pay for more calls, and more leave the cache
 _MAX_CACHED_LENGTH = 2**13
 
 
@@ -74,8 +72,8 @@ class _Weights:
     """A banded matrix in blocks. It takes bytes less 128, whose sums need a bit less than those of bytes."""
 
     starts: np.ndarray  # [blocks], where each window begins
-    taps: np.ndarray  # [blocks, _BLOCK, window]
-    offsets: np.ndarray  # [blocks, _BLOCK], which restore the 128, and add a half so that a cast rounds
+    taps: np.ndarray  # [blocks, outputs of a block, window]
+    offsets: np.ndarray  # [blocks, outputs of a block], which restore the 128, and add a half so that a cast rounds
 
 
 def _weights(old: int, new: int, resample: int) -> _Weights:
@@ -87,7 +85,8 @@ def _make_weights(old: int, new: int, resample: int) -> _Weights:
     radius, curve = _FILTERS[resample]
     scale = old / new
     stretch = max(scale, 1)  # shrinking widens the filter, against aliasing
-    outputs = np.arange(new + -new % _BLOCK).clip(max=new - 1).reshape(-1, _BLOCK)
+    block_size = 16 if scale <= 2 else 8  # measured too: larger blocks suit BLAS, but multiply more zeros
+    outputs = np.arange(new + -new % block_size).clip(max=new - 1).reshape(-1, block_size)
     centers = (outputs + 0.5) * scale
     starts = (centers[:, 0] - radius * stretch + 0.5).astype(int).clip(min=0)
     ends = (centers[:, -1] + radius * stretch + 0.5).astype(int).clip(max=old)
@@ -136,13 +135,13 @@ def _resize_width(pixels: np.ndarray, width: int, resample: int) -> np.ndarray:
 
 def _resize_height(pixels: np.ndarray, height: int, resample: int) -> np.ndarray:
     weights = _weights(pixels.shape[1], height, resample)
-    window = weights.taps.shape[2]
+    _, block_size, window = weights.taps.shape
     resized = np.empty((len(pixels), height, pixels.shape[2]), np.uint8)
     for block, start in enumerate(weights.starts.tolist()):
         inputs = _centered(pixels[:, start : start + window]).astype(weights.taps.dtype)
         sums = weights.taps[block] @ inputs
         sums += weights.offsets[block, :, None]
         sums.clip(0, 255, out=sums)
-        rows = resized[:, block * _BLOCK : (block + 1) * _BLOCK]
+        rows = resized[:, block * block_size : (block + 1) * block_size]
         rows[:] = sums[:, : rows.shape[1]]
     return resized
