@@ -16,7 +16,7 @@ from tests.models.gemma4_checkpoints import GEMMA4, IDS, TOKENS, VIDEO_FRAMES, W
 from tests.models.image_families import make_engine
 from tests.models.oracle import EXACT, errors, reference_model
 from tests.models.recorded import ask
-from tests.prompts.factories import chat, clip, make_builder, part, picture, recording, tone, user
+from tests.prompts.factories import assert_same_media, chat, clip, make_builder, part, picture, recording, tone, user
 from whimbrel.core.errors import RequestError, StartupError
 
 HEARING = ["e_series", "unified"]
@@ -244,11 +244,13 @@ def test_the_shortest_media_are_taken(prepare, engine, name):
 
 
 @pytest.mark.parametrize("name", HEARING)
-def test_audio_is_taken_up_to_thirty_seconds_and_refused_beyond(prepare, name):
+def test_audio_is_taken_thirty_seconds_at_a_time(prepare, name):
     for num_samples in (30 * 16000, 30 * 16000 + 1024):  # the second as a codec pads it
         assert prepare(name, sound(num_samples)).prompt.media[0].num_rows == 750
-    with pytest.raises(RequestError, match=r"31\.0 seconds, but this model takes 30"):
-        prepare(name, sound(31 * 16000))
+    samples = sound(31 * 16000)["audio"]
+    whole = prepare(name, {"type": "audio", "audio": samples})
+    in_parts = prepare(name, *({"type": "audio", "audio": piece} for piece in np.split(samples, [30 * 16000])))
+    assert_same_media(whole, in_parts)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.models.image_families import (
 )
 from tests.models.oracle import reference_logprobs
 from tests.models.tiny_qwen2_vl import CONFIGS, ID, TEXT, write
-from tests.prompts.factories import clip, part
+from tests.prompts.factories import assert_same_media, clip, encoded, part
 from whimbrel.core.errors import RequestError
 
 
@@ -67,6 +67,12 @@ class TestQwen2VL(ImageFamily):
 @pytest.mark.parametrize("most", [1, 3, 20])
 def test_an_image_never_passes_max_image_tokens(folder, size, most):
     assert 1 <= prepare(folder, noise(*size), max_image_tokens=most).prompt.media[0].num_rows <= most
+
+
+def test_each_page_of_a_file_gets_the_templates_marks(folder):
+    first, second = noise(60, 90), noise(90, 60)
+    pages = part(encoded(first, "TIFF", save_all=True, append_images=[second]))
+    assert_same_media(prepare(folder, pages, QUESTION), prepare(folder, first, second, QUESTION))
 
 
 def test_low_detail_takes_256_tokens(folder):

@@ -1,4 +1,4 @@
-"""Small media, messages and builders for the tests of this room."""
+"""Small media, messages and builders for the tests of this package."""
 
 import asyncio
 import base64
@@ -58,6 +58,13 @@ def chat(builder, messages, **options):
     return asyncio.run(builder.from_messages(messages, **options))
 
 
+def assert_same_media(one, other):
+    """Two prepared prompts are the same to the model, whatever their items' digests."""
+    assert one.prompt.token_ids == other.prompt.token_ids and one.prompt.positions == other.prompt.positions
+    for ours, theirs in zip(one.prompt.media, other.prompt.media, strict=True):
+        np.testing.assert_equal(one.tensors[ours.digest], other.tensors[theirs.digest])
+
+
 def user(*parts):
     return [{"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}]
 
@@ -87,6 +94,19 @@ def distance(one, other):
     """The mean difference of two pictures, in levels of 255."""
     assert np.shape(one) == np.shape(other)
     return np.abs(np.asarray(one, float) - np.asarray(other, float)).mean()
+
+
+def to_hdr(image, curve):
+    """The signal from 0 to 1 of an sRGB picture in BT.2020, with white at 203 nits. `curve` is "pq" or "hlg"."""
+    signal = np.asarray(image) / 255
+    light = np.where(signal < 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+    nits = 203 * light @ np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]).T
+    if curve == "pq":
+        power = (nits / 10000) ** (2610 / 16384)
+        return ((3424 / 4096 + 2413 / 128 * power) / (1 + 2392 / 128 * power)) ** (2523 / 32)
+    luminance = (nits @ [0.2627, 0.6780, 0.0593])[..., None].clip(1e-6) / 1000
+    scene = nits / 1000 * luminance ** (-0.2 / 1.2)
+    return np.where(scene <= 1 / 12, np.sqrt(3 * scene), 0.17883 * np.log((12 * scene - 0.28467).clip(1e-6)) + 0.55991)
 
 
 def tone(rate, seconds=1.0, hertz=440):

@@ -126,7 +126,7 @@ def test_a_huge_raster_is_refused_from_its_header(size):
     ("content", "cause"),
     [
         (b"", "is empty"),
-        (b"<svg xmlns='http://www.w3.org/2000/svg'/>", "starts with b.<svg"),
+        (b"<svg xmlns='http://www.w3.org/2000/svg'/>", "an SVG drawing"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "Send JPEG"),
         (encoded(picture(256, 256), "JPEG")[:1000], "damaged"),
         (save(picture(64, 48), "HEIC")[:100], "damaged"),

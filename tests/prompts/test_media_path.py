@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import io
 import itertools
 import threading
 from dataclasses import replace
@@ -15,6 +16,7 @@ from PIL import Image
 
 from tests.prompts.factories import (
     Gate,
+    assert_same_media,
     byte_tokenizer,
     chat,
     clip,
@@ -127,7 +129,7 @@ def test_every_spelling_of_a_part_gives_the_same_item(toy, modality):
     assert len({item.digest for item in chat(builder, user(*parts)).prompt.media}) == 1
 
 
-def test_the_offline_door_takes_objects_and_paths(toy, tmp_path):
+def test_the_offline_api_takes_objects_and_paths(toy, tmp_path):
     builder = toy(trusted=True)
     (tmp_path / "a.png").write_bytes(MEDIA["image"])
     sources = [picture(), np.asarray(picture()), MEDIA["image"], tmp_path / "a.png", Image.open(tmp_path / "a.png")]
@@ -153,6 +155,83 @@ def test_a_digest_covers_the_options_that_shape_the_item_and_no_others(toy):
 
     assert digest() == digest(detail="auto") == digest(detail="high") == digest({"fps": 3})
     assert len({digest(), digest(detail="low"), digest({"rows": 3}), digest({"max_image_tokens": 9})}) == 4
+
+
+def paged(*widths):
+    first, *others = (picture(width, 10) for width in widths)
+    return encoded(first, "TIFF", save_all=True, append_images=others)
+
+
+def test_the_pages_of_a_file_stand_as_if_each_were_a_part(toy):
+    builder = toy(trusted=True)
+    prepared = chat(builder, user("Read", part(paged(20, 21, 22)), sized(23)))
+    assert_same_media(prepared, chat(builder, user("Read", *map(sized, (20, 21, 22, 23)))))
+    assert len({item.digest for item in prepared.prompt.media}) == 4
+    media = {"multi_modal_data": {"image": [paged(20, 21, 22), picture(23, 10)]}}
+    assert_same_media(prepared, asyncio.run(builder.from_text(prepared.text, **media)))
+    assert_same_media(prepared, asyncio.run(builder.from_token_ids(builder.backend.encode(prepared.text).ids, **media)))
+
+
+def test_pages_count_against_the_limits(toy):
+    for parts in ([part(paged(1, 2, 3, 4))], [part(paged(1, 2)), part(paged(3, 4))]):
+        with pytest.raises(RequestError, match=r"more than 3 image items \(--limit-mm-per-prompt"):
+            chat(toy(limit_mm_per_prompt="image=3"), user(*parts))
+    Toy.made.clear()
+    with pytest.raises(RequestError, match="first 2 pages"):
+        chat(toy(), user(part(paged(*range(1, 50)))), mm_processor_kwargs={"rows": 5000})
+    assert len(Toy.made) == 3
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_list_of_frames_in_a_data_url_is_a_video(toy, count):
+    frames = [base64.b64encode(encoded(frame, "JPEG")).decode() for frame in numbered_frames(count)]
+    prepared = chat(toy(), user(part(f"data:video/jpeg;base64,{','.join(frames)}", "video")))
+    assert prepared.tensors[prepared.prompt.media[0].digest]["values"].tolist() == list(range(count))
+
+
+def test_a_part_may_name_a_stretch_of_a_video_or_frames_of_an_animation(toy):
+    prepared = chat(toy(), user(part(MEDIA["video"], "video", start_time=1, end_time=2, size=8, fps=2)))
+    assert prepared.tensors[prepared.prompt.media[0].digest]["values"].round(3).tolist() == [0, 0.9]
+    first, *others = numbered_frames(5)
+    animation = encoded(first, "GIF", save_all=True, append_images=others)
+    assert len(chat(toy(), user(part(animation, max_frames=3))).prompt.media) == 3
+
+
+def test_bare_base64_is_read_as_a_data_url(toy):
+    for content in (MEDIA["image"], encoded(picture(), "JPEG"), encoded(picture(), "BMP")):
+        bare, usual = chat(toy(), user(part(base64.b64encode(content).decode()), part(content))).prompt.media
+        assert bare.digest == usual.digest
+
+
+def test_a_salt_separates_items(toy):
+    builder = toy()
+    digests = [chat(builder, user(sized(20)), cache_salt=salt).prompt.media[0].digest for salt in (None, "a", "b", "a")]
+    assert len(set(digests)) == len(Toy.made) == 3
+
+
+def test_a_file_that_changes_while_it_is_decoded_harms_no_other_request(toy, tmp_path):
+    builder, gate = toy(trusted=True), Toy.gates.setdefault(20, Gate())
+    (tmp_path / "a.png").write_bytes(encoded(picture(20, 10)))
+
+    async def run():
+        of_file = asyncio.create_task(builder.from_messages(user(part(str(tmp_path / "a.png")))))
+        await asyncio.to_thread(gate.reached.wait, 120)
+        of_bytes = asyncio.create_task(builder.from_messages(user(sized(20))))
+        while len(Toy.made) < 2:
+            await asyncio.sleep(0.001)
+        (tmp_path / "a.png").write_bytes(b"other")
+        gate.opened.set()
+        return await asyncio.gather(of_file, of_bytes, return_exceptions=True)
+
+    failure, prepared = asyncio.run(run())
+    assert "changed while it was read" in str(failure) and len(prepared.prompt.media) == 1
+
+
+def test_one_open_file_may_stand_in_many_parts(toy):
+    file = encoded(Image.effect_noise((400, 400), 50))
+    for source in (io.BytesIO(file), Image.open(io.BytesIO(file))):
+        prepared = chat(toy(trusted=True), user(*[{"type": "image", "image": source}] * 8))
+        assert len(prepared.tensors) == 1
 
 
 def test_an_item_seen_before_is_not_decoded_again_until_it_is_evicted(toy):
@@ -197,7 +276,7 @@ def test_a_bad_item_is_named_and_harms_no_other_request(toy):
 def test_processing_stops_once_the_media_cannot_fit_the_context(toy):
     with pytest.raises(RequestError, match="context is 8192 tokens"):
         chat(toy(), user(*map(sized, range(1, 100))), mm_processor_kwargs={"rows": 5000})
-    assert len(Toy.made) < 15
+    assert len(Toy.made) <= 5
 
 
 def clips(count):

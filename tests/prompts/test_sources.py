@@ -10,7 +10,7 @@ import pytest
 
 from tests.prompts.factories import ONE_TILE, chat, encoded, make_builder, part, picture, user
 from whimbrel.core.errors import RequestError
-from whimbrel.prompts.media import sources, web
+from whimbrel.prompts.media import data_urls, web
 from whimbrel.prompts.media.sources import fingerprint, local_path, read_source
 from whimbrel.prompts.settings import PromptSettings
 
@@ -29,6 +29,8 @@ def read(source, trusted=False, **settings):
         f"data:image/png;base64,{BASE64}",
         f"data:image/png;charset=utf-8;name=a.png;base64,{BASE64}",
         f"data:video/webm;codecs=vp8,opus;base64,{BASE64}",
+        f"data:image/jpeg;base64,data:image/png;base64,{BASE64}",
+        f"data:image/png;base64,{base64.b64encode(DATA)}",
         f" DATA:;BASE64,{BASE64}\n",
         f"data:text/plain;base64,{BASE64.rstrip('=')}",
         "data:image/png;base64," + base64.encodebytes(DATA).decode().replace("\n", "\r\n"),
@@ -41,7 +43,7 @@ def read(source, trusted=False, **settings):
 def test_every_legal_or_common_data_url_gives_its_bytes(url, monkeypatch):
     assert read(url) == fingerprint(DATA)
     for size in range(3, 9):  # a long one is read in pieces, which may end anywhere
-        monkeypatch.setattr(sources, "_PIECE_CHARACTERS", size)
+        monkeypatch.setattr(data_urls, "_PIECE_CHARACTERS", size)
         assert read(url) == fingerprint(DATA)
 
 
@@ -54,7 +56,6 @@ def test_every_legal_or_common_data_url_gives_its_bytes(url, monkeypatch):
         ("data:image/png;base64,AA==AAAA", "after its padding"),
         ("data:image/png;base64,é", "not ASCII"),
         (f"data:image/png;base64,{BASE64}", "--max-media-bytes"),
-        (BASE64 * 4, "bare base64"),
         ("ftp://localhost/a.png", "scheme ftp"),
         ("", "empty"),
         (7, "as a URL"),

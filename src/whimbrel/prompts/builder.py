@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError
@@ -26,12 +26,15 @@ __all__ = ["PreparedPrompt", "PromptBuilder"]
 
 _IDS_AT_ONCE = 2**14  # that are checked while the event loop, or another thread, waits for the GIL
 
+_LoadedParts: TypeAlias = list[list[splice.LoadedItem]]
+_Separators: TypeAlias = Mapping[Modality, str]
+
 
 @dataclass(frozen=True)
 class _AwaitingMedia:
     parts: list[MediaPart]
     size: int  # of the rest of the prompt, in characters or token ids
-    assemble: Callable[[list[splice.LoadedItem]], PreparedPrompt]
+    assemble: Callable[[_LoadedParts, _Separators], PreparedPrompt]
 
 
 class PromptBuilder:
@@ -88,6 +91,7 @@ class PromptBuilder:
         tools: Any = None,
         chat_template_kwargs: Any = None,
         mm_processor_kwargs: Any = None,
+        cache_salt: str | None = None,
     ) -> PreparedPrompt:
         """`continue_final_message` leaves the last message open, and then no generation prompt is added."""
 
@@ -109,7 +113,7 @@ class PromptBuilder:
                 text = self._processor.finish_chat(text, conversation.messages, starts_answer)
             return self._begin(text, parts, is_chat=True, add_special_tokens=False)
 
-        return await self._finish(await self._lanes.run(render))
+        return await self._finish(await self._lanes.run(render), cache_salt)
 
     async def from_text(
         self,
@@ -117,6 +121,7 @@ class PromptBuilder:
         *,
         multi_modal_data: Any = None,
         mm_processor_kwargs: Any = None,
+        cache_salt: str | None = None,
         add_special_tokens: bool = True,
     ) -> PreparedPrompt:
         """A raw prompt is the caller's own template, so special tokens and placeholders in it count as such."""
@@ -128,10 +133,15 @@ class PromptBuilder:
             parts = self._checked(read_multi_modal_data(multi_modal_data), mm_processor_kwargs)
             return self._begin(check_text(text, "prompt"), parts, is_chat=False, add_special_tokens=add_special_tokens)
 
-        return await self._finish(await self._lanes.run(read))
+        return await self._finish(await self._lanes.run(read), cache_salt)
 
     async def from_token_ids(
-        self, token_ids: Any, *, multi_modal_data: Any = None, mm_processor_kwargs: Any = None
+        self,
+        token_ids: Any,
+        *,
+        multi_modal_data: Any = None,
+        mm_processor_kwargs: Any = None,
+        cache_salt: str | None = None,
     ) -> PreparedPrompt:
         def read(allowance: Allowance) -> list[int]:
             allowance.spend(len(token_ids), "prompt")
@@ -144,16 +154,16 @@ class PromptBuilder:
         assert self._processor
         processor = self._processor
 
-        def assemble(items: list[splice.LoadedItem]) -> PreparedPrompt:
-            if found := splice.split_ids(processor, ids, items):
+        def assemble(loaded: _LoadedParts, separators: _Separators) -> PreparedPrompt:
+            if not separators and (found := splice.split_ids(processor, ids, [part[0] for part in loaded])):
                 return splice.join(processor, *found, None)
             # A placeholder that is no token of its own has other ids in each context, so it is sought as text.
             given = [part.modality for part in parts]
             texts, order = splice.split_text(processor.text.decode(ids), processor.placeholders, given)
-            items = [items[at] for at in order]
+            texts, items = splice.spread(texts, [loaded[at] for at in order], separators)
             return splice.join(processor, splice.encode_around(processor.text.encode, texts, items), items, None)
 
-        return await self._finish(_AwaitingMedia(parts, len(ids), assemble))
+        return await self._finish(_AwaitingMedia(parts, len(ids), assemble), cache_salt)
 
     def close(self) -> None:
         self._lanes.close()
@@ -170,23 +180,36 @@ class PromptBuilder:
         if processor and parts:
             texts, order = splice.split_text(text, processor.placeholders, [part.modality for part in parts])
 
-        def assemble(items: list[splice.LoadedItem]) -> PreparedPrompt:
-            around = splice.encode_around(encoder.encode_guarded if is_chat else encoder.encode, texts, items)
+        def assemble(loaded: _LoadedParts, separators: _Separators) -> PreparedPrompt:
+            between, items = splice.spread(texts, loaded, separators)
+            around = splice.encode_around(encoder.encode_guarded if is_chat else encoder.encode, between, items)
             return splice.join(processor, self._wrapped(around, add_special_tokens), items, unguarded(text))
 
-        return _AwaitingMedia([parts[at] for at in order], len(text), assemble) if parts else assemble([])
+        return _AwaitingMedia([parts[at] for at in order], len(text), assemble) if parts else assemble([], {})
 
-    async def _finish(self, begun: PreparedPrompt | _AwaitingMedia) -> PreparedPrompt:
+    async def _finish(self, begun: PreparedPrompt | _AwaitingMedia, cache_salt: str | None) -> PreparedPrompt:
         if isinstance(begun, PreparedPrompt):
             return begun
         assert self._processor and self._loader
-        processor, loaded = self._processor, await self._loader.load(begun.parts)
+        processor, loaded = self._processor, await self._loader.load(begun.parts, cache_salt)
 
         def assemble(allowance: Allowance) -> PreparedPrompt:
             allowance.spend(begun.size, "prompt")
-            return begun.assemble(splice.placed(processor, loaded))
+            in_pieces = {part[0].modality for part in loaded if len(part) > 1}
+            separators = {modality: self._separator(modality, allowance) for modality in in_pieces}
+            return begun.assemble(splice.placed(processor, loaded), separators)
 
         return await self._lanes.run(assemble)
+
+    def _separator(self, modality: Modality, allowance: Allowance) -> str:
+        """What the chat template writes between two items in a row, and so between the pages of one file."""
+        assert self._processor
+        if "default" not in self._templates:
+            return ""
+        message = {"role": "user", "content": [{"type": modality}, {"type": modality}]}
+        text = self._templates["default"].render([message], None, {}, False, False, allowance)
+        texts, _ = splice.split_text(text, self._processor.placeholders, [modality, modality])
+        return texts[1]
 
     def _wrapped(self, around: list[list[int]], add_special_tokens: bool) -> list[list[int]]:
         if add_special_tokens:

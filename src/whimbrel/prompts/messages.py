@@ -15,7 +15,11 @@ _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 _MODALITIES: tuple[Modality, ...] = ("image", "audio", "video")
 _MEDIA_TYPES = {name: kind for kind in _MODALITIES for name in (kind, f"{kind}_url", f"input_{kind}")}
 _MEDIA_TYPES["image_pil"] = "image"
-_PART_OPTIONS = {"image": ("detail",), "audio": (), "video": ("fps", "max_frames")}
+_PART_OPTIONS = {
+    "image": ("detail", "max_frames"),
+    "audio": (),
+    "video": ("fps", "max_frames", "start_time", "end_time", "size"),
+}
 _MAX_DEPTH = 64
 _CHARACTERS_PER_VALUE = 16  # what any value or part counts as, so that a million empty ones are not free
 

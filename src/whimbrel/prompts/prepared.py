@@ -1,7 +1,7 @@
-"""What this room hands to a door."""
+"""What this package hands to its callers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from whimbrel.core.request import MediaTensors, Prompt
 
@@ -9,5 +9,5 @@ from whimbrel.core.request import MediaTensors, Prompt
 @dataclass(frozen=True)
 class PreparedPrompt:
     prompt: Prompt
-    tensors: Mapping[str, MediaTensors]  # by digest, for every item of the prompt; shared, so never written to
+    tensors: Mapping[str, MediaTensors] = field(repr=False)  # by digest, for each item; shared, so never written to
     text: str | None  # the rendered or given text, with one placeholder an item

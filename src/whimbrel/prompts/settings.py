@@ -76,7 +76,7 @@ class PromptSettings(Settings):
     )
     max_image_pixels: int = option(
         2**26,
-        "largest image or video frame, in pixels",
+        "largest image, page or video frame, in pixels; a larger JPEG is decoded smaller",
         whole_number(1, 178_956_970),  # Pillow takes no more
     )
     max_media_seconds: float = option(3600.0, "longest recording or clip", number(0.001, 1e6))
@@ -86,5 +86,8 @@ class PromptSettings(Settings):
         number(0.001, 1e6),
     )
     media_timeout_seconds: float = option(30.0, "time that fetching one URL may take", number(0.001, 86400))
-    # Room for the images of one full SmolVLM context, so that no turn of a conversation processes one again.
+    # Enough for the images of one full SmolVLM context, so that no turn of a conversation processes one again.
     processor_cache_memory: int = option(128 * 2**20, "size of the cache of decoded and processed media", byte_size)
+
+    def max_items(self, modality: Modality) -> int:
+        return (self.limit_mm_per_prompt or {}).get(modality, MAX_ITEMS)

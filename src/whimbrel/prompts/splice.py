@@ -37,14 +37,26 @@ def split_text(
     return pieces[::2], [next(queues[mark]) for mark in pieces[1::2]]
 
 
-def placed(processor: Processor, loaded: Sequence[LoadedItem]) -> list[LoadedItem]:
+def placed(processor: Processor, parts: Sequence[Sequence[LoadedItem]]) -> list[list[LoadedItem]]:
     seen: Counter[Modality] = Counter()
-    result = []
-    for entry in loaded:
+
+    def place(entry: LoadedItem) -> LoadedItem:
         item = processor.place(entry.item, entry.modality, seen[entry.modality])
-        result.append(LoadedItem(entry.modality, entry.digest, item))
         seen[entry.modality] += 1
-    return result
+        return LoadedItem(entry.modality, entry.digest, item)
+
+    return [[place(entry) for entry in part] for part in parts]
+
+
+def spread(
+    texts: Sequence[str], parts: Sequence[Sequence[LoadedItem]], separators: Mapping[Modality, str]
+) -> tuple[list[str], list[LoadedItem]]:
+    """From texts around parts to texts around items. A separator stands between the pages or pieces of one part."""
+    around = [texts[0]]
+    for part, following in zip(parts, texts[1:], strict=True):
+        around += [separators[entry.modality] for entry in part[1:]]
+        around.append(following)
+    return around, [entry for part in parts for entry in part]
 
 
 def encode_around(

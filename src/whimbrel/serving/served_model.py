@@ -201,6 +201,7 @@ class ServedModel:
                 tools=shown_tools,
                 chat_template_kwargs=self._template_arguments(request),
                 mm_processor_kwargs=request.mm_processor_kwargs,
+                cache_salt=request.cache_salt,
             )
         return prompt, tools
 
@@ -226,7 +227,11 @@ class ServedModel:
 
     async def _text_prompt(self, request: TextRequest, prompt: Any) -> PreparedPrompt:
         """Each is checked at once, so that a list of overlong prompts costs no more than its first."""
-        media = {"multi_modal_data": request.multi_modal_data, "mm_processor_kwargs": request.mm_processor_kwargs}
+        media = {
+            "multi_modal_data": request.multi_modal_data,
+            "mm_processor_kwargs": request.mm_processor_kwargs,
+            "cache_salt": request.cache_salt,
+        }
         if isinstance(prompt, str):
             prepared = await self.prompts.from_text(prompt, add_special_tokens=request.add_special_tokens, **media)
         else:

@@ -65,7 +65,7 @@ def test_a_bad_frame_gets_an_error_and_the_connection_goes_on(client):
         b'{"id": 3, "data": []}': (3, "conversation"),
         b'{"id": 4, "data": "%s"}' % (b"x" * 200_000): (4, "--max-body-size"),
         json.dumps({"id": 5, "data": asked | {"generation_config": {"num_beams": 2}}}).encode(): (5, "num_beams"),
-        json.dumps({"id": 6, "data": data(user([{"type": "video", "video": {"end_time": 1}}]))}).encode(): (6, "end_t"),
+        json.dumps({"id": 6, "data": data(user([{"type": "image", "image": {"end_time": 1}}]))}).encode(): (6, "end_t"),
     }
     for content, (request_id, words) in frames.items():
         client.socket.sendall(client.wrap(content))

@@ -26,7 +26,7 @@ _PAUSE_SECONDS = 2.0  # without a byte, after which a frame that may be broken i
 _PROBE_SECONDS = 0.1
 _HTTP_STARTS = (b"GET ", b"POST", b"HEAD", b"PUT ", b"OPTI")
 _NOT_HTTP = b"HTTP/1.0 400 Bad Request\r\n\r\nThis port speaks the socket protocol. For HTTP, use `whimbrel serve`.\n"
-_UNSUPPORTED_MEDIA_OPTIONS = ("start_time", "end_time", "size")
+_VIDEO_OPTIONS = ("start_time", "end_time", "size")
 
 _logger = logging.getLogger("whimbrel")
 
@@ -56,7 +56,7 @@ class SocketServer:
         served = self.registry.find()
         if not isinstance(data, dict) or not isinstance(data.get("conversation"), list):
             raise RequestError('data must be an object with a list of messages under "conversation".')
-        _check_media_options(data["conversation"])
+        _check_image_options(data["conversation"])
         overrides = served.settings.override_generation_config or {}
         sampled = {"do_sample": True} if overrides.get("temperature") else {}
         defaults = served.checkpoint.generation_config | sampled | overrides
@@ -217,10 +217,10 @@ def _salvage_id(content: bytes) -> int | None:
     return int(match[1]) if match else None
 
 
-def _check_media_options(conversation: list[Any]) -> None:
+def _check_image_options(conversation: list[Any]) -> None:
     contents = [message.get("content") for message in conversation if isinstance(message, dict)]
     parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
-    for source in (part.get(kind) for part in parts for kind in ("image", "video")):
-        for name in _UNSUPPORTED_MEDIA_OPTIONS:
+    for source in (part.get("image") for part in parts):
+        for name in _VIDEO_OPTIONS:
             if isinstance(source, dict) and source.get(name) is not None:
-                raise RequestError(f"{name} in a media part is not supported; cut or resize the file instead.", name)
+                raise RequestError(f"{name} is for a video, not an image; resize the file instead.", name)

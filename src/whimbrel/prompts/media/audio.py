@@ -10,18 +10,47 @@ import numpy as np
 
 from whimbrel.core.errors import RequestError
 from whimbrel.prompts.media.cache import Check
-from whimbrel.prompts.media.containers import check_seconds, decode, open_stream, packets
-from whimbrel.prompts.media.sources import as_array, is_encoded
+from whimbrel.prompts.media.containers import decode, open_stream, packets
+from whimbrel.prompts.media.sources import as_array, check_seconds, is_encoded
 
 _RATES = range(100, 1_536_001)  # beyond these, the resampler's filter alone fills the memory
+_CANCELLED = 0.01  # of the first channel's energy; a sum with less has lost the sound to a channel of opposite sign
 
 
 def decode_audio(content: Any, sample_rate: int, max_seconds: float, check: Check) -> np.ndarray:
     """`content` is encoded, or an array at `sample_rate`, or (array, rate). The result is float32 [n], n >= 1."""
-    if not is_encoded(content):
-        return _resample([_from_array(content, sample_rate)], sample_rate, max_seconds)
-    with open_stream(content, "audio", max_pixels=0) as stream:
-        return _resample(_mono_pieces(stream, check), sample_rate, max_seconds)
+
+    def blocks() -> Iterator[tuple[np.ndarray, int]]:
+        """float32 [samples, channels], and their rate."""
+        if is_encoded(content):
+            with open_stream(content, "audio", max_pixels=0) as stream:
+                yield from _decoded_blocks(stream, check)
+        else:
+            yield _from_array(content, sample_rate)
+
+    mixer = _Mixer()
+    samples = _resample(((mixer.mean(block), rate) for block, rate in blocks()), sample_rate, max_seconds)
+    if mixer.has_cancelled:
+        return _resample(((block[:, 0], rate) for block, rate in blocks()), sample_rate, max_seconds)
+    return samples
+
+
+class _Mixer:
+    """A microphone that is wired the wrong way round gives two channels whose mean is silence."""
+
+    def __init__(self) -> None:
+        self._first_energy = 0.0
+        self._sum_energy = 0.0
+
+    def mean(self, block: np.ndarray) -> np.ndarray:
+        mean = block.mean(axis=1)
+        self._first_energy += np.square(block[:, 0], dtype=float).sum()
+        self._sum_energy += np.square(mean, dtype=float).sum() * block.shape[1] ** 2
+        return mean
+
+    @property
+    def has_cancelled(self) -> bool:
+        return self._sum_energy < _CANCELLED * self._first_energy
 
 
 def _from_array(content: Any, default_rate: int) -> tuple[np.ndarray, int]:
@@ -33,12 +62,14 @@ def _from_array(content: Any, default_rate: int) -> tuple[np.ndarray, int]:
     if array.dtype.kind in "iu":
         half = 2 ** (8 * array.itemsize - 1)
         array = array.astype(np.float32) / half - (array.dtype.kind == "u")
-    if array.ndim == 2:
-        array = array.mean(axis=int(array.shape[1] <= array.shape[0]))  # the shorter axis is the channels
+    if array.ndim == 1:
+        array = array[:, None]
+    elif array.shape[1] > array.shape[0]:  # the shorter axis is the channels
+        array = array.T
     return array.astype(np.float32), round(rate) if np.isfinite(rate) else 0
 
 
-def _mono_pieces(stream: Any, check: Check) -> Iterator[tuple[np.ndarray, int]]:
+def _decoded_blocks(stream: Any, check: Check) -> Iterator[tuple[np.ndarray, int]]:
     frames = (frame for packet in chain(packets(stream, check), [None]) for frame in decode(stream, packet))
     # Files that were joined end to end change their format midway.
     for (_, _, rate), run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
@@ -47,7 +78,7 @@ def _mono_pieces(stream: Any, check: Check) -> Iterator[tuple[np.ndarray, int]]:
             frame.pts = None
             for floats in to_float.resample(frame):
                 if floats.samples:
-                    yield floats.to_ndarray().reshape(floats.samples, -1).mean(axis=1), rate
+                    yield floats.to_ndarray().reshape(floats.samples, -1), rate
 
 
 def _resample(pieces: Iterable[tuple[np.ndarray, int]], sample_rate: int, max_seconds: float) -> np.ndarray:

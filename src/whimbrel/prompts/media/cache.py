@@ -3,45 +3,59 @@
 import asyncio
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Executor, Future
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from whimbrel.prompts.processors.base import ProcessedItem
 
+Items: TypeAlias = tuple[ProcessedItem, ...]
+"""What one part comes to: one item, or one for each page or piece."""
+
 Check: TypeAlias = Callable[[], None]
 """Long work calls this now and then, and it raises if the work is to end."""
 
 
+_JobKey: TypeAlias = tuple[str, Hashable]
+
+
 @dataclass
 class _Job:
-    future: Future[ProcessedItem]
+    future: Future[Items]
     num_waiters: int = 0
+
+
+def count_bytes(items: Items) -> int:
+    return sum(item.num_bytes for item in items)
 
 
 class ItemCache:
     def __init__(self, capacity_bytes: int) -> None:
         self._capacity_bytes = capacity_bytes
         self._lock = threading.RLock()
-        self._items: OrderedDict[str, ProcessedItem] = OrderedDict()
-        self._jobs: dict[str, _Job] = {}
+        self._items: OrderedDict[str, Items] = OrderedDict()
+        self._jobs: dict[_JobKey, _Job] = {}
         self.num_bytes = 0
 
-    def find(self, digest: str) -> ProcessedItem | None:
+    def find(self, digest: str) -> Items | None:
         with self._lock:
             if digest in self._items:
                 self._items.move_to_end(digest)
             return self._items.get(digest)
 
-    async def get(self, digest: str, make: Callable[[Check], ProcessedItem], threads: Executor) -> ProcessedItem:
-        """Those who ask for one item at once share one call of `make`, which ends at its next check if all leave."""
+    async def get(self, digest: str, origin: Hashable, make: Callable[[Check], Items], threads: Executor) -> Items:
+        """Those who ask for one digest at once share one call of `make`, which ends at its next check if all leave.
+
+        They would share its failure too. So they must also have one `origin`, which is all else that it can fail by.
+        """
+        key = digest, origin
         with self._lock:
-            if item := self.find(digest):
-                return item
-            if digest not in self._jobs:
-                self._jobs[digest] = _Job(threads.submit(self._make, digest, make))
-            job = self._jobs[digest]
+            if items := self.find(digest):
+                return items
+            if key not in self._jobs:
+                self._jobs[key] = _Job(threads.submit(self._make, key, make))
+            job = self._jobs[key]
             job.num_waiters += 1
         result = asyncio.wrap_future(job.future)
         result.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read it
@@ -51,28 +65,36 @@ class ItemCache:
             with self._lock:
                 job.num_waiters -= 1
                 if job.num_waiters == 0 and job.future.cancel():
-                    del self._jobs[digest]
+                    self._forget(key, job)
 
-    def _make(self, digest: str, make: Callable[[Check], ProcessedItem]) -> ProcessedItem:
+    def _make(self, key: _JobKey, make: Callable[[Check], Items]) -> Items:
         with self._lock:
-            job = self._jobs[digest]
+            job = self._jobs[key]
 
         def check() -> None:
             with self._lock:
                 if job.num_waiters == 0:
-                    del self._jobs[digest]  # at once, so that nobody joins what is about to fail
+                    self._forget(key, job)  # at once, so that nobody joins what is about to fail
                     raise CancelledError
 
-        item = None
         try:
-            item = make(check)
-            return item
+            items = make(check)
+            self._keep(key[0], items)
+            return items
         finally:
-            with self._lock:
-                if self._jobs.get(digest) is job:
-                    del self._jobs[digest]
-                if item is not None and item.num_bytes <= self._capacity_bytes:
-                    self._items[digest] = item
-                    self.num_bytes += item.num_bytes
-                    while self.num_bytes > self._capacity_bytes:
-                        self.num_bytes -= self._items.popitem(last=False)[1].num_bytes
+            self._forget(key, job)
+
+    def _forget(self, key: _JobKey, job: _Job) -> None:
+        with self._lock:
+            if self._jobs.get(key) is job:
+                del self._jobs[key]
+
+    def _keep(self, digest: str, items: Items) -> None:
+        with self._lock:
+            if digest in self._items or count_bytes(items) > self._capacity_bytes:
+                return
+            self._items[digest] = items
+            self.num_bytes += count_bytes(items)
+            while self.num_bytes > self._capacity_bytes:
+                _, oldest = self._items.popitem(last=False)
+                self.num_bytes -= count_bytes(oldest)

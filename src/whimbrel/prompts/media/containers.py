@@ -8,10 +8,14 @@ import av
 
 from whimbrel.core.errors import RequestError
 from whimbrel.prompts.media.cache import Check
+from whimbrel.prompts.media.signatures import HEAD_BYTES, describe
 from whimbrel.prompts.media.sources import open_encoded
 
 # Playlists (HLS, DASH, concat) are left out, since they name other files and URLs.
-_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,apng,ivf,h264,hevc,ogg,wav,w64,mp3,flac,aac,aiff,caf,au,amr,ac3"
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,mpegvideo,mxf,dv,flv,asf,gif,apng,ivf,h264,hevc,"
+    "ogg,wav,w64,mp3,flac,wv,aac,aiff,caf,au,amr,ac3,eac3"
+)
 _ADVICE = {"audio": "WAV, MP3, FLAC, Ogg, M4A or WebM", "video": "MP4, MOV, WebM, MKV, AVI or GIF"}
 
 
@@ -24,26 +28,34 @@ def open_stream(content: Any, kind: Literal["audio", "video"], max_pixels: int) 
     limits = {"max_pixels": str(min(2 * max_pixels + 2**16, 2**31 - 1))}
     only_these_bytes = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     with file:
-        head = file.read(16)
+        head = file.read(HEAD_BYTES)
         file.seek(0)
         try:
             container = av.open(
                 _Nameless(file), "r", options=limits, container_options=only_these_bytes, metadata_errors="ignore"
             )
         except (av.FFmpegError, OSError, ValueError):
-            found = f"starts with {head!r}" if head else "is empty"
-            raise RequestError(f"The {kind} cannot be read: it {found}. Send {_ADVICE[kind]}, whole.") from None
+            raise RequestError(f"The {kind} cannot be read: {describe(head, kind)}. Send {_ADVICE[kind]}.") from None
         with container:
-            stream: Any = container.streams.best(kind)
-            if stream is None:
-                raise RequestError(f"The file has no {kind} track.")
-            if stream.codec_context is None:
-                raise RequestError(f"The {kind} has a codec that cannot be decoded. Send {_ADVICE[kind]}.")
+            stream = _main_stream(container, kind)
             stream.codec_context.options = limits
             try:
                 yield stream
             except av.FFmpegError as error:
                 raise RequestError(f"The {kind} is damaged and cannot be decoded ({error.strerror}).") from None
+
+
+def _main_stream(container: Any, kind: Literal["audio", "video"]) -> Any:
+    """FFmpeg's choice, unless that is a cover picture or has no decoder."""
+    streams = [stream for stream in container.streams if stream.type == kind]
+    tracks = [stream for stream in streams if not stream.disposition & av.stream.Disposition.attached_pic]
+    if not tracks:
+        raise RequestError(f"The file has no {kind} track{', only a cover picture' if streams else ''}.")
+    decodable = [stream for stream in tracks if stream.codec_context is not None]
+    if not decodable:
+        raise RequestError(f"The {kind} has a codec that cannot be decoded. Send {_ADVICE[kind]}.")
+    best = container.streams.best(kind)
+    return best if best in decodable else decodable[0]
 
 
 def packets(stream: Any, check: Check) -> Iterator[Any]:
@@ -61,11 +73,6 @@ def decode(stream: Any, packet: Any) -> list[Any]:
         return stream.codec_context.decode(packet)
     except av.FFmpegError:
         return []
-
-
-def check_seconds(seconds: float, max_seconds: float) -> None:
-    if seconds > max_seconds:
-        raise RequestError(f"The media is longer than {max_seconds:g} seconds (--max-media-seconds).")
 
 
 class _Nameless:

@@ -1,19 +1,22 @@
-"""Decode an image into what a person would see: upright, 8-bit RGB, on white."""
+"""Decode an image into what a person would see: upright, 8-bit sRGB, on white, and every page."""
 
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from numbers import Real
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from whimbrel.core.errors import RequestError
+from whimbrel.prompts.media.cache import Check
+from whimbrel.prompts.media.colors import apply_codes, apply_profile, is_hdr, to_bytes, to_rgb
+from whimbrel.prompts.media.image_files import check_pixels, load_image
 from whimbrel.prompts.media.sources import as_array, open_encoded
 
-# Pillow knows many more, some by running other programs; a stranger's bytes meet only these.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_ORIENTATION = 0x0112
-# Resizing takes memory by the length of a side, however thin the picture. So past this, it counts as that thick.
-_MAX_THIN_SIDE, _MIN_THICKNESS = 2**16, 256
+_PAGED_FORMATS = ("TIFF", "HEIF")  # in the others, further pictures are an animation's frames
+_PREVIEW_OR_MASK = 0b101  # in TIFF's NewSubfileType
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -26,98 +29,121 @@ _TURNS = {
 
 
 def decode_image(content: Any, max_pixels: int) -> Image.Image:
-    """Of an animation, the first frame. A caller's own image is never changed."""
+    """Of a file with several pictures, the first. A caller's own image is never changed."""
+    with opened(content, max_pixels) as image:
+        return as_seen(image, max_pixels)
+
+
+def decode_pages(content: Any, max_pixels: int, max_frames: int, check: Check) -> Iterator[Image.Image]:
+    """All pages of a file, or up to `max_frames` spread over an animation. Each is valid until the next is taken."""
+    with opened(content, max_pixels) as image:
+        if image is not content and image.format in _PAGED_FORMATS:
+            yield from _pages(image, max_pixels, check)
+            return
+        wanted = [0]
+        if image is not content and max_frames > 1:
+            with _naming_damage():
+                last = getattr(image, "n_frames", 1) - 1
+            wanted = np.linspace(0, last, min(max_frames, last + 1)).round().astype(int).tolist()
+        if wanted == [0]:
+            yield as_seen(image, max_pixels)
+            return
+        for number in turn_through(image, max_pixels, check):
+            if number in wanted:
+                yield as_seen(image, max_pixels)
+
+
+@contextmanager
+def opened(content: Any, max_pixels: int) -> Iterator[Image.Image]:
     stream = open_encoded(content)
-    try:
-        if stream is not None:
-            image = _open(stream)
-        else:
-            image = content if isinstance(content, Image.Image) else _from_array(as_array(content))
-        check_pixels(image.width, image.height, max_pixels)
+    if stream is None:
+        yield content if isinstance(content, Image.Image) else _from_array(as_array(content))
+        return
+    with stream:
+        with _naming_damage():
+            image = load_image(stream, max_pixels)
+        yield image
+
+
+def turn_through(image: Image.Image, max_pixels: int, check: Check) -> Iterator[int]:
+    """Decode each picture of an open file in turn, and give its number."""
+    for number in count():
+        with _naming_damage(f"Page or frame {number + 1} of the image"):
+            try:
+                image.seek(number)
+            except EOFError:
+                return
+            check_pixels(image.width, image.height, max_pixels)
+            image.load()
+        yield number
+        check()
+
+
+def as_seen(image: Image.Image, max_pixels: int) -> Image.Image:
+    check_pixels(image.width, image.height, max_pixels)
+    with _naming_damage():
         image.load()
         turn = _TURNS.get(_orientation(image))
-        image = _to_rgb(image)
+        image = _to_srgb(image)
         return image if turn is None else image.transpose(turn)
-    except RequestError:
-        raise
-    except Image.DecompressionBombError:
-        raise RequestError("The image has more pixels than can be decoded (--max-image-pixels); shrink it.") from None
-    except Exception as error:  # each decoder reports damage in a way of its own
-        raise _damaged(error) from None
-    finally:
-        if stream is not None:
-            stream.close()
 
 
-def check_pixels(width: int, height: int, max_pixels: int) -> None:
-    if not 0 < width * height <= max_pixels:
-        raise RequestError(
-            f"{width}x{height} pixels cannot be taken; the range is 1 to {max_pixels} (--max-image-pixels)."
-        )
-    if max(width, height) > (longest := max(_MAX_THIN_SIDE, max_pixels // _MIN_THICKNESS)):
-        raise RequestError(f"{width}x{height} pixels cannot be taken; a side may have {longest} (--max-image-pixels).")
+def with_square_pixels(image: Image.Image, stretch: float, max_pixels: int) -> Image.Image:
+    """`stretch` is a stored pixel's width over its height. One that no device has is taken for a mistake."""
+    width = max(1, round(image.width * stretch)) if 0.25 <= stretch <= 4 else image.width
+    if width == image.width:
+        return image
+    check_pixels(width, image.height, max_pixels)
+    return image.resize((width, image.height))
 
 
 def describe_image(image: Image.Image) -> tuple[str, bytes]:
     """All that `decode_image` reads of an image object."""
-    try:
+    with _naming_damage():  # an opened file is decoded only now
         pixels = image.tobytes()
-    except Exception as error:  # an opened file is decoded only now
-        raise _damaged(error) from None
     palette = image.getpalette("RGBA") if image.mode in ("P", "PA") else None
-    return repr((image.mode, image.size, palette, image.info.get("transparency"), _orientation(image))), pixels
+    info = [image.info.get(key) for key in ("transparency", "icc_profile", "color_codes")]
+    return repr((image.mode, image.size, palette, info, _orientation(image))), pixels
 
 
-def _damaged(error: Exception) -> RequestError:
-    return RequestError(f"The image is damaged and cannot be decoded ({error!s:.200}).")
-
-
-def _open(stream: BinaryIO) -> Image.Image:
-    head = stream.read(64)
-    stream.seek(0)
-    if head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS and b"avif" not in head:
-        from pillow_heif import HeifImageFile
-
-        return HeifImageFile(stream)
+@contextmanager
+def _naming_damage(subject: str = "The image") -> Iterator[None]:
     try:
-        return Image.open(stream, formats=_FORMATS)
-    except Image.UnidentifiedImageError:
-        found = f"starts with {head[:16]!r}" if head else "is empty"
-        raise RequestError(
-            f"The image cannot be read: it {found}. Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC."
-        ) from None
+        yield
+    except (RequestError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise RequestError("The image has more pixels than can be decoded (--max-image-pixels); shrink it.") from None
+    except Exception as error:  # each decoder reports damage in a way of its own
+        raise RequestError(f"{subject} is damaged or cut off, and cannot be decoded ({error!s:.200}).") from None
+
+
+def _pages(image: Image.Image, max_pixels: int, check: Check) -> Iterator[Image.Image]:
+    for number in turn_through(image, max_pixels, check):
+        tags = getattr(image, "tag_v2", {})
+        kind = tags.get(ExifTags.Base.NewSubfileType)
+        if number > 0 and isinstance(kind, int) and kind & _PREVIEW_OR_MASK:
+            continue
+        page = as_seen(image, max_pixels)
+        across, down = tags.get(ExifTags.Base.XResolution), tags.get(ExifTags.Base.YResolution)
+        if isinstance(across, Real) and isinstance(down, Real) and float(across) > 0:  # a fax has 204 by 98 to the inch
+            page = with_square_pixels(page, float(down) / float(across), max_pixels)
+        yield page
+
+
+def _to_srgb(image: Image.Image) -> Image.Image:
+    primaries, transfer = image.info.get("color_codes", (0, 0))
+    if (profile := image.info.get("icc_profile")) and isinstance(profile, bytes) and not is_hdr(transfer):
+        return apply_profile(image, profile)
+    return apply_codes(to_rgb(image), primaries, transfer)
 
 
 def _orientation(image: Image.Image) -> Any:
     try:
-        orientation = image.getexif().get(_ORIENTATION)
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # damaged EXIF is common, and says nothing of the pixels
         return None
     return orientation if isinstance(orientation, int) else None
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image)
-        grey = _to_bytes(values, is_16_bit=image.mode != "F")
-        if isinstance(hidden := image.info.get("transparency"), int):
-            grey[values == hidden] = 255
-        return Image.fromarray(grey).convert("RGB")
-    if image.has_transparency_data:
-        straight = image.convert({"La": "LA", "RGBa": "RGBA"}[image.mode]) if image.mode[-1] == "a" else image
-        white = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(white, straight.convert("RGBA")).convert("RGB")
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_bytes(values: np.ndarray, is_16_bit: bool) -> np.ndarray:
-    """Without a stated depth, white is the first of 1, 255 and 65535 that no value exceeds."""
-    if values.dtype == np.uint8:
-        return values
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    highest = float(values.max())
-    white = next((top for top in ((65535,) if is_16_bit else (1, 255, 65535)) if highest <= top), highest)
-    return np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -127,4 +153,4 @@ def _from_array(array: np.ndarray) -> Image.Image:
         array = array[:, :, 0]
     if array.ndim not in (2, 3) or (array.ndim == 3 and array.shape[2] > 4):
         raise RequestError(f"An image array must be [height, width, channels] or its transpose, not {array.shape}.")
-    return Image.fromarray(np.ascontiguousarray(_to_bytes(array, is_16_bit=array.dtype == np.uint16)))
+    return Image.fromarray(np.ascontiguousarray(to_bytes(array, is_16_bit=array.dtype == np.uint16)))

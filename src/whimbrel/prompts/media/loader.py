@@ -6,16 +6,19 @@ import json
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from whimbrel.core.errors import ContextError, RequestError
-from whimbrel.prompts.media.cache import Check, ItemCache
-from whimbrel.prompts.media.images import decode_image
-from whimbrel.prompts.media.sources import LocalFile, fingerprint, is_web_url, read_source
+from whimbrel.core.request import Modality
+from whimbrel.prompts.media.cache import Check, ItemCache, Items, count_bytes
+from whimbrel.prompts.media.clips import Excerpt
+from whimbrel.prompts.media.images import decode_pages
+from whimbrel.prompts.media.sources import LocalFile, count_encoded_bytes, fingerprint, head_of, is_web_url, read_source
 from whimbrel.prompts.messages import MediaPart
 from whimbrel.prompts.processors.base import ProcessedItem, Processor
 from whimbrel.prompts.settings import MAX_DECODE_SECONDS, PromptSettings
@@ -24,13 +27,15 @@ from whimbrel.prompts.tokens import CONTEXT_MARGIN
 
 _ITEMS_AT_ONCE = 4  # of one request, so that it cannot fill the memory or the queue ahead of the others
 _NUM_THREADS = min(8, max(2, os.cpu_count() or 1))
+_PAGED_STARTS = (b"II", b"MM")  # of TIFF
 
 
 @dataclass
 class _Totals:
     """What the items of one prompt have come to so far."""
 
-    num_rows: int = 0
+    num_items: Counter[Modality] = field(default_factory=Counter)
+    num_tokens: int = 0
     num_encoded_bytes: int = 0
     num_processed_bytes: int = 0
     digests: set[str] = field(default_factory=set)  # equal items share their tensors
@@ -50,22 +55,24 @@ class MediaLoader:
         # Three sets of threads, so that a cached item never waits for a decoding, nor an image for a clip.
         self._naming = ThreadPoolExecutor(4, "whimbrel-source")
         self._images = ThreadPoolExecutor(_NUM_THREADS, "whimbrel-image")
-        self._clips = ThreadPoolExecutor(_NUM_THREADS, "whimbrel-clip")  # and recordings
+        self._clips = ThreadPoolExecutor(_NUM_THREADS, "whimbrel-clip")  # and recordings, and files of pages
 
-    async def load(self, parts: Sequence[MediaPart]) -> list[LoadedItem]:
-        loaded: dict[int, LoadedItem] = {}
+    async def load(self, parts: Sequence[MediaPart], cache_salt: str | None) -> list[list[LoadedItem]]:
+        """For each part, its items: one, or one for each page or piece.
+
+        The salt goes into their digests, so it separates the workers' caches as well as the one here.
+        """
+        loaded: dict[int, list[LoadedItem]] = {}
         queue, totals = iter(enumerate(parts)), _Totals()
+        salt = b"" if cache_salt is None else hashlib.sha256(ascii(cache_salt).encode()).digest()
 
         async def work() -> None:
             for at, part in queue:
-                if totals.num_rows > CONTEXT_MARGIN * self._context_tokens:
-                    raise ContextError(
-                        f"The first {len(loaded)} of the prompt's {len(parts)} media items have {totals.num_rows} "
-                        f"tokens, but the model's context is {self._context_tokens} tokens. Send fewer.",
-                        part.param,
-                    )
                 try:
-                    loaded[at] = await self._load(part, totals)
+                    self._check_tokens(
+                        totals.num_tokens, f"first {len(loaded)} of the prompt's {len(parts)} media items"
+                    )
+                    loaded[at] = await self._load(part, salt, totals)
                 except RequestError as error:
                     raise type(error)(f"{part.param}: {error}", part.param, error.status) from None
 
@@ -81,19 +88,20 @@ class MediaLoader:
         for threads in (self._naming, self._images, self._clips):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _load(self, part: MediaPart, totals: _Totals) -> LoadedItem:
+    async def _load(self, part: MediaPart, salt: bytes, totals: _Totals) -> list[LoadedItem]:
         source = part.source
         if is_web_url(source):
             from whimbrel.prompts.media.web import fetch
 
             source = await fetch(source, self._settings)
-        content, digest = await asyncio.get_running_loop().run_in_executor(self._naming, self._name, part, source)
-        is_streamed = self._trusted and isinstance(content, LocalFile)  # the caller's own clip may be of any size
-        if isinstance(content, bytes | LocalFile) and not is_streamed:
-            totals.num_encoded_bytes += len(content) if isinstance(content, bytes) else content.size
+        loop = asyncio.get_running_loop()
+        content, digest, is_quick = await loop.run_in_executor(self._naming, self._identify, part, source, salt)
+        is_file = isinstance(content, LocalFile)
+        if not (self._trusted and is_file):  # the caller's own clip is streamed, and may be of any size
+            totals.num_encoded_bytes += count_encoded_bytes(content)
             self._check_bytes(totals.num_encoded_bytes, "as sent")
 
-        def make(check_wanted: Check) -> ProcessedItem:
+        def make(check_wanted: Check) -> Items:
             start = time.thread_time()
 
             def check() -> None:
@@ -101,21 +109,39 @@ class MediaLoader:
                 # The item's own time alone, since other prompts may be waiting for it too.
                 self._check_time(time.thread_time() - start)
 
-            item = self._process(part, content, check)
+            items = self._process(part, content, check)
+            if is_file:
+                content.check_unchanged()  # or other content would be kept under this digest
             totals.decode_seconds += time.thread_time() - start
-            return item
+            return items
 
-        if (item := self._cache.find(digest)) is None:
-            is_image = part.modality == "image"
-            async with nullcontext() if is_image else totals.clip_turns:
+        if (items := self._cache.find(digest)) is None:
+            origin = (content.path, content.state) if is_file else None
+            async with nullcontext() if is_quick else totals.clip_turns:
                 self._check_time(totals.decode_seconds)
-                item = await self._cache.get(digest, make, self._images if is_image else self._clips)
-        totals.num_rows += item.num_rows
+                items = await self._cache.get(digest, origin, make, self._images if is_quick else self._clips)
+        totals.num_items[part.modality] += len(items)
+        self._check_count(totals.num_items[part.modality], part.modality)
+        totals.num_tokens += sum(map(_count_tokens, items))
         if digest not in totals.digests:
             totals.digests.add(digest)
-            totals.num_processed_bytes += item.num_bytes
+            totals.num_processed_bytes += count_bytes(items)
             self._check_bytes(totals.num_processed_bytes, "once processed")
-        return LoadedItem(part.modality, digest, item)
+        return [LoadedItem(part.modality, _digest_of_piece(digest, at), item) for at, item in enumerate(items)]
+
+    def _check_tokens(self, num_tokens: int, what: str) -> None:
+        if num_tokens > self._context_tokens:
+            raise ContextError(
+                f"The {what} have {num_tokens} tokens, but the model's context is {self._context_tokens} tokens. "
+                "Send fewer, or lower max_image_tokens."
+            )
+
+    def _check_count(self, count: int, modality: Modality) -> None:
+        if count > (most := self._settings.max_items(modality)):
+            raise RequestError(
+                f"With each page or piece as one, the prompt has more than {most} {modality} items "
+                "(--limit-mm-per-prompt)."
+            )
 
     def _check_bytes(self, num_bytes: int, state: str) -> None:
         if num_bytes > (most := self._settings.max_request_media_bytes):
@@ -130,23 +156,54 @@ class MediaLoader:
                 "(--max-decode-seconds); send fewer, shorter or smaller ones."
             )
 
-    def _name(self, part: MediaPart, source: Any) -> tuple[Any, str]:
+    def _identify(self, part: MediaPart, source: Any, salt: bytes) -> tuple[Any, str, bool]:
+        """The content, its digest, and whether it is one picture, which is quick to decode."""
         content = read_source(source, part.modality, self._settings, self._trusted)
         options = json.dumps([part.modality, part.options], sort_keys=True)
-        return content, hashlib.sha256(options.encode() + fingerprint(content)).hexdigest()
+        digest = hashlib.sha256(options.encode() + fingerprint(content) + salt).hexdigest()
+        is_still = part.modality == "image" and "max_frames" not in part.options
+        return content, digest, is_still and not head_of(content).startswith(_PAGED_STARTS)
 
-    def _process(self, part: MediaPart, content: Any, check: Check) -> ProcessedItem:
-        processor, settings = self._processor, self._settings
+    def _process(self, part: MediaPart, content: Any, check: Check) -> Items:
+        """A file may have any number of pages, so the prompt's limits hold for it alone too."""
+        items: list[ProcessedItem] = []
+        num_tokens = num_bytes = 0
+        for item in self._each_item(part, content, check):
+            self._check_tokens(num_tokens, f"first {len(items)} pages or pieces of this file")
+            items.append(item)
+            num_tokens += _count_tokens(item)
+            num_bytes += item.num_bytes
+            self._check_count(len(items), part.modality)
+            self._check_bytes(num_bytes, "once processed")
+        return tuple(items)
+
+    def _each_item(self, part: MediaPart, content: Any, check: Check) -> Iterator[ProcessedItem]:
+        processor, options = self._processor, part.options
+        max_pixels, max_seconds = self._settings.max_image_pixels, self._settings.max_media_seconds
         if part.modality == "image":
-            return processor.image(decode_image(content, settings.max_image_pixels), part.options)
-        # These two import PyAV, which a server of text and images never needs.
-        if part.modality == "audio":
+            for page in decode_pages(content, max_pixels, options.get("max_frames", 1), check):
+                yield processor.image(page, options)
+        elif part.modality == "audio":
+            # This and `video` import PyAV, which a server of text and images never needs.
             from whimbrel.prompts.media.audio import decode_audio
 
-            samples = decode_audio(content, processor.sample_rate, settings.max_media_seconds, check)
-            return processor.audio(samples, part.options)
-        from whimbrel.prompts.media.video import open_clip
+            for piece in processor.split_audio(decode_audio(content, processor.sample_rate, max_seconds, check)):
+                check()
+                yield processor.audio(piece, options)
+        else:
+            from whimbrel.prompts.media.video import open_clip
 
-        fps = part.options.get("fps", processor.default_fps)
-        clip = open_clip(content, settings.max_image_pixels, settings.max_media_seconds, fps, check)
-        return processor.video(clip, part.options)
+            clip = open_clip(content, max_pixels, max_seconds, options.get("fps", processor.default_fps), check)
+            if options.keys() & {"start_time", "end_time", "size"}:
+                start, end = options.get("start_time", 0.0), options.get("end_time", math.inf)
+                clip = Excerpt(clip, start, end, options.get("size"), max_pixels)
+            yield processor.video(clip, options)
+
+
+def _count_tokens(item: ProcessedItem) -> int:
+    """Rows that are seen by cross-attention take no place in the context, but they cost memory, so they count a bit."""
+    return max(len(item.token_ids), item.num_rows // CONTEXT_MARGIN)
+
+
+def _digest_of_piece(digest: str, number: int) -> str:
+    return hashlib.sha256(f"{digest} {number}".encode()).hexdigest() if number else digest

@@ -11,13 +11,19 @@ from whimbrel.core.request import Modality
 from whimbrel.core.settings import number, one_of, whole_number
 from whimbrel.prompts.messages import MediaPart
 from whimbrel.prompts.processors.base import Processor
-from whimbrel.prompts.settings import MAX_ITEMS, PromptSettings
+from whimbrel.prompts.settings import PromptSettings
 
 _MAX_FRAMES = 256  # that a request may ask for, unless the operator or the model allows more
 _COMMON: dict[Modality, dict[str, Callable[[Any], Any]]] = {
     "image": {"detail": one_of("auto", "low", "high", "original"), "max_image_tokens": whole_number(1)},
     "audio": {},
     "video": {"fps": number(0.001, 1000), "max_frames": whole_number(1)},
+}
+# These are about one file, so a request cannot give them for all.
+_OF_A_PART: dict[Modality, dict[str, Callable[[Any], Any]]] = {
+    "image": {"max_frames": whole_number(1, _MAX_FRAMES)},
+    "audio": {},
+    "video": {"start_time": number(0, 1e9), "end_time": number(0, 1e9), "size": whole_number(1, 4096)},
 }
 
 
@@ -58,7 +64,7 @@ def with_options(
         return parts
     assert processor
     for modality, count in Counter(part.modality for part in parts).items():
-        if count > (limit := (settings.limit_mm_per_prompt or {}).get(modality, MAX_ITEMS)):
+        if count > (limit := settings.max_items(modality)):
             raise RequestError(
                 f"The prompt has {count} {modality} items, and --limit-mm-per-prompt allows {limit}.",
                 [part for part in parts if part.modality == modality][limit].param,
@@ -73,7 +79,8 @@ def with_options(
     result = []
     for part in parts:
         table = parsers[part.modality]
-        options = _parsed(asked, table, "mm_processor_kwargs") | _parsed(part.options, table, part.param)
+        options = _parsed(asked, table, "mm_processor_kwargs")
+        options |= _parsed(part.options, table | _OF_A_PART[part.modality], part.param)
         result.append(replace(part, options=_capped(options, part.modality, processor, settings)))
     return result
 

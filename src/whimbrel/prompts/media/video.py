@@ -1,10 +1,9 @@
-"""A clip whose frames are picked by timestamp and decoded on demand, so that memory does not follow its length."""
+"""Open a video, and decode the frames of an encoded one with FFmpeg."""
 
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -13,14 +12,16 @@ from PIL import Image
 
 from whimbrel.core.errors import RequestError
 from whimbrel.prompts.media.cache import Check
-from whimbrel.prompts.media.containers import check_seconds, decode, open_stream, packets
-from whimbrel.prompts.media.images import check_pixels, decode_image
-from whimbrel.prompts.media.sources import as_array, is_encoded
+from whimbrel.prompts.media.clips import AnimationClip, Clip, GivenClip
+from whimbrel.prompts.media.colors import apply_codes, to_rgb
+from whimbrel.prompts.media.containers import decode, open_stream, packets
+from whimbrel.prompts.media.image_files import check_pixels
+from whimbrel.prompts.media.images import with_square_pixels
+from whimbrel.prompts.media.sources import check_seconds, head_of, is_encoded
 
 # Frames may share a time, so the limit on seconds does not bound their number.
 _MAX_FRAMES = 1_000_000  # or, if that is more, the longest clip's at this rate:
 _MAX_FPS = 240
-_EPSILON_SECONDS = 1e-6
 # The signs of a display matrix's upper left 2x2, and what it asks for.
 _TURNS = {
     (0, -1, 1, 0): Image.Transpose.ROTATE_90,
@@ -33,66 +34,13 @@ _TURNS = {
 }
 
 
-@dataclass(frozen=True)
-class Frame:
-    seconds: float  # when it is first shown
-    image: Image.Image  # upright RGB; all frames of a clip have one size
-
-
-class Clip:
-    times: np.ndarray  # seconds at which each frame is first shown, ascending from 0
-    duration: float  # until the last frame ends; above 0
-
-    @property
-    def fps(self) -> float:
-        """The mean rate."""
-        return len(self.times) / self.duration
-
-    def frames_at(self, seconds: Iterable[float]) -> Iterator[Frame]:
-        """The frames that are on show at these times: in order, each once, and at least one.
-
-        A broken frame gives way to the next that decodes. To pick by number, pass `clip.times[numbers]`.
-        """
-        shown = np.searchsorted(self.times, np.fromiter(seconds, float) + _EPSILON_SECONDS, side="right") - 1
-        size = None
-        for number, image in self._frames(np.unique(shown.clip(0)).tolist() or [0]):
-            size = size or image.size  # a call that was recorded changes its resolution with the network
-            yield Frame(float(self.times[number]), image if image.size == size else image.resize(size))
-
-    def _frames(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
-        raise NotImplementedError
-
-
 def open_clip(content: Any, max_pixels: int, max_seconds: float, default_fps: float, check: Check) -> Clip:
     """`content` is encoded, or frames that follow each other at `default_fps`, or (frames, metadata) as in vLLM."""
-    if is_encoded(content):
-        return _EncodedClip(content, max_pixels, max_seconds, check)
-    return _GivenClip(content, max_pixels, default_fps)
-
-
-class _GivenClip(Clip):
-    def __init__(self, content: Any, max_pixels: int, default_fps: float) -> None:
-        has_metadata = isinstance(content, list | tuple) and len(content) == 2 and isinstance(content[1], Mapping)
-        frames = content[0] if has_metadata else content
-        metadata: Mapping[str, Any] = content[1] if has_metadata else {}
-        self._given = frames if isinstance(frames, list | tuple) else as_array(frames)
-        self._max_pixels = max_pixels
-        if len(self._given) == 0 or getattr(self._given, "ndim", 4) != 4:
-            raise RequestError("A video must be a list of images, or an array [frames, height, width, channels].")
-        try:
-            fps = float(metadata.get("fps") or default_fps)
-            numbers = metadata.get("frames_indices")
-            self.times = np.array(range(len(self._given)) if numbers is None else numbers, float) / fps
-            self.times -= self.times[0]
-            self.duration = float(metadata.get("duration") or self.times[-1] + 1 / fps)
-            is_valid = self.times.shape == (len(self._given),) and (np.diff(self.times) >= 0).all()
-        except (TypeError, ValueError, IndexError):
-            is_valid = False
-        if not (is_valid and 0 < self.duration < 1e9 and self.times[-1] < 1e9):
-            raise RequestError("A video's metadata takes a positive fps and duration, and ascending frames_indices.")
-
-    def _frames(self, numbers: list[int]) -> Iterator[tuple[int, Image.Image]]:
-        return ((number, decode_image(self._given[number], self._max_pixels)) for number in numbers)
+    if not is_encoded(content):
+        return GivenClip(content, max_pixels, default_fps)
+    if head_of(content)[8:12] == b"WEBP":
+        return AnimationClip(content, max_pixels, max_seconds, check)
+    return _EncodedClip(content, max_pixels, max_seconds, check)
 
 
 class _EncodedClip(Clip):
@@ -186,9 +134,12 @@ class _EncodedClip(Clip):
         check_pixels(frame.width, frame.height, self._max_pixels)
         has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
         pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", threads=1)
-        image = decode_image(Image.fromarray(pixels), self._max_pixels)
-        if 0.25 <= (stretch := stream.sample_aspect_ratio or 1) <= 4 and stretch != 1:  # pixels that are not square
-            image = image.resize((max(1, round(image.width * stretch)), image.height))
+        if frame.interlaced_frame:  # its two fields show different moments, so one is taken
+            image = Image.fromarray(np.ascontiguousarray(pixels[::2])).resize((frame.width, frame.height))
+        else:
+            image = Image.fromarray(pixels)
+        image = apply_codes(to_rgb(image), frame.color_primaries, frame.color_trc)
+        image = with_square_pixels(image, float(stream.sample_aspect_ratio or 1), self._max_pixels)
         if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
             corner = np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]].astype(float)
             signs = tuple(np.rint(corner / max(np.abs(corner).max(), 1)).astype(int).tolist())

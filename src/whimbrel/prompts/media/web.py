@@ -10,7 +10,7 @@ from functools import cache, partial
 import httpx
 
 from whimbrel.core.errors import RequestError
-from whimbrel.prompts.media.sources import too_large
+from whimbrel.prompts.media.data_urls import too_large
 from whimbrel.prompts.settings import PromptSettings
 
 _MAX_REDIRECTS = 5

@@ -7,8 +7,8 @@ The builder renders the chat template, which writes one *placeholder* for each m
    so that the result can be cached under a digest of its content and its options,
 3. adjusted by `place` to where it stands, and spliced in at its placeholder.
 
-Last, `finish` sees the whole prompt. Methods run on several threads at once, so they keep no state.
-They raise `RequestError` for an item that the family cannot take.
+Each page of a file is an item of its own. Last, `finish` sees the whole prompt. Methods run on several threads at once,
+so they keep no state. They raise `RequestError` for an item that the family cannot take.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,7 @@ from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.tokens import TextEncoder
 
 if TYPE_CHECKING:
-    from whimbrel.prompts.media.video import Clip
+    from whimbrel.prompts.media.clips import Clip
 
 # Where transformers has kept the settings of each modality: a section of one file today, and before that, files.
 _PROCESSOR_FILE = "processor_config.json"
@@ -113,6 +113,10 @@ class Processor:
     def image(self, image: Image, options: Options) -> ProcessedItem:
         """`image` is upright and RGB, of any size from 1x1."""
         raise NotImplementedError
+
+    def split_audio(self, samples: np.ndarray) -> list[np.ndarray]:
+        """A recording in the pieces that `audio` takes. They stand in a row, as if each had been sent as a part."""
+        return [samples]
 
     def audio(self, samples: np.ndarray, options: Options) -> ProcessedItem:
         """`samples` is float32 [n], mono, at `sample_rate`; n may be as small as 1."""

@@ -29,7 +29,7 @@ from whimbrel.prompts.transforms.normalize import Deviation, Mean, PixelConfig
 from whimbrel.prompts.transforms.resize import resize, to_pixels
 
 if TYPE_CHECKING:
-    from whimbrel.prompts.media.video import Clip
+    from whimbrel.prompts.media.clips import Clip
 
 _Budget: TypeAlias = Literal[70, 140, 280, 560, 1120]  # tokens a picture; the model knows no others
 _BUDGETS: tuple[int, ...] = get_args(_Budget)
@@ -153,13 +153,13 @@ class Gemma4Processor(Processor):
             self.text.encode(start + rest), tensors, self._ids["video"], len(frames) * num_rows, before
         )
 
+    def split_audio(self, samples: np.ndarray) -> list[np.ndarray]:
+        length = round(self._max_seconds * self.sample_rate)
+        end = max(1, len(samples) - round(_CODEC_PADDING_SECONDS * self.sample_rate))  # padding starts no piece
+        return [samples[start : start + length] for start in range(0, end, length)]
+
     def audio(self, samples: np.ndarray, options: Options) -> ProcessedItem:
-        if (seconds := len(samples) / self.sample_rate) > self._max_seconds + _CODEC_PADDING_SECONDS:
-            raise RequestError(
-                f"The audio lasts {seconds:.1f} seconds, but this model takes {self._max_seconds:g} at a time; "
-                "send it as several parts."
-            )
-        features = self._features(samples[: round(self._max_seconds * self.sample_rate)])
+        features = self._features(samples)
         num_rows = -(-len(features) // self.frames_per_audio_token)
         token_ids = self.text.encode(f"<|audio>{self.placeholders['audio'] * num_rows}<audio|>")
         return ProcessedItem(token_ids, {"features": features}, self._ids["audio"], num_rows)

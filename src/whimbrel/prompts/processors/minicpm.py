@@ -27,7 +27,7 @@ from whimbrel.prompts.transforms.normalize import PixelConfig
 from whimbrel.prompts.transforms.tiles import Grid
 
 if TYPE_CHECKING:
-    from whimbrel.prompts.media.video import Clip
+    from whimbrel.prompts.media.clips import Clip
 
 ROW = "<unk>"
 _UNSLICED = (1, 1)

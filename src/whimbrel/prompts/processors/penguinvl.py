@@ -23,7 +23,7 @@ from whimbrel.prompts.transforms.normalize import CLIP_MEAN, CLIP_STD, Deviation
 from whimbrel.prompts.transforms.resize import Size
 
 if TYPE_CHECKING:
-    from whimbrel.prompts.media.video import Clip
+    from whimbrel.prompts.media.clips import Clip
 
 IMAGE = "<image>"
 _BUDGET = {"min_tokens": whole_number(1, 256), "max_tokens": whole_number(1, 32768)}
@@ -88,7 +88,7 @@ class PenguinVLProcessor(Processor):
         for frame, is_large in zip(clip.frames_at(wanted), is_key, strict=True):
             large, small = _sizes(frame.image.size, is_key, unit, *self._budget(options))
             frames.append(self._pixels(frame.image, large if is_large else small))
-            labels.append(f"Time {round(frame.seconds, 1)}s:")
+            labels.append(f"Time {round(clip.start + frame.seconds, 1)}s:")
         counts = [pixels[0].size // unit**2 for pixels in frames]
         text = ",".join(label + IMAGE * count for label, count in zip(labels, counts, strict=True))
         token_ids = self.text.encode(text.removeprefix(labels[0]))

@@ -26,7 +26,7 @@ from whimbrel.prompts.transforms.normalize import CLIP_MEAN, CLIP_STD, Deviation
 from whimbrel.prompts.transforms.resize import Size, resize, to_pixels
 
 if TYPE_CHECKING:
-    from whimbrel.prompts.media.video import Clip
+    from whimbrel.prompts.media.clips import Clip
 
 _MAX_ASPECT_RATIO = 200
 _MAX_TOKENS = 16384  # of an image, and of a clip unless a request sets max_pixels

@@ -16,7 +16,7 @@ from whimbrel.prompts.transforms.normalize import PixelConfig, Resample
 from whimbrel.prompts.transforms.resize import resize, to_pixels
 
 if TYPE_CHECKING:
-    from whimbrel.prompts.media.video import Clip
+    from whimbrel.prompts.media.clips import Clip
 
 _UNITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
           "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")  # fmt: skip
