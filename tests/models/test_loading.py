@@ -78,7 +78,6 @@ FAULTS = {
     rf"{NORM} has shape \(3,\)": lambda folder: edit_weights(folder, {NORM: torch.ones(3)}),
     f"{NORM} is I8": lambda folder: edit_weights(folder, {NORM: torch.ones(96, dtype=torch.int8)}),
     "no finite logit": lambda folder: edit_weights(folder, {NORM: torch.full((96,), torch.nan)}),
-    "already quantized": lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
     "rope_theta nan, which must be a finite number": lambda folder: edit_config(
         folder, rope_parameters={"rope_type": "default", "rope_theta": float("nan")}
     ),

@@ -7,6 +7,7 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from whimbrel.checkpoints.configs.decoder import DecoderConfig, ModelConfig
+from whimbrel.checkpoints.configs.quantization import read_quantization
 from whimbrel.checkpoints.configs.section import SectionT, read_section
 from whimbrel.checkpoints.families import FAMILIES, Family, family_of
 from whimbrel.checkpoints.files import fault_in, listed, read_json, read_optional_json
@@ -106,9 +107,7 @@ def open_checkpoint(
     tokenizer: str | None = None,
 ) -> Checkpoint:
     """Download the model unless it is on this disk. No code of the checkpoint's is fetched or run."""
-    files = find_model(
-        model, revision, with_weights, mmproj, lambda folder: family_of(read_json(folder / "config.json"))
-    )
+    files = find_model(model, revision, with_weights, mmproj, _check_before_download)
     if files.gguf:
         from whimbrel.checkpoints.gguf.source import open_gguf
 
@@ -124,6 +123,11 @@ def open_checkpoint(
         return checkpoint
     template = template_text(Path(checkpoint.tokenizer_folder or checkpoint.folder))
     return replace(checkpoint, turn_end_ids=turn_end_ids(checkpoint.read_tokenizer(), template))
+
+
+def _check_before_download(folder: Path) -> None:
+    family_of(read_json(folder / "config.json"))
+    read_quantization(folder)
 
 
 def _find_tokenizer(name: str) -> str:

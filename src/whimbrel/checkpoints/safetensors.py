@@ -61,6 +61,16 @@ class StoredTensor:
         width = self.shape[-1]
         return self.read(start * width, end * width).reshape(-1, width)
 
+    def columns(self, start: int, end: int) -> np.ndarray:
+        """Of a matrix, as rows. They lie all over the tensor, so it is mapped while they are copied."""
+        try:
+            mapped = np.memmap(
+                self.file, np.uint8, "r", self.offset, math.prod(self.shape) * DTYPES[self.dtype].itemsize
+            )
+        except (OSError, ValueError) as error:
+            raise StartupError(f"{fault_in(self.file, error)}.") from None
+        return np.array(mapped.view(DTYPES[self.dtype]).reshape(self.shape)[:, start:end].T, order="C")
+
 
 class StoredTensors:
     """Keeps count of which were used, so that none is passed over in silence."""

@@ -8,6 +8,9 @@ import ml_dtypes
 import numpy as np
 import xxhash
 
+from whimbrel.checkpoints.configs.quantization import read_quantization
+from whimbrel.checkpoints.encodings.grouped import Weight
+from whimbrel.checkpoints.encodings.methods import ACTIVATION_SCALES, codes_name, quantized_matrix
 from whimbrel.checkpoints.files import listed
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.checkpoints.safetensors import DTYPES, FLOAT_TYPES, StoredTensors, weight_files
@@ -56,26 +59,41 @@ class Weights(Protocol):
 
 
 class SafetensorsWeights(Weights):
+    """A quantized weight is asked for under the name and shape that it had as floats."""
+
     def __init__(self, folder: Path) -> None:
         self.files = weight_files(folder)
         self.tensors = StoredTensors(folder, self.files)
-        for suffix in _UNUSED_SUFFIXES:
+        self._decoded: dict[str, np.ndarray] = {}
+        # Merging a QLoRA adapter gives floats, and leaves the config of their quantization behind.
+        has_codes = any(each.dtype not in (*FLOAT_TYPES, "I64") for each in self.tensors.by_name.values())
+        self.quantization = read_quantization(folder) if has_codes else None
+        for suffix in (*_UNUSED_SUFFIXES, *(ACTIVATION_SCALES if self.quantization else ())):
             self.tensors.ignore(suffix)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.tensors
+        return name in self.tensors or self._codes_name(name) is not None
 
     def num_rows(self, name: str) -> int | None:
         shape = self.tensors.peek(name).shape if name in self.tensors else ()
         return shape[0] if shape else None
 
     def claim(self, name: str, shape: tuple[int, ...]) -> str:
+        if len(shape) == 2 and self._codes_name(name):  # a small matrix that its model wants as an array
+            self._decoded[name] = self.matrix(name, shape).read(0, shape[0]).ravel()
+            return "float32"
         return DTYPES[self.tensors.claim(name, FLOAT_TYPES, shape).dtype].name
 
     def read(self, name: str, start: int, end: int) -> np.ndarray:
+        if name in self._decoded:
+            return self._decoded[name][start:end]
         return self.tensors.peek(name).read(start, end)
 
     def matrix(self, name: str, shape: tuple[int, ...], num_row_dims: int = 1) -> Matrix:
+        if self.quantization and (codes := self._codes_name(name)):
+            if len(shape) != num_row_dims + 1:
+                raise StartupError(f"The weight {name} is quantized, which in its layout {shape} is not supported.")
+            return quantized_matrix(Weight(self.tensors, name, shape), codes, self.quantization)
         channels_last = (shape[0], *shape[2:], shape[1])
         if len(shape) > 3 and self.tensors.peek(name).shape == channels_last != shape:  # a convolution of mlx's
             kernel = self.tensors.claim(name, FLOAT_TYPES).read().reshape(channels_last)
@@ -86,10 +104,18 @@ class SafetensorsWeights(Weights):
         self.tensors.ignore(suffix, prefix)
 
     def check_all_claimed(self) -> None:
-        if unused := self.tensors.unclaimed:
+        if unused := [name for name in self.tensors.unclaimed if not self._is_zero_bias(name)]:
             raise StartupError(
                 f"{self.tensors.folder} has weights that its config.json has no use for: {listed(unused)}."
             )
+
+    def _codes_name(self, name: str) -> str | None:
+        return codes_name(self.tensors, name) if self.quantization else None
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ gave every module one."""
+        tensor = self.tensors.peek(name)
+        return name.endswith(".bias") and tensor.dtype in FLOAT_TYPES and not tensor.read().any()
 
 
 class DummyWeights(Weights):

@@ -1,5 +1,6 @@
 """Build a checkpoint's model on a backend."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.checkpoints.gguf.weights import GgufWeights
 from whimbrel.checkpoints.weights import DummyWeights, SafetensorsWeights, Weights
-from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.models.caches import CacheGroup
 from whimbrel.models.layers.builder import LayerBuilder
@@ -15,7 +15,9 @@ from whimbrel.models.layers.lora import Adapters
 from whimbrel.models.layers.sharding import ProcessGroup
 from whimbrel.models.model import Model
 from whimbrel.ops.interface import Ops, Origin
-from whimbrel.system.cache_folder import content_digest
+from whimbrel.system.cache_folder import content_id
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,6 @@ class LoadedModel:
 def load_model(
     checkpoint: Checkpoint, settings: EngineSettings, ops: Ops, process_group: ProcessGroup | None = None
 ) -> LoadedModel:
-    if checkpoint.config.get("quantization_config"):
-        raise StartupError("This checkpoint is already quantized; use the ordinary one, with --quantization.")
     weights = _open_weights(checkpoint, settings)
     adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
     builder = LayerBuilder(ops, weights, settings, adapters, process_group)
@@ -39,7 +39,7 @@ def load_model(
     origin = Origin(
         checkpoint.folder,
         builder.precision,
-        partial(content_digest, weights.files),
+        partial(content_id, weights.files),
         folder=settings.offload_dir,
         max_resident_bytes=settings.max_cpu_memory,
     )
@@ -49,5 +49,7 @@ def load_model(
 
 def _open_weights(checkpoint: Checkpoint, settings: EngineSettings) -> Weights:
     if settings.load_format == "dummy":
+        if checkpoint.config.get("quantization_config"):
+            logger.warning("Dummy weights are not quantized as config.json says; --quantization chooses their format.")
         return DummyWeights()
     return GgufWeights(checkpoint.gguf) if checkpoint.gguf else SafetensorsWeights(Path(checkpoint.folder))

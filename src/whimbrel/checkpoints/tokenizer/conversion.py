@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 from whimbrel.checkpoints.files import fault_in, read_json
@@ -28,11 +27,6 @@ def _convert(folder: Path, files: list[Path], class_name: str | None) -> bytes:
     is_byte_level = folder / "vocab.json" in files
     if is_byte_level and folder / "merges.txt" not in files:
         raise StartupError(f"{folder} has vocab.json but neither tokenizer.json nor merges.txt; copy one of them in.")
-    if not is_byte_level and not (find_spec("sentencepiece") and find_spec("google") and find_spec("google.protobuf")):
-        raise StartupError(
-            f"{folder} has tokenizer.model but no tokenizer.json. To convert it, run "
-            "`pip install sentencepiece protobuf`."
-        )
     import transformers
 
     # A class that transformers lacks is the checkpoint's own, whose code is never run.
