@@ -11,10 +11,13 @@ import psutil
 import pytest
 import xxhash
 
-from tests.driving import answer, make_engine
+from tests.driving import answer, make_engine, opened
 from tests.models import tiny_minicpm, tiny_penguinvl
 from whimbrel.cli.main import main
+from whimbrel.cluster import warm_up
 from whimbrel.core.errors import StartupError
+from whimbrel.core.settings import EngineSettings
+from whimbrel.engine.engine import Engine
 from whimbrel.ops.cpu import pack_file, pack_store
 from whimbrel.ops.cpu.packing import Packer
 from whimbrel.system import cache_folder, progress
@@ -35,9 +38,9 @@ def packs():
 
 
 def test_no_start_hashes_the_checkpoint_or_reads_its_pack_back_and_a_second_does_not_pack(folder, monkeypatch):
+    monkeypatch.setattr(cache_folder, "file_digest", None)
     monkeypatch.setattr(pack_store, "matches_digest", None)
     first = ask(folder)
-    monkeypatch.setattr(cache_folder, "file_digest", None)
     monkeypatch.setattr(pack_file, "_write", None)
     assert ask(folder) == first
 
@@ -50,6 +53,16 @@ def test_a_pack_that_may_not_have_reached_the_disk_is_read_once_after_a_reboot(f
     ask(folder)
     ask(folder)
     assert checks.call_count == 1
+
+
+def test_a_large_model_is_warmed_up_by_its_first_start_only_with_the_same_bits(folder, monkeypatch):
+    steps = []
+    warm = Engine._warm_up
+    monkeypatch.setattr(Engine, "_warm_up", lambda engine: steps.append(warm(engine)))
+    monkeypatch.setattr(warm_up, "_ALWAYS_WARMED_BYTES", 0)
+    settings = EngineSettings(device="cpu", kv_cache_memory="16MiB")
+    first, second = (answer(warm_up.open_engine(opened(str(folder)), settings), [5, 6, 7]) for _ in range(2))
+    assert first == second and len(steps) == 1
 
 
 def test_a_first_start_shows_a_progress_bar_and_a_second_does_not(folder, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """The worker process: one engine, stepped for as long as it has work."""
 
 import argparse
+import faulthandler
 import os
 import signal
 import threading
@@ -131,6 +132,7 @@ def main(make_engine: MakeEngine) -> None:
     parser.add_argument("cores", type=int, nargs="*")
     args = parser.parse_args()
 
+    faulthandler.enable()  # a crash in native code then says where it was
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the front end to decide
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it comes, with SIGCONT, to a paused orphan, which must still tidy up
     if args.cores:
@@ -156,10 +158,10 @@ def main(make_engine: MakeEngine) -> None:
 
 
 if __name__ == "__main__":
-    from whimbrel.engine.engine import Engine
+    from whimbrel.cluster.warm_up import open_engine
 
     try:
-        main(Engine)
+        main(open_engine)
     except Exception:
         traceback.print_exc()
         os._exit(1)  # the socket and the process end together, so the front end can name the exit status
