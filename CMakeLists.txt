@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
-# "all", "native" for only the best that this CPU runs, or names from the table, separated by commas.
+# "all", "runnable" for those that this CPU runs, "native" for only the best of them, or names, separated by commas.
 set(wanted "$ENV{WHIMBREL_INSTRUCTION_SETS}")
 string(REPLACE "," ";" wanted "${wanted}")
 
@@ -41,7 +41,7 @@ function(add_core name width dot needs)
   install(TARGETS ${target} LIBRARY DESTINATION whimbrel/ops/cpu)
 endfunction()
 
-if(wanted STREQUAL "native")
+if(wanted MATCHES "^(native|runnable)$")
   set(probe ${CMAKE_BINARY_DIR}/probe.cpp)
   file(WRITE ${probe} "#include \"${CMAKE_SOURCE_DIR}/csrc/bindings/cpu_features.h\"\n#include <cstdio>\n"
                       "int main() { std::fputs(cpu_features().c_str(), stdout); }\n")
@@ -59,7 +59,7 @@ string(JSON num_rows LENGTH "${table}")
 math(EXPR last_row "${num_rows} - 1")
 string(REPLACE "arm64" "aarch64" this_machine "${CMAKE_SYSTEM_PROCESSOR}")
 set(unknown ${wanted})
-list(REMOVE_ITEM unknown all native)
+list(REMOVE_ITEM unknown all native runnable)
 foreach(row RANGE ${last_row})  # the best set comes first
   foreach(key name machine width dot needs)
     string(JSON ${key} GET "${table}" ${row} ${key})
@@ -69,12 +69,14 @@ foreach(row RANGE ${last_row})  # the best set comes first
     continue()
   endif()
   list(REMOVE_ITEM unknown ${name})
-  if(wanted STREQUAL "native")
+  if(wanted MATCHES "^(native|runnable)$")
     set(missing ${needs})
     list(REMOVE_ITEM missing ${features} "")
     if(NOT missing)
       add_core(${name} ${width} ${dot} "${needs}")
-      break()
+      if(wanted STREQUAL "native")
+        break()
+      endif()
     endif()
   elseif(NOT wanted OR wanted STREQUAL "all" OR name IN_LIST wanted)
     add_core(${name} ${width} ${dot} "${needs}")

@@ -51,51 +51,6 @@ void unpack_scales(const Encoding& encoding, const uint8_t* of_block, const uint
   });
 }
 
-// Where a plane has the bits of each step.
-class PlaneCursor {
- public:
-  PlaneCursor(Encoding::Plane plane, const uint8_t* words)
-      : bits_(plane.first), span_bytes_(plane.second / 4 * Chunk::kStepStride), first_(words), now_(words) {}
-
-  INLINE Words read(int strip) const {
-    return load_words(now_ + strip * kStepBytes) >> shift_ & int32_t(0x01010101u * ((1 << bits_) - 1));
-  }
-  INLINE void advance() {
-    if ((now_ += Chunk::kStepStride) != first_ + span_bytes_) return;
-    if ((shift_ += bits_) == 8) shift_ = 0, first_ = now_;
-    now_ = first_;
-  }
-
- private:
-  int bits_, shift_ = 0;
-  int64_t span_bytes_;
-  const uint8_t *first_, *now_;
-};
-
-void unpack_codes(const Encoding& encoding, const uint8_t* words, Chunk& chunk, ReadAhead& ahead) {
-  const int low_bits = encoding.low.first;
-  const int64_t num_steps = chunk.num_inputs / 4;
-  const std::array<uint8_t, 16> levels = encoding.biased_levels;
-  PlaneCursor low(encoding.low, words), high(encoding.high, words + chunk.num_inputs * low_bits / 8 * kTileLanes);
-  ReadAhead reader = ahead;  // a copy stays in registers
-  const auto each_step = [&](auto codes_of, bool has_high) INLINE_LAMBDA {
-    for (int64_t step = 0; step < num_steps; ++step) {
-      reader.step<kTileStrips>();
-      UNROLLED(int s = 0; s < kTileStrips; ++s) store(chunk.codes[step] + s * kStepBytes, codes_of(s));
-      low.advance();
-      if (has_high) high.advance();
-    }
-  };
-  if (encoding.has_levels) {
-    each_step([&](int s) INLINE_LAMBDA { return look_up_bytes(low.read(s), levels.data()); }, false);
-  } else if (encoding.high.first) {
-    each_step([&](int s) INLINE_LAMBDA { return low.read(s) | high.read(s) << low_bits; }, true);
-  } else {
-    each_step([&](int s) INLINE_LAMBDA { return low.read(s); }, false);
-  }
-  ahead = reader;
-}
-
 }  // namespace
 
 Encoding::Encoding(std::vector<Plane> planes, int group_size, ScaleType scale_type, ScaleType block_scale_type,
@@ -119,6 +74,7 @@ Encoding::Encoding(std::vector<Plane> planes, int group_size, ScaleType scale_ty
   low = planes[0];
   high = planes.size() == 2 ? planes[1] : Plane{};
   unit = std::max({32, group_size, unit_of(low), unit_of(high)});
+  require(low.second >= 16, "the low bits span at least 16 bytes");
   require(scale_type != ScaleType::none && (scale_type != ScaleType::nibbles || has_offsets), "scales are missing");
   // A narrow sum takes half a group: 16 levels of up to 16, or 8 of up to 32, each times 127.
   require(bits() <= 5 || (bits() == 6 && group_size == 16) || (low.first == 8 && !high.first),
@@ -142,29 +98,46 @@ int64_t Encoding::chunk_bytes(int64_t num_inputs) const {
   return kTileLanes * (of_block + num_groups * of_group + num_inputs * bits() / 8);
 }
 
-void unpack_chunk(const Encoding& encoding, const uint8_t* packed, int64_t num_inputs, Chunk& chunk, ReadAhead& ahead) {
+Chunk::Chunk(const Encoding& encoding, const uint8_t* packed, int64_t num_inputs)
+    : encoding(encoding), num_inputs(num_inputs) {
   const int64_t block_bytes = kTileLanes * item_bytes(encoding.block_scale_type);
-  const int64_t group_bytes = kTileLanes * item_bytes(encoding.scale_type) * (num_inputs / encoding.group_size);
-  const uint8_t* scales = packed + block_bytes * (1 + encoding.has_offsets);
-  const uint8_t* offsets = scales + (encoding.has_offsets && encoding.scale_type != ScaleType::nibbles) * group_bytes;
-  chunk.num_inputs = num_inputs;
-  unpack_scales(encoding, packed, scales, 0, num_inputs, chunk.scales);
-  if (encoding.has_offsets) unpack_scales(encoding, packed + block_bytes, offsets, 4, num_inputs, chunk.offsets);
-  unpack_codes(encoding, offsets + group_bytes, chunk, ahead);
+  const int64_t num_groups = num_inputs >> std::countr_zero(unsigned(encoding.group_size));
+  const int64_t group_bytes = kTileLanes * item_bytes(encoding.scale_type) * num_groups;
+  const uint8_t* of_groups = packed + block_bytes * (1 + encoding.has_offsets);
+  unpack_scales(encoding, packed, of_groups, 0, num_inputs, scales);
+  if (encoding.has_offsets) {
+    if (encoding.scale_type != ScaleType::nibbles) of_groups += group_bytes;
+    unpack_scales(encoding, packed + block_bytes, of_groups, 4, num_inputs, offsets);
+  }
+  planes = of_groups + group_bytes;
+}
+
+const uint8_t* unpack_codes(const Chunk& chunk, CodeBytes& buffer, ReadAhead& ahead) {
+  if (chunk.encoding.bits() == 8) return chunk.planes;
+  ReadAhead reader = ahead;  // a copy stays in registers
+  with_code_reader<1>(chunk, [&](auto codes) INLINE_LAMBDA {
+    for (int64_t step = 0, num_steps = chunk.num_inputs / 4; step < num_steps; ++step) {
+      reader.step<kTileStrips>();
+      codes.next([&](int, int strip, Words bytes) INLINE_LAMBDA { store(buffer[step] + strip * kStepBytes, bytes); });
+    }
+  });
+  ahead = reader;
+  return buffer[0];
 }
 
 void read_grouped_row(const Weight& weight, int64_t row, float* out) {
   const Encoding& encoding = weight.encoding;
   const int64_t lane = row % kTileLanes, group_size = std::min(encoding.group_size, 32);
   const uint8_t* packed = weight.tile(row / kTileLanes);
-  Chunk chunk;
+  alignas(64) CodeBytes buffer;
   for (int64_t first = 0; first < weight.num_inputs; first += Encoding::kChunkInputs) {
     const int64_t size = std::min<int64_t>(Encoding::kChunkInputs, weight.padded_inputs() - first);
     ReadAhead ahead{packed, 0};
-    unpack_chunk(encoding, packed, size, chunk, ahead);
+    const Chunk chunk(encoding, packed, size);
+    const uint8_t* codes = unpack_codes(chunk, buffer, ahead) + 4 * lane;
     packed += encoding.chunk_bytes(size);
     for (int64_t i = 0; i < std::min(size, weight.num_inputs - first); ++i) {
-      const int code = chunk.codes[i / 4][4 * lane + i % 4], group = int(i) / int(group_size);
+      const int code = codes[i / 4 * kChunkStepBytes + i % 4], group = int(i) / int(group_size);
       const float level =
           encoding.is_float8 ? first_lane(Float8::of_top_byte(splat_words(code) << 24)) : float(code - encoding.bias);
       const float value = level * chunk.scales[group][lane];

@@ -25,33 +25,46 @@ template <class Format> int centre_of(const Encoding& encoding) {
   return reg::kHasNarrowSums && encoding.bits() > 4 ? 1 << (encoding.bits() - 1) : encoding.bias;
 }
 
-template <class Format, int kGroup> INLINE void round_group(const float* x, int centre,
-                                                            GroupInput<Format, kGroup>& out) {
+// Each stage goes over all the groups, since one group alone is a long chain of steps that wait for each other.
+template <class Format, int kGroup>
+void round_groups(const float* x, int64_t num_groups, int centre, RowInput<Format, kGroup>& out) {
   constexpr int kVecs = kGroup / kLanes;
-  Vec magnitudes = abs(load(x)), sums = splat(0), products = splat(0);
-  if constexpr (kVecs == 2) magnitudes = max(magnitudes, abs(load(x + kLanes)));
-  const float largest = lane_max(magnitudes);
-  const Vec inverse = splat(largest > 1e-30f ? 127 / largest : 0);
-  int8_t rounded[kGroup];
-  UNROLLED(int v = 0; v < kVecs; ++v) {
-    const Vec units = to_float(to_words(load(x + v * kLanes) * inverse));
-    store_rounded(Format::kInputBytes == 1 ? reinterpret_cast<int8_t*>(out.words) + v * kLanes : rounded + v * kLanes,
-                  units);
-    sums = sums + units;
-    products = fma(units, swap_lanes<1>(units), products);
+  float largest[kLanes] = {}, inverses[kLanes], lows[kLanes], highs[kLanes], products[kLanes];
+  Vec probes = splat(0);  // rounding would hide a NaN
+  for (int64_t g = 0; g < num_groups; ++g) {
+    const Vec first = load(x + g * kGroup), last = load(x + g * kGroup + (kVecs - 1) * kLanes);
+    largest[g] = lane_max(max(abs(first), abs(last)));
+    probes = probes + (first - last);
   }
-  // Of every four inputs, two go to each of a lane's narrow sums.
-  sums = sums + swap_lanes<8>(sums), sums = sums + swap_lanes<4>(sums), sums = sums + swap_lanes<1>(sums);
-  const int32_t low = int32_t(first_lane(sums)), high = int32_t(first_lane(swap_lanes<2>(sums)));
-  out.scale = largest * (1.f / 127);
-  out.sum = out.scale * float(low + high);
-  out.start = -centre * (low + high);
-  if constexpr (std::is_same_v<Format, SmallInt> && reg::kHasNarrowSums)
-    out.start = int32_t(uint16_t(-centre * low) | uint32_t(uint16_t(-centre * high)) << 16);
-  if constexpr (Format::kInputBytes == 2) {
-    widen_inputs(rounded, kGroup, out.words);
-    out.paired_start = out.start - int32_t(lane_sum(products)) / 2;
+  store(inverses, if_less(splat(1e-30f), load(largest), splat(127) / load(largest), splat(0)));
+  int8_t rounded[Encoding::kChunkInputs];
+  for (int64_t g = 0; g < num_groups; ++g) {
+    int8_t* bytes = Format::kInputBytes == 1 ? reinterpret_cast<int8_t*>(out[g].words) : rounded + g * kGroup;
+    Vec sums = splat(0), pairs = splat(0);
+    UNROLLED(int v = 0; v < kGroup; v += kLanes) {
+      const Vec scaled = load(x + g * kGroup + v) * splat(inverses[g]), units = to_float(to_words(scaled));
+      store_rounded(bytes + v, scaled);
+      sums = v ? sums + units : units;
+      pairs = fma(units, swap_lanes<1>(units), pairs);
+    }
+    // Of every four inputs, two go to each of a lane's narrow sums.
+    sums = sums + swap_lanes<8>(sums), sums = sums + swap_lanes<4>(sums), sums = sums + swap_lanes<1>(sums);
+    lows[g] = first_lane(sums), highs[g] = first_lane(swap_lanes<2>(sums));
+    if constexpr (Format::kInputBytes == 2) products[g] = lane_sum(pairs) / 2;
   }
+  for (int64_t g = 0; g < num_groups; ++g) {
+    const int32_t low = int32_t(lows[g]), high = int32_t(highs[g]);
+    out[g].scale = largest[g] * (1.f / 127);
+    out[g].sum = out[g].scale * (lows[g] + highs[g]);
+    out[g].start = int32_t(-centre * (uint32_t(low) + uint32_t(high)));
+    if constexpr (std::is_same_v<Format, SmallInt> && reg::kHasNarrowSums)
+      out[g].start = int32_t((-centre * uint32_t(low) & 0xFFFF) | -centre * uint32_t(high) << 16);
+    if constexpr (Format::kInputBytes == 2) {
+      widen_inputs(rounded + g * kGroup, kGroup, out[g].words);
+      out[g].paired_start = int32_t(uint32_t(out[g].start) - uint32_t(int32_t(products[g])));
+    }
+  }
+  out[0].scale += 0 * lane_sum(probes);
 }
 
 // Inputs lie chunk by chunk, and within a chunk row by row.
@@ -67,31 +80,61 @@ void prepare_row(const Weight& weight, const float* x, float* buffer, RowInput<F
     }
     x = ordered;
   }
-  const int centre = centre_of<Format>(weight.encoding);
-  Vec probes = splat(0);  // rounding would hide a NaN
-  for (int64_t i = 0; i < size; i += kGroup) {
-    auto& group = out[i / Encoding::kChunkInputs * num_rows][i % Encoding::kChunkInputs / kGroup];
+  for (int64_t first = 0; first < size; first += Encoding::kChunkInputs, out += num_rows) {
+    const int64_t num_groups = std::min<int64_t>(Encoding::kChunkInputs, size - first) / kGroup;
     if constexpr (kIsInteger<Format>) {
-      round_group(x + i, centre, group);
-      UNROLLED(int v = 0; v < kGroup; v += kLanes) probes = fma(load(x + i + v), splat(0), probes);
+      round_groups<Format, kGroup>(x + first, num_groups, centre_of<Format>(weight.encoding), *out);
     } else {
-      std::memcpy(group.words, x + i, sizeof group.words);
-      group.scale = 1, group.sum = 0;
+      for (int64_t g = 0; g < num_groups; ++g) {
+        std::memcpy((*out)[g].words, x + first + g * kGroup, 4 * kGroup);
+        (*out)[g].scale = 1, (*out)[g].sum = 0;
+      }
     }
   }
-  out[0][0].scale += lane_sum(probes);
 }
 
 using PairProducts = Words[16][kTileStrips];  // for Int8Paired: of each group's weights with each other
 
+// With 16 registers, six rows leave none for the scales: on Zen 1 they are an eighth slower than four.
+template <class Format> constexpr int kMaxRows = reg::kAccumulators > 12 ? Format::kMaxRows : 4;
+// Up to this many rows each read the packed codes, which costs less than unpacking them once for all.
+constexpr int64_t kMaxDirectRows = 2;
+
+template <class Format> INLINE Vec float_sum(typename Format::Sum run) {
+  if constexpr (std::is_same_v<Format, SmallInt>)
+    return to_float(Format::widened(run));
+  else if constexpr (kIsInteger<Format>)
+    return to_float(run);
+  else
+    return run;
+}
+
+// Adds the sums of group g, from strip `first` on, to the outputs' sums.
+template <class Format, int kRows, int kStrips, class Input>
+INLINE void add_group(const typename Format::Sum (&runs)[kRows][kStrips], const Chunk& chunk, bool has_offsets,
+                      const Input* inputs, int64_t g, int first, TileRow* sums) {
+  const auto add = [&](auto with_offsets) INLINE_LAMBDA {
+    UNROLLED(int r = 0; r < kRows; ++r) {
+      const Vec input_scale = splat(inputs[r][g].scale), input_sum = splat(inputs[r][g].sum);
+      UNROLLED(int s = 0; s < kStrips; ++s) {
+        const int lane = (first + s) * kLanes;
+        Vec sum = fma(float_sum<Format>(runs[r][s]), load(chunk.scales[g] + lane) * input_scale, load(sums[r] + lane));
+        if constexpr (with_offsets) sum = fma(load(chunk.offsets[g] + lane), input_sum, sum);
+        store(sums[r] + lane, sum);
+      }
+    }
+  };
+  has_offsets ? add(std::true_type{}) : add(std::false_type{});
+}
+
 template <class Format, int kGroup, int kRows, class Input>
-NOINLINE void multiply_chunk(const Chunk& chunk, bool has_offsets, const PairProducts& products, const Input* inputs,
-                             TileRow* sums, ReadAhead& ahead) {
+NOINLINE void multiply_bytes(const Chunk& chunk, const uint8_t* codes, const PairProducts& products,
+                             const Input* inputs, TileRow* sums, ReadAhead& ahead) {
   constexpr int kStrips = strips_beside<Format>(kRows), kSteps = kGroup / 4;
-  const int64_t num_groups = chunk.num_inputs / kGroup;
+  const bool has_offsets = chunk.encoding.has_offsets;
   ReadAhead reader = ahead;  // a copy stays in registers
-  for (int64_t g = 0; g < num_groups; ++g) {
-    _Pragma("GCC unroll 1") for (int first = 0; first < kTileStrips; first += kStrips) {
+  for (int64_t g = 0, num_groups = chunk.num_inputs / kGroup; g < num_groups; ++g, codes += kSteps * kChunkStepBytes) {
+    ROLLED(int first = 0; first < kTileStrips; first += kStrips) {
       typename Format::Sum runs[kRows][kStrips];
       UNROLLED(int r = 0; r < kRows; ++r)
         UNROLLED(int s = 0; s < kStrips; ++s) {
@@ -102,67 +145,112 @@ NOINLINE void multiply_chunk(const Chunk& chunk, bool has_offsets, const PairPro
           else
             runs[r][s] = splat_words(inputs[r][g].start);
         }
-      const uint8_t* codes = chunk.codes[g * kSteps] + first * kStepBytes;
       accumulate<Format>(
-          runs, inputs[0][g].words, sizeof(Input), [&](int s) INLINE_LAMBDA { return codes + s * kStepBytes; },
-          Chunk::kStepStride, kSteps, [&](int64_t) INLINE_LAMBDA { reader.template step<kStrips>(); });
-      UNROLLED(int s = 0; s < kStrips; ++s) {
-        const int lane = (first + s) * kLanes;
-        UNROLLED(int r = 0; r < kRows; ++r) {
-          Vec run;
-          if constexpr (std::is_same_v<Format, SmallInt>)
-            run = to_float(Format::widened(runs[r][s]));
-          else if constexpr (kIsInteger<Format>)
-            run = to_float(runs[r][s]);
-          else
-            run = runs[r][s];
-          Vec sum = fma(run, load(chunk.scales[g] + lane) * splat(inputs[r][g].scale), load(sums[r] + lane));
-          if (has_offsets) sum = fma(load(chunk.offsets[g] + lane), splat(inputs[r][g].sum), sum);
-          store(sums[r] + lane, sum);
-        }
-      }
+          runs, inputs[0][g].words, sizeof(Input),
+          [&](int s) INLINE_LAMBDA { return codes + (first + s) * kStepBytes; }, kChunkStepBytes, kSteps,
+          [&](int64_t) INLINE_LAMBDA { reader.template step<kStrips>(); });
+      add_group<Format>(runs, chunk, has_offsets, inputs, g, first, sums);
     }
   }
   ahead = reader;
 }
 
-template <class Format, int kGroup, class Input>
-void multiply_block(const ProductJob& job, const Product& block, const Input* inputs, int64_t tile) {
-  const Weight& weight = *block.weight;
-  const Encoding& encoding = weight.encoding;
-  const int64_t size = weight.padded_inputs(), num_passes = ceil_div(block.count, Format::kMaxRows);
-  const int64_t chunk_bytes = encoding.chunk_bytes(Encoding::kChunkInputs);
-  const int64_t pace = ceil_div(chunk_bytes, (1 + num_passes) * kTileStrips * Encoding::kChunkInputs / 4);
-  const int shift = std::is_same_v<Format, SmallInt> ? centre_of<Format>(encoding) - encoding.bias : 0;
-  const uint8_t* packed = weight.tile(tile);
-  Chunk chunk;
-  PairProducts products;
-  alignas(64) TileRow sums[kBlockRows];
-  std::fill_n(sums[0], block.count * kTileLanes, 0.f);
-  for (int64_t first = 0; first < size;
-       first += Encoding::kChunkInputs, packed += chunk_bytes, inputs += job.out.rows) {
-    ReadAhead ahead{packed + chunk_bytes, pace};
-    unpack_chunk(encoding, packed, std::min<int64_t>(Encoding::kChunkInputs, size - first), chunk, ahead);
-    for (int64_t g = 0; (shift || Format::kIsPaired) && g < chunk.num_inputs / kGroup; ++g) {
-      UNROLLED(int s = 0; s < kTileStrips; ++s) {
-        float* offsets = chunk.offsets[g] + s * kLanes;
-        if constexpr (Format::kIsPaired)
-          products[g][s] =
-              Format::weight_products(chunk.codes[g * kGroup / 4] + s * kStepBytes, Chunk::kStepStride, kGroup / 4);
-        else
-          store(offsets, fma(load(chunk.scales[g] + s * kLanes), splat(float(shift)), load(offsets)));
-      }
-    }
-    for (int64_t pass = 0, row = 0; pass < num_passes; ++pass) {
-      const int64_t num_rows = std::min<int64_t>(block.count - row, Format::kMaxRows);
-      with_constant<Format::kMaxRows>(num_rows, [&](auto rows) INLINE_LAMBDA {
-        multiply_chunk<Format, kGroup, rows>(chunk, encoding.has_offsets, products, inputs + block.first + row,
-                                             sums + row, ahead);
+template <class Format, int kGroup, class Input, class Codes>
+NOINLINE void multiply_packed(const Chunk& chunk, const Codes& start, const Input* input, TileRow* sums,
+                              ReadAhead& ahead) {
+  const bool has_offsets = chunk.encoding.has_offsets;
+  constexpr int kInputBytes = 4 * Format::kPhases;  // of a step
+  Codes codes = start;
+  ReadAhead reader = ahead;
+  for (int64_t g = 0, num_groups = chunk.num_inputs / kGroup; g < num_groups; ++g) {
+    Words runs[1][kTileStrips];
+    UNROLLED(int s = 0; s < kTileStrips; ++s) runs[0][s] = splat_words(input[0][g].start);
+    const uint8_t* words = input[0][g].words;
+    ROLLED(int done = 0; done < kGroup / 4; done += Codes::kSteps, words += Codes::kSteps * kInputBytes) {
+      codes.next([&](int step, int s, Words bytes) INLINE_LAMBDA {
+        reader.template step<1>();
+        UNROLLED(int phase = 0; phase < Format::kPhases; ++phase) {
+          const uint8_t* word = words + step * kInputBytes + 4 * phase;
+          runs[0][s] = Format::add_product(runs[0][s], Format::weights(bytes, phase), word);
+        }
       });
-      row += num_rows;
+    }
+    add_group<Format>(runs, chunk, has_offsets, input, g, 0, sums);
+  }
+  ahead = reader;
+}
+
+// If codes are centred on something other than their zero, the offsets make up for it.
+void shift_offsets(Chunk& chunk, int64_t num_groups, int shift) {
+  for (int64_t g = 0; g < num_groups; ++g) {
+    for (int lane = 0; lane < kTileLanes; lane += kLanes) {
+      float* offsets = chunk.offsets[g] + lane;
+      store(offsets, fma(load(chunk.scales[g] + lane), splat(float(shift)), load(offsets)));
     }
   }
-  finish_tile(job, weight, sums, block.first, block.count, tile);
+}
+
+// The passes over a chunk read `next_bytes` ahead between them.
+template <class Format, int kGroup, class Input>
+void multiply_chunk(const Chunk& chunk, const Input* inputs, int64_t num_rows, TileRow* sums, const uint8_t* next,
+                    int64_t next_bytes) {
+  const bool is_packed = chunk.encoding.bits() < 8;
+  const auto spread_over = [&](int64_t num_passes) {
+    return ReadAhead{next, int32_t(next_bytes - 1) / int32_t(num_passes * kTileStrips * chunk.num_inputs / 4) + 1};
+  };
+  if constexpr (kIsInteger<Format> && !Format::kIsPaired) {
+    if (is_packed && num_rows <= kMaxDirectRows) {
+      ReadAhead ahead = spread_over(num_rows);
+      const auto multiply = [&](const auto& codes) {
+        for (int64_t row = 0; row < num_rows; ++row)
+          multiply_packed<Format, kGroup>(chunk, codes, inputs + row, sums + row, ahead);
+      };
+      if constexpr (std::is_same_v<Format, Int8>)
+        return multiply(CodeReader<true, false, 1>(chunk));  // only a table makes wide levels of narrow codes
+      else
+        return with_code_reader<4>(chunk, multiply);
+    }
+  }
+  ReadAhead ahead = spread_over(is_packed + ceil_div(num_rows, kMaxRows<Format>));
+  alignas(64) CodeBytes buffer;
+  const uint8_t* codes = unpack_codes(chunk, buffer, ahead);
+  PairProducts products;
+  if constexpr (Format::kIsPaired) {
+    for (int64_t g = 0; g < chunk.num_inputs / kGroup; ++g) {
+      const uint8_t* group = codes + g * kGroup / 4 * kChunkStepBytes;
+      for (int s = 0; s < kTileStrips; ++s)
+        products[g][s] = Format::weight_products(group + s * kStepBytes, kChunkStepBytes, kGroup / 4);
+    }
+  }
+  for (int64_t row = 0; row < num_rows; row += kMaxRows<Format>) {
+    with_constant<kMaxRows<Format>>(num_rows - row, [&](auto rows) INLINE_LAMBDA {
+      multiply_bytes<Format, kGroup, rows>(chunk, codes, products, inputs + row, sums + row, ahead);
+    });
+  }
+}
+
+template <class Format, int kGroup, class Input>
+void multiply_block(const ProductJob& job, const Product& block, const Input* inputs, int64_t tile) {
+  constexpr int64_t kWhole = Encoding::kChunkInputs;
+  const Weight& weight = *block.weight;
+  const Encoding& encoding = weight.encoding;
+  const int shift = std::is_same_v<Format, SmallInt> ? centre_of<Format>(encoding) - encoding.bias : 0;
+  const int64_t size = weight.padded_inputs(), distance = encoding.chunk_bytes(kWhole);
+  const uint8_t* packed = weight.tile(tile);
+  alignas(64) TileRow sums[kBlockRows];
+  std::fill_n(sums[0], block.count * kTileLanes, 0.f);
+  for (int64_t first = 0; first < size; first += kWhole, packed += distance, inputs += job.out.rows) {
+    Chunk chunk(encoding, packed, std::min(kWhole, size - first));
+    if (shift) shift_offsets(chunk, chunk.num_inputs / kGroup, shift);
+    const int64_t num_bytes = chunk.num_inputs == kWhole ? distance : encoding.chunk_bytes(chunk.num_inputs);
+    multiply_chunk<Format, kGroup>(chunk, inputs + block.first, block.count, sums, packed + distance, num_bytes);
+  }
+  constexpr int64_t kRowsAhead = 8;
+  for (int64_t row = 0; row < block.count; row += kRowsAhead) {
+    const int64_t next = std::min(row + kRowsAhead, block.count);
+    prefetch_tile(job, weight, block.first + next, std::min(kRowsAhead, block.count - next), tile);
+    finish_tile(job, weight, sums + row, block.first + row, next - row, tile);
+  }
 }
 
 template <class Format, int kGroup> void run(ThreadPool& pool, const ProductJob& job) {

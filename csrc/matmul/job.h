@@ -44,6 +44,15 @@ void for_each_input(ThreadPool& pool, const ProductJob& job, const Tensor& buffe
   });
 }
 
+// The lines that `finish_tile` touches are far apart, so the hardware would not fetch them.
+INLINE void prefetch_tile(const ProductJob& job, const Weight& weight, int64_t row, int64_t num_rows, int64_t tile) {
+  const int64_t width = weight.outputs_per_tile();
+  for (int64_t r = row; r < row + num_rows; ++r) {
+    prefetch(job.out[r] + tile * width, width);
+    if (job.residual) prefetch(job.residual[r] + tile * width, width);
+  }
+}
+
 // Adds the bias to one tile's sums, applies the activation and the gate, adds the residual, and writes the result.
 using TileRow = float[kTileLanes];
 void finish_tile(const ProductJob& job, const Weight& weight, const TileRow* sums, int64_t row, int64_t num_rows,

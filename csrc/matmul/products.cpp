@@ -74,10 +74,7 @@ void pass_over(const Tile& tile, const ProductJob& job, const Product& block, co
   alignas(64) TileSums sums;
   for (int64_t pass = 0, row = block.first; pass < num_passes; ++pass) {
     const int64_t num_rows = ceil_div(block.first + block.count - row, num_passes - pass);
-    for (int64_t r = row; r < row + num_rows; ++r) {  // these lines are far apart, so the hardware would not fetch them
-      prefetch(job.out[r] + index * weight.outputs_per_tile(), weight.outputs_per_tile());
-      if (job.residual) prefetch(job.residual[r] + index * weight.outputs_per_tile(), weight.outputs_per_tile());
-    }
+    prefetch_tile(job, weight, row, num_rows, index);
     with_constant<Format::kMaxRows>(
         num_rows, [&](auto rows) INLINE_LAMBDA { multiply_tile<Format, rows>(tile, inputs, row, ahead, sums); });
     finish_tile(job, weight, sums, row, num_rows, index);

@@ -90,10 +90,8 @@ struct Int8 : AnyFormat {
   using Sum = Words;
   using Weights = Words;
   static constexpr int kDepth = 4, kPhases = reg::kBytePhases, kInputBytes = kPhases, kZero = reg::kByteZero;
-  static INLINE Words weights(const uint8_t* step, int phase) {
-    const Words raw = load_words(step);
-    EACH_PART(Words, reg::byte_weights(raw.part[i], phase));
-  }
+  static INLINE Words weights(Words raw, int phase) { EACH_PART(Words, reg::byte_weights(raw.part[i], phase)); }
+  static INLINE Words weights(const uint8_t* step, int phase) { return weights(load_words(step), phase); }
   static INLINE Words add_product(Words sum, Words weights, const uint8_t* word) {
     EACH_PART(Words, reg::dot_bytes(sum.part[i], weights.part[i], splat_word(word)));
   }
@@ -139,6 +137,7 @@ struct SmallInt : AnyFormat {
   using Sum = Words;
   using Weights = Words;
   static constexpr int kDepth = 4, kPhases = 1, kInputBytes = 1;
+  static INLINE Words weights(Words raw, int) { return raw; }
   static INLINE Words weights(const uint8_t* step, int) { return load_words(step); }
   static INLINE Words add_product(Words sum, Words weights, const uint8_t* word) {
     EACH_PART(Words, reg::dot_small(sum.part[i], weights.part[i], splat_word(word)));

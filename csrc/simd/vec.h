@@ -25,6 +25,7 @@
 #else
 #define UNROLLED for
 #endif
+#define ROLLED _Pragma("GCC unroll 1") for
 
 namespace whimbrel {
 

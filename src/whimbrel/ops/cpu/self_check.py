@@ -21,7 +21,8 @@ _ROW_COUNTS = 1, 2, 3, 4, 5, 6, 7, 30  # every size of a tile, and past each poi
 _VALUES = np.random.default_rng(0).standard_normal((72, 288), np.float32)
 _ENCODINGS = (
     Encoding("4-bit groups", (NIBBLES,), 32, "float16", has_offsets=True),
-    Encoding("6-bit groups", (NIBBLES, Plane(2, 8)), 16, "float16", zero=32),
+    Encoding("5-bit groups", (NIBBLES, Plane(1, 4)), 32, "float16", has_offsets=True),
+    Encoding("6-bit groups", (NIBBLES, Plane(2, 16)), 16, "float16", zero=32),
     Encoding("8-bit groups", (BYTES,), 32, "float16", zero=128),
     Encoding("FP4 groups", (NIBBLES,), 32, "float16", levels=FP4_LEVELS),
     Encoding("FP8 groups", (BYTES,), 32, "float16", is_float8=True),
@@ -49,13 +50,14 @@ def _softmax(x: np.ndarray) -> np.ndarray:
 
 
 def _quantized(encoding: Encoding) -> Matrix:
-    noise = _VALUES.view(np.uint8)[:, ::4]
-    if encoding.is_float8:
-        noise = noise & np.uint8(0xBF)  # no NaN
-    codes = tuple(noise[:, : noise.shape[1] * plane.bits // 8].copy() for plane in encoding.planes)
-    scales = _VALUES[:, :: encoding.group_size].astype(np.float16)
-    blocks = Blocks(codes, scales, -7 * scales if encoding.has_offsets else None)
     num_rows, width = _VALUES.shape
+    padded = encoding.padded(width)
+    noise = np.resize(_VALUES.view(np.uint8)[:, ::4], (num_rows, padded))
+    if encoding.is_float8:
+        noise &= 0xBF  # no NaN
+    codes = tuple(noise[:, : padded * plane.bits // 8].copy() for plane in encoding.planes)
+    scales = _VALUES[:, : padded // encoding.group_size].astype(np.float16)
+    blocks = Blocks(codes, scales, -7 * scales if encoding.has_offsets else None)
     return Matrix.of_blocks(encoding.name, num_rows, width, encoding, lambda *rows: blocks.rows(np.arange(*rows)))
 
 
