@@ -125,7 +125,7 @@ def test_a_cover_picture_is_not_the_video():
 def test_a_download_that_ended_before_its_index_is_named():
     with pytest.raises(RequestError, match="MP4 or MOV, but cut off"):
         open_clip(clip(numbered_frames(10))[:900])
-    with pytest.raises(RequestError, match="MP4 or MOV, but cut off"):
+    with pytest.raises(RequestError, match="a recording, but cut off"):
         decode(recording(tone(16000), 16000, "ipod", "aac")[:900])
 
 

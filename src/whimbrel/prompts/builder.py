@@ -11,7 +11,9 @@ from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.prompts import splice
 from whimbrel.prompts.allowance import Allowance, Lanes
+from whimbrel.prompts.document_parts import DocumentPart
 from whimbrel.prompts.guard import Guard, unguarded
+from whimbrel.prompts.media.documents import DocumentLoader
 from whimbrel.prompts.media.loader import MediaLoader
 from whimbrel.prompts.media.options import read_multi_modal_data, with_options
 from whimbrel.prompts.messages import MediaPart, plain_data, read_messages
@@ -75,6 +77,7 @@ class PromptBuilder:
             self._text.reserve(tag for tag in tags if "think" not in tag.lower())
         literals = {text for template in self._templates.values() for text in template.literals}
         self._guard = Guard(self._text.markers if self._text else (), literals)
+        self._documents = DocumentLoader(self.modalities, settings, trusted)
         self._lanes = Lanes(settings.max_prompt_characters, settings.max_template_seconds)
 
     @property
@@ -95,8 +98,12 @@ class PromptBuilder:
     ) -> PreparedPrompt:
         """`continue_final_message` leaves the last message open, and then no generation prompt is added."""
 
-        def render(allowance: Allowance) -> PreparedPrompt | _AwaitingMedia:
-            conversation = read_messages(messages, allowance)
+        documents: dict[str, list[Any]] = {}
+
+        def render(allowance: Allowance) -> PreparedPrompt | _AwaitingMedia | list[DocumentPart]:
+            conversation = read_messages(messages, allowance, documents)
+            if conversation.unread:
+                return conversation.unread
             parts = self._checked(conversation.media, mm_processor_kwargs)
             self._encoder("messages")
             schemas, variables = _read_tools(tools, allowance), _read_variables(chat_template_kwargs, allowance)
@@ -113,7 +120,12 @@ class PromptBuilder:
                 text = self._processor.finish_chat(text, conversation.messages, starts_answer)
             return self._begin(text, parts, is_chat=True, add_special_tokens=False)
 
-        return await self._finish(await self._lanes.run(render), cache_salt)
+        begun = await self._lanes.run(render)
+        if isinstance(begun, list):  # what a file holds decides which parts the template sees
+            documents |= await self._documents.load(begun)
+            begun = await self._lanes.run(render)
+            assert not isinstance(begun, list)
+        return await self._finish(begun, cache_salt)
 
     async def from_text(
         self,
@@ -167,6 +179,7 @@ class PromptBuilder:
 
     def close(self) -> None:
         self._lanes.close()
+        self._documents.close()
         if self._loader:
             self._loader.close()
 

@@ -8,6 +8,7 @@ from typing import Any
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.prompts.allowance import Allowance
+from whimbrel.prompts.document_parts import DocumentPart, is_document, read_document
 from whimbrel.prompts.tokens import check_text
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
@@ -37,15 +38,20 @@ class Conversation:
     # Plain JSON. Content is always a list of {"type": "text", "text": ...} and {"type": modality}.
     messages: list[dict[str, Any]]
     media: list[MediaPart]  # in the order of the messages
+    unread: list[DocumentPart]  # files that are left out of `messages`, as their parts were not given
 
 
-def read_messages(messages: Any, allowance: Allowance) -> Conversation:
+def read_messages(
+    messages: Any, allowance: Allowance, documents: Mapping[str, list[Any]] | None = None
+) -> Conversation:
+    """`documents` has the parts that stand for each file, by its `param`."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    media: list[MediaPart] = []
-    tidy = [_message(message, f"messages[{at}]", media, allowance) for at, message in enumerate(messages)]
-    _tie_old_calls(tidy)
-    return Conversation(tidy, media)
+    conversation = Conversation([], [], [])
+    for at, message in enumerate(messages):
+        conversation.messages.append(_message(message, f"messages[{at}]", conversation, documents or {}, allowance))
+    _tie_old_calls(conversation.messages)
+    return conversation
 
 
 def _tie_old_calls(messages: list[dict[str, Any]]) -> None:
@@ -85,7 +91,9 @@ def _dumped(value: Any) -> Any:
     return value.model_dump() if hasattr(value, "model_dump") else value
 
 
-def _message(message: Any, param: str, media: list[MediaPart], allowance: Allowance) -> dict[str, Any]:
+def _message(
+    message: Any, param: str, found: Conversation, documents: Mapping[str, list[Any]], allowance: Allowance
+) -> dict[str, Any]:
     message = _dumped(message)
     if not isinstance(message, Mapping):
         raise RequestError(f"{param} must be an object with a role and content.", param)
@@ -114,9 +122,14 @@ def _message(message: Any, param: str, media: list[MediaPart], allowance: Allowa
         content = [content or ""]
     if not isinstance(content, list | tuple):
         raise RequestError(f"{param}.content must be a string or a list of parts.", f"{param}.content")
-    tidy["content"] = [
-        _part(part, f"{param}.content[{at}]", media, allowance) for at, part in enumerate(content or [""])
-    ]
+    tidy["content"] = []
+    for at, part in enumerate(map(_dumped, content or [""])):
+        place = f"{param}.content[{at}]"
+        if is_document(part) and place not in documents:
+            allowance.spend(_CHARACTERS_PER_VALUE, place)
+            found.unread.append(read_document(part, place))
+        else:
+            tidy["content"] += [_part(each, place, found.media, allowance) for each in documents.get(place, [part])]
     return tidy
 
 
@@ -153,7 +166,7 @@ def _part(part: Any, param: str, media: list[MediaPart], allowance: Allowance) -
         allowance.spend(_CHARACTERS_PER_VALUE, param)
         media.append(_media_part(part, _MEDIA_TYPES[kind], param))
         return {"type": _MEDIA_TYPES[kind]}
-    raise RequestError(f"{param} has type {kind!r:.60}; use text, image_url, input_audio or video_url.", param)
+    raise RequestError(f"{param} has type {kind!r:.60}; use text, image_url, input_audio, video_url or file.", param)
 
 
 def _media_part(part: Mapping[str, Any], modality: Modality, param: str) -> MediaPart:

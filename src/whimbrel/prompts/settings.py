@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from whimbrel.core.request import Modality
-from whimbrel.core.settings import Settings, byte_size, number, option, switch, whole_number
+from whimbrel.core.settings import Settings, byte_size, number, one_of, option, switch, whole_number
 
 MAX_ITEMS = 2048  # of each kind in a prompt, unless --limit-mm-per-prompt names that kind
+PDF_MODES = ("auto", "text", "pages")
 MAX_DECODE_SECONDS = 600.0  # behind a server, unless --max-decode-seconds is given
 
 
@@ -69,6 +70,9 @@ class PromptSettings(Settings):
     )
     video_max_frames: int | None = option(
         None, "most frames taken from a video (default: the model's)", whole_number(1, 4096)
+    )
+    pdf_mode: str = option(
+        "auto", "give a PDF to the model as text or as pages; auto is pages if it takes images", one_of(*PDF_MODES)
     )
     max_media_bytes: int = option(128 * 2**20, "largest encoded image, recording or clip", byte_size)
     max_request_media_bytes: int = option(

@@ -7,9 +7,9 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ from whimbrel.core.request import Modality
 from whimbrel.prompts.media.cache import Check, ItemCache, Items, count_bytes
 from whimbrel.prompts.media.clips import Excerpt
 from whimbrel.prompts.media.images import decode_pages
+from whimbrel.prompts.media.pdf import page_pictures
+from whimbrel.prompts.media.signatures import is_pdf
 from whimbrel.prompts.media.sources import LocalFile, count_encoded_bytes, fingerprint, head_of, is_web_url, read_source
 from whimbrel.prompts.messages import MediaPart
 from whimbrel.prompts.processors.base import ProcessedItem, Processor
@@ -27,7 +29,7 @@ from whimbrel.prompts.tokens import CONTEXT_MARGIN
 
 _ITEMS_AT_ONCE = 4  # of one request, so that it cannot fill the memory or the queue ahead of the others
 _NUM_THREADS = min(8, max(2, os.cpu_count() or 1))
-_PAGED_STARTS = (b"II", b"MM")  # of TIFF
+_PAGED_STARTS = (b"II", b"MM", b"%PDF")  # of TIFF and PDF
 
 
 @dataclass
@@ -168,20 +170,26 @@ class MediaLoader:
         """A file may have any number of pages, so the prompt's limits hold for it alone too."""
         items: list[ProcessedItem] = []
         num_tokens = num_bytes = 0
-        for item in self._each_item(part, content, check):
-            self._check_tokens(num_tokens, f"first {len(items)} pages or pieces of this file")
-            items.append(item)
-            num_tokens += _count_tokens(item)
-            num_bytes += item.num_bytes
-            self._check_count(len(items), part.modality)
-            self._check_bytes(num_bytes, "once processed")
+        # An error's traceback would keep the generator, and with it an open file or a process.
+        with closing(self._each_item(part, content, check)) as made:
+            for item in made:
+                self._check_tokens(num_tokens, f"first {len(items)} pages or pieces of this file")
+                items.append(item)
+                num_tokens += _count_tokens(item)
+                num_bytes += item.num_bytes
+                self._check_count(len(items), part.modality)
+                self._check_bytes(num_bytes, "once processed")
         return tuple(items)
 
-    def _each_item(self, part: MediaPart, content: Any, check: Check) -> Iterator[ProcessedItem]:
+    def _each_item(self, part: MediaPart, content: Any, check: Check) -> Generator[ProcessedItem, None, None]:
         processor, options = self._processor, part.options
         max_pixels, max_seconds = self._settings.max_image_pixels, self._settings.max_media_seconds
         if part.modality == "image":
-            for page in decode_pages(content, max_pixels, options.get("max_frames", 1), check):
+            if is_pdf(head_of(content)):
+                pages = page_pictures(content, max_pixels, check)
+            else:
+                pages = decode_pages(content, max_pixels, options.get("max_frames", 1), check)
+            for page in pages:
                 yield processor.image(page, options)
         elif part.modality == "audio":
             # This and `video` import PyAV, which a server of text and images never needs.

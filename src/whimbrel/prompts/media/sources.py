@@ -110,6 +110,13 @@ def open_encoded(content: Any) -> BinaryIO | None:
     return io.BytesIO(content) if isinstance(content, bytes) else None
 
 
+def read_encoded(content: bytes | LocalFile) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    with content.open() as file:
+        return file.read(content.size)
+
+
 def head_of(content: Any) -> bytes:
     """The first bytes of what is encoded, or none."""
     if (stream := open_encoded(content)) is None:

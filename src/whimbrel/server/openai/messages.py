@@ -22,6 +22,7 @@ class ToolCall(Struct, kw_only=True):
 class ImageUrl(Struct):
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
+    max_frames: int = 1
 
 
 class AudioUrl(Struct):
@@ -32,11 +33,21 @@ class VideoUrl(Struct):
     url: str
     fps: float | None = None
     max_frames: int | None = None
+    start_time: float | None = None
+    end_time: float | None = None
+    size: int | None = None
 
 
 class InputAudio(Struct):
     data: str
     format: str | None = None
+
+
+class File(Struct):
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str | None = None
+    pdf_mode: Literal["auto", "text", "pages"] | None = None
 
 
 class TextPart(Struct, tag="text"):
@@ -59,9 +70,13 @@ class InputAudioPart(Struct, tag="input_audio"):
     input_audio: InputAudio
 
 
+class FilePart(Struct, tag="file"):
+    file: File
+
+
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart | ImagePart | AudioPart | VideoPart | InputAudioPart] | None = None
+    content: str | list[TextPart | ImagePart | AudioPart | VideoPart | InputAudioPart | FilePart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
