@@ -126,6 +126,7 @@ class DummyWeights(Weights):
         self.shapes: dict[str, tuple[int, ...]] = {}
         # Tensors are windows on one pool, since drawing billions of numbers would take minutes.
         self.pool = (0.02 * np.random.default_rng(0).standard_normal(2**22 + 1)).astype(ml_dtypes.bfloat16)
+        self._twice = np.tile(self.pool, 2)  # so that a window past the pool's end needs no copy
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -138,7 +139,7 @@ class DummyWeights(Weights):
         if len(self.shapes[name]) <= 1 and not name.endswith("bias"):
             return np.ones(end - start, np.float32)
         first = (xxhash.xxh32_intdigest(name.encode()) + start) % len(self.pool)
-        window = self.pool[first : first + end - start]
+        window = self._twice[first : first + end - start]
         return window if len(window) == end - start else np.resize(np.roll(self.pool, -first), end - start)
 
     def ignore(self, suffix: str = "", prefix: str = "") -> None:
