@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import cache
 
 import gguf
 import numpy as np
@@ -17,6 +18,7 @@ ARCHITECTURES = {
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
 }
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d+)\.")
+_name_map = cache(gguf.get_tensor_name_map)
 _ADDERS = {bool: "add_bool", int: "add_uint32", float: "add_float32", str: "add_string", list: "add_array"}
 
 
@@ -91,14 +93,15 @@ def load_tensors(folder):
 
 
 def text_config(folder):
-    config = json.loads((folder / "config.json").read_text())
-    return config.get("text_config", config)
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(folder).get_text_config().to_dict()
 
 
 def file_name(name, config):
     """Of a checkpoint's tensor: its name in a GGUF, and its place in a stack of experts or None."""
     is_tower = "vision_model" in name or "connector" in name
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ if is_tower else ARCHITECTURES[config["model_type"]], 32)
+    names = _name_map(gguf.MODEL_ARCH.MMPROJ if is_tower else ARCHITECTURES[config["model_type"]], 32)
     expert = _EXPERT.search(name)
     mapped = names.get_name(_EXPERT.sub("", name).replace("text_model.", ""), try_suffixes=(".weight", ".bias"))
     return mapped, expert and int(expert[1])
@@ -123,6 +126,9 @@ def converted_tensors(folder):
             tensors[name] = swapped(values, 2, config["head_dim"] // 2) if is_reordered(name, config) else values
     if config["rope_parameters"]["rope_type"] == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(config)
+    if config["rope_parameters"]["rope_type"] == "longrope":
+        for length in ("short", "long"):
+            tensors[f"rope_factors_{length}.weight"] = np.float32(config["rope_parameters"][f"{length}_factor"])
     return tensors | {name: np.stack([each[at] for at in sorted(each)]) for name, each in experts.items()}
 
 

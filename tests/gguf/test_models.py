@@ -36,10 +36,8 @@ def test_rare_types_are_widened_with_a_notice(text_checkpoint, tmp_path, caplog)
 def test_fused_tensors_give_the_same_bits(text_checkpoint, tmp_path):
     keys, tensors = contents(text_checkpoint("qwen3_moe"), "Q8_0")
     apart = write_gguf(tmp_path / "apart.gguf", keys, tensors)
-    fusions = {"attn_qkv": ("attn_q", "attn_k", "attn_v"), "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
-    for fused, names in fusions.items():
-        parts, kinds = zip(*(tensors.pop(f"blk.0.{name}.weight") for name in names), strict=True)
-        tensors[f"blk.0.{fused}.weight"] = np.concatenate(parts, axis=-2), kinds[0]
+    parts, kinds = zip(*(tensors.pop(f"blk.0.attn_{part}.weight") for part in "qkv"), strict=True)
+    tensors["blk.0.attn_qkv.weight"] = np.concatenate(parts), kinds[0]
     fused = write_gguf(tmp_path / "fused.gguf", keys, tensors)
     assert answer(make_engine(fused), PROMPT) == answer(make_engine(apart), PROMPT)
 

@@ -16,11 +16,15 @@ from tests.gguf.files import (
 TEXT = dict(vocab_size=320, hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4,
             num_key_value_heads=2, head_dim=64, max_position_embeddings=2048)  # fmt: skip
 MOE = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=256, norm_topk_prob=True)
+FACTORS = [1 + index / 8 for index in range(32)]
+LONGROPE = dict(rope_type="longrope", rope_theta=1e4, factor=1.0, short_factor=FACTORS, long_factor=FACTORS,
+                original_max_position_embeddings=2048)  # fmt: skip
 CONFIGS = {
     "llama": dict(model_type="llama", rope_parameters=LLAMA3_ROPE, tie_word_embeddings=True),
     "llama_biased": dict(
         model_type="llama", attention_bias=True, rope_parameters=dict(rope_type="linear", rope_theta=1e4, factor=2.0)
     ),
+    "llama_longrope": dict(model_type="llama", rope_parameters=LONGROPE),
     "qwen2": dict(model_type="qwen2"),
     "qwen3": dict(model_type="qwen3", rope_parameters=YARN_ROPE),
     "qwen3_moe": dict(model_type="qwen3_moe", **MOE),

@@ -126,23 +126,14 @@ class Tensors:
         shape = len(parts) * parts[0].shape[0], *parts[0].shape[1:]
         self[fused] = Tensor(shape, Matrix.stack([part.by_first_axis() for part in parts]))
 
-    def split_experts(self, fused: str, gate: str, up: str) -> None:
-        """[experts, 2 * outputs, inputs] holds each expert's gate and then its up."""
-        tensor = self.pop(fused, 3)
-        count, num_rows, width = tensor.shape
-        if num_rows % 2 or count > MAX_EXPERTS:
-            raise self.misshapen(tensor)
-        halves = tensor.matrix.split_rows(2 * count)
-        self[gate] = Tensor((count, num_rows // 2, width), _stack(halves[0::2], f"{fused}[gate]"))
-        self[up] = Tensor((count, num_rows // 2, width), _stack(halves[1::2], f"{fused}[up]"))
-
     def join_experts(self, fused: str, gate: str, up: str) -> None:
+        """Into [experts, 2 * outputs, inputs], with each expert's gate above its up."""
         gates, ups = self._pop_alike((gate, up), 3)
         count, num_rows, width = gates.shape
         if count > MAX_EXPERTS:
             raise self.misshapen(gates)
         halves = [tensor.entry(index).matrix for index in range(count) for tensor in (gates, ups)]
-        self[fused] = Tensor((count, 2 * num_rows, width), _stack(halves, fused))
+        self[fused] = Tensor((count, 2 * num_rows, width), replace(Matrix.stack(halves), name=fused))
 
     def part_pairs(self, name: str, head_dim: int) -> None:
         tensor = self.get(name)
@@ -178,7 +169,3 @@ def original_name(name: str, names: Mapping[str, str]) -> str | None:
 def within(theirs: str, ours: str, names: Mapping[str, str]) -> dict[str, str]:
     """The table with a prefix on each side."""
     return {theirs + name: ours + original for name, original in names.items()}
-
-
-def _stack(matrices: Sequence[Matrix], name: str) -> Matrix:
-    return replace(Matrix.stack(matrices), name=name)  # the joined names of hundreds would be in every view's name

@@ -159,10 +159,12 @@ def _byte_level(vocabulary: GgufVocabulary) -> dict[str, Any]:
     ]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     ids = _ids_by_token(vocabulary)
+    has_only_bytes = len(ids) <= 256 + len(vocabulary.added_ids)
+    merges = [] if has_only_bytes and "merges" not in keys else _merges(keys, ids)
     return {
         "normalizer": {"type": "NFC"} if keys.flag("normalizer.nfc", rule.nfc) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": {"type": "BPE", "vocab": ids, "merges": _merges(keys, ids), "ignore_merges": rule.ignore_merges},
+        "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": rule.ignore_merges},
         "post_processor": _wrapping(vocabulary, keys.flag("add_bos_token", rule.adds_bos)),
         "decoder": to_bytes,
     }

@@ -99,8 +99,6 @@ class Decoder:
         num_kv_heads = self.same_in_all_layers("attention.head_count_kv", self.num_heads)
         for layer in range(self.num_layers):
             self.split_qkv(layer, num_kv_heads, self.head_dim)
-            if (fused := f"blk.{layer}.ffn_gate_up_exps.weight") in self.tensors:
-                self.tensors.split_experts(fused, fused.replace("gate_up", "gate"), fused.replace("gate_up", "up"))
         config = self.sizes() | {
             "intermediate_size": self.same_in_all_layers("feed_forward_length"),
             "num_key_value_heads": num_kv_heads,

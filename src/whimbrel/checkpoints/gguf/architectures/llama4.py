@@ -26,6 +26,7 @@ _VISION_LAYER = {
     "attn_v": "self_attn.v_proj",
     "attn_out": "self_attn.o_proj",
     "ln2": "post_attention_layernorm",
+    "attn_post_norm": "post_attention_layernorm",  # the same, as newer converters name it
     "ffn_up": "mlp.fc1",
     "ffn_down": "mlp.fc2",
 }

@@ -43,6 +43,7 @@ def with_tower(decoder: Decoder, text: Conversion, projector: Projector) -> Conv
     settings = {
         "scale_resolution": projector.image_size,
         "patch_size": projector.patch_size,
+        "use_image_id": True,
         "norm_mean": normalization["image_mean"],
         "norm_std": normalization["image_std"],
     }

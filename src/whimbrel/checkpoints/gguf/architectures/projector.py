@@ -61,7 +61,7 @@ class Projector:
         return self.vision.integer("image_size", lowest=self.patch_size, highest=MAX_IMAGE_SIDE)
 
     def num_layers(self, tower: str = "v") -> int:
-        return min(len(self.tensors.matching(rf"{tower}\.blk\.\d+\.ln2\.weight")), MAX_LAYERS)
+        return min(len(self.tensors.matching(rf"{tower}\.blk\.\d+\.ffn_down\.weight")), MAX_LAYERS)
 
     def encoder_config(self) -> dict[str, Any]:
         """Early converters exchanged the names of the MLP's two matrices, which this also mends."""
