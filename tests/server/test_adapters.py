@@ -1,5 +1,6 @@
-"""Adapters through the doors: by name on a server of two workers, and by LoRARequest offline."""
+"""Adapters through the entry points: by name on a server of two workers, and by LoRARequest offline."""
 
+import json
 import os
 import shutil
 import signal
@@ -16,6 +17,11 @@ PROMPT = list(range(300, 370))
 GREEDY = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=0)
 
 
+def template(mark):
+    turns = "{% for message in messages %}" + mark + " {{ message.role }}: {{ message.content }}{{ eos_token }}"
+    return turns + "{% endfor %}{% if add_generation_prompt %}" + mark + " assistant:{% endif %}"
+
+
 @pytest.fixture(scope="module")
 def model(tiny_checkpoint):
     return tiny_checkpoint("llama")
@@ -23,7 +29,9 @@ def model(tiny_checkpoint):
 
 @pytest.fixture(scope="module")
 def folders(model, tmp_path_factory):
-    return {name: text_adapter(model, tmp_path_factory.mktemp(name), seed) for seed, name in enumerate("ab")}
+    folders = {name: text_adapter(model, tmp_path_factory.mktemp(name), seed) for seed, name in enumerate("ab")}
+    (folders["b"] / "chat_template.jinja").write_text(template("B"))
+    return folders
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +124,54 @@ def test_each_prompt_of_a_batch_may_have_its_own_adapter(llm, folders):
     requests = [LoRARequest("a", 1, folders["a"]), None, LoRARequest("b", 2, str(folders["b"]))]
     results = llm.generate([PROMPT] * 3, GREEDY, False, lora_request=requests)
     assert list(map(logprobs, results)) == [offline(llm, folder) for folder in (folders["a"], None, folders["b"])]
+
+
+def test_a_chat_is_written_with_the_template_of_its_adapter(named, llm):
+    def prompt(**more):
+        ids = named.ask(messages=user("Hi"), max_tokens=1, return_token_ids=True, **more)["choices"][0][
+            "prompt_token_ids"
+        ]
+        return llm.get_tokenizer().decode(ids)
+
+    assert prompt(model="base") == prompt(model="a") == prompt(model="b", lora=[{"id": 1, "scale": 0}])
+    assert prompt(model="b") == prompt(model="a", lora=[{"id": 1, "scale": 0.5}])
+    assert prompt(model="b").endswith("B user: Hi<|im_end|>B assistant:")
+
+
+def test_an_adapter_s_tokenizer_names_the_end_of_its_turns_and_must_fit_the_model(llm, model, folders, tmp_path):
+    def chat(**sampling):
+        params = SamplingParams(temperature=0, max_tokens=3, logit_bias={end_id: 100}, **sampling)
+        return llm.chat(user("Hi"), params, False, lora_request=LoRARequest("x", 1, tmp_path))[0]
+
+    def write(mark, eos_token):
+        (tmp_path / "tokenizer_config.json").write_text(
+            json.dumps({"eos_token": eos_token, "chat_template": template(mark)})
+        )
+
+    shutil.copytree(folders["a"], tmp_path, dirs_exist_ok=True)
+    shutil.copy(model / "tokenizer.json", tmp_path)
+    end_id = llm.get_tokenizer().convert_tokens_to_ids("<file_sep>")
+    for mark in "XY":  # the same weights, and an edited template
+        write(mark, "<file_sep>")
+        result = chat()
+        assert result.prompt == f"{mark} user: Hi<file_sep>{mark} assistant:"
+        assert (result.outputs[0].token_ids, result.outputs[0].finish_reason) == ([end_id], "stop")
+    assert len(chat(ignore_eos=True).outputs[0].token_ids) == 3
+    write("Z", "<|new_end|>")
+    with pytest.raises(WhimbrelError, match=r"tokenizer lacks \(<\|new_end\|>\)"):
+        chat()
+
+
+def test_adapters_with_different_templates_cannot_share_a_chat(model, folders, tmp_path):
+    shutil.copytree(folders["a"], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(template("A"))
+    other = LoRARequest("other", 1, tmp_path)
+    with LLM(model, lora=folders["b"]) as llm:
+        with pytest.raises(WhimbrelError, match=r"other.* have different chat templates"):
+            llm.chat(user("Hi"), GREEDY, False, lora_request=other)
+        assert offline(llm, tmp_path)
+    with LLM(model, lora=folders["b"], chat_template=tmp_path / "chat_template.jinja") as llm:
+        assert llm.chat(user("Hi"), GREEDY, False)[0].prompt.startswith("A user")
 
 
 def test_an_unusable_adapter_fails_its_call_alone(llm, folders, tmp_path, tmp_path_factory):

@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 
 from whimbrel.checkpoints.checkpoint import fault_in, listed
+from whimbrel.checkpoints.stop_tokens import template_text
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterInfo, AdapterUse
 from whimbrel.core.settings import MAX_LORA_SCALE, number
@@ -81,6 +82,7 @@ def read_adapter(name: str, path: str) -> Adapter:
     for key, tensor in tensors.items():
         digest.update(f"{key} {tensor.dtype.name} {tensor.shape}".encode())
         digest.update(tensor.reshape(-1).view(np.uint8).data)
+    digest.update(template_text(folder).encode(errors="replace"))  # so that it also tells how to prompt the adapter
     num_nonzero = sum(bool(tensor.any()) for tensor in tensors.values())
     num_modules = len(modules.keys() | {key.rpartition(".")[0] for key in saved})
     info = AdapterInfo(name, str(folder), digest.hexdigest(), num_modules, len(tensors), num_nonzero)
@@ -165,7 +167,8 @@ def _is_moderate(tensor: np.ndarray) -> bool:
 def _sorted_out(tensors: dict[str, np.ndarray]) -> tuple[dict[str, dict[str, np.ndarray]], dict[str, np.ndarray]]:
     """The halves "A" and "B" of each module, and the tensors that were saved whole."""
     halves: dict[str, dict[str, np.ndarray]] = {}
-    saved, strays = {}, []
+    saved: dict[str, np.ndarray] = {}
+    strays = []
     for key, tensor in tensors.items():
         name = _WRAPPERS.sub("", key)
         if (match := _HALF.fullmatch(name)) and tensor.ndim >= 2:
@@ -174,7 +177,7 @@ def _sorted_out(tensors: dict[str, np.ndarray]) -> tuple[dict[str, dict[str, np.
                 half, matrix = {"A": "B", "B": "A"}[match["table_half"]], matrix.T
             if halves.setdefault(match["module"], {}).setdefault(half, matrix) is not matrix:
                 strays.append(key)
-        elif "lora_" in name or name in saved:
+        elif "lora_" in name or (name in saved and not np.array_equal(saved[name], tensor)):  # PEFT repeats biases
             strays.append(key)
         elif ".original_module." not in name:  # the untrained twin of a module that was saved whole
             saved[name] = tensor

@@ -23,4 +23,4 @@ def template_text(folder: Path) -> str:
     for name in _TEMPLATE_FILES:
         with suppress(OSError):
             return (folder / name).read_text("utf-8", "replace")
-    return str(read_optional_json(folder / "tokenizer_config.json").get("chat_template"))
+    return str(read_optional_json(folder / "tokenizer_config.json").get("chat_template") or "")

@@ -53,7 +53,7 @@ class AdapterInfo(Struct, frozen=True):
 
     name: str
     path: str  # absolute
-    digest: str  # SHA-256 in hex, of its tensors and of each module's own scale
+    digest: str  # SHA-256 in hex, of its tensors, of each module's own scale and of any chat template
     num_modules: int
     num_tensors: int
     num_nonzero_tensors: int

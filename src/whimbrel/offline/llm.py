@@ -137,6 +137,10 @@ class LLM:
     def _adapters(self, lora: Any) -> tuple[AdapterUse, ...]:
         """The requested adapter, on top of the `lora` option's."""
         served, info = self._runtime.served, self._adapter_folders.read(lora)
+        try:
+            served.chat_styles.add(info)
+        except StartupError as error:
+            raise RequestError(str(error), "lora") from None
         served.cluster.add_adapter(info)
         scales = {use.digest: use.scale for use in served.adapters.choose()} | {info.digest: 1.0}
         return adapter_uses(scales.items())

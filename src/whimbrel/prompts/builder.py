@@ -1,6 +1,7 @@
 """The entry point of this package: messages, text or token ids in, a prompt and its tensors out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Integral
@@ -54,17 +55,30 @@ class PromptBuilder:
         self._processor: Processor | None = None
         self._loader: MediaLoader | None = None
         placeholders: Mapping[Modality, str] = {}
-        variables: dict[str, Any] = dict(self._tokenizer.special_tokens) if self._tokenizer else {}
+        special_tokens = self._tokenizer.special_tokens if self._tokenizer else {}
         if self._text and (processor_class := checkpoint.family.processor_class()):
             self._processor = processor = processor_class(checkpoint, self._text)
             placeholders = {kind: mark for kind, mark in processor.placeholders.items() if kind in self.modalities}
             self.modalities = tuple(kind for kind in self.modalities if kind in placeholders)
             self._text.reserve([*placeholders.values(), *processor.reserved])
             self._loader = MediaLoader(processor, settings, trusted, self._context_tokens)
-            variables |= processor.template_kwargs
-        sources = templates_of(checkpoint, settings.chat_template)
+        self._placeholders = placeholders
+        self._use_templates(templates_of(checkpoint, settings.chat_template), special_tokens)
+        self._documents = DocumentLoader(self.modalities, settings, trusted)
+        self._lanes = Lanes(settings.max_prompt_characters, settings.max_template_seconds)
+
+    def with_templates(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> "PromptBuilder":
+        """A builder for other chat templates. It shares this one's tokenizer, media and threads, and needs no close."""
+        other = copy(self)
+        other._text = copy(self._text)  # its turn markers may differ
+        other._use_templates(sources, special_tokens)
+        return other
+
+    def _use_templates(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        variables = {**special_tokens, **(self._processor.template_kwargs if self._processor else {})}
+        self.template_sources = sources
         self._templates = {
-            name: ChatTemplate(sources[name], variables, placeholders)
+            name: ChatTemplate(sources[name], variables, self._placeholders)
             for name in ("default", "tool_use")
             if name in sources
         }
@@ -77,8 +91,6 @@ class PromptBuilder:
             self._text.reserve(tag for tag in tags if "think" not in tag.lower())
         literals = {text for template in self._templates.values() for text in template.literals}
         self._guard = Guard(self._text.markers if self._text else (), literals)
-        self._documents = DocumentLoader(self.modalities, settings, trusted)
-        self._lanes = Lanes(settings.max_prompt_characters, settings.max_template_seconds)
 
     @property
     def tokenizer(self) -> Any:

@@ -11,6 +11,8 @@ from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterInfo, AdapterUse
 from whimbrel.core.settings import MAX_LORA_SCALE, EngineSettings
 
+_ADAPTER_FILES = ("adapter_*", "chat_template.*", "tokenizer_config.json")
+
 
 @dataclass(frozen=True)
 class LoRARequest:
@@ -32,7 +34,7 @@ class AdapterFolders:
             raise RequestError(f"lora_request must be a LoRARequest(name, id, path), not {request!r:.100}.", "lora")
         folder = Path(request.lora_path).expanduser().absolute()
         try:
-            stats = [file.stat() for file in sorted(folder.glob("adapter_*"))]
+            stats = [file.stat() for pattern in _ADAPTER_FILES for file in sorted(folder.glob(pattern))]
             stamp = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
             if folder not in self._known or self._known[folder][0] != stamp:
                 self._known[folder] = stamp, read_adapter(str(request.lora_name), str(folder)).info

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -137,9 +138,11 @@ def _refuse_adapter(model: str) -> None:
 async def _compute_system_prompt(served: ServedModel) -> None:
     """Each served name has KV of its own. Those that would push the first out of the pool are left cold."""
     request = ChatRequest(messages=[{"role": "user", "content": "Hello"}], sampling=SamplingParams(max_tokens=1))
-    prompt = await served.chat_prompt(request)
-    num_that_fit = max(served.info.kv_capacity_tokens // len(prompt.prompt.token_ids) - 1, 1)
+    num_tokens = len((await served.chat_prompt(request)).prompt.token_ids)
+    num_that_fit = max(served.info.kv_capacity_tokens // num_tokens - 1, 1)
     for name in [None, *served.adapters.ids_by_name][:num_that_fit]:
-        prepared = PreparedRequest([prompt], request.sampling, adapters=served.adapters.choose(name))
+        adapters = served.adapters.choose(name)
+        prompt = await served.chat_prompt(replace(request, adapters=adapters))
+        prepared = PreparedRequest([prompt], request.sampling, adapters=adapters)
         completions = [served.submit(prepared, worker.id) for worker in served.cluster.workers()]
         await asyncio.gather(*(completion.whole() for completion in completions))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster.cluster import Cluster
@@ -22,6 +22,7 @@ from whimbrel.replies.grammar.compile import checked_grammar
 from whimbrel.replies.tools.request import Tools
 from whimbrel.replies.vocabulary import Vocabulary
 from whimbrel.serving.adapters import ServedAdapters
+from whimbrel.serving.chat_styles import ChatStyle, ChatStyles
 from whimbrel.serving.completion import Completion
 from whimbrel.serving.limits import Limits
 from whimbrel.serving.requests import ChatRequest, GenerationRequest, TextRequest
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from whimbrel.prompts.builder import PromptBuilder
 
 MAX_SALT_CHARACTERS = 1024
+RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class ServedModel:
         self.vocabulary = Vocabulary(prompts.backend)
         self.chat_format = ChatFormat.learn(prompts.tool_template, self.vocabulary, info.eos_token_ids)
         self.adapters = ServedAdapters(cluster.engine_settings, info.adapters)
+        base_style, is_fixed = ChatStyle(prompts, self.chat_format), bool(prompt_settings.chat_template)
+        self.chat_styles = ChatStyles(checkpoint, base_style, self.vocabulary, info.eos_token_ids, is_fixed)
+        for adapter in info.adapters:
+            self.chat_styles.add(adapter)
         self.sampling_defaults: dict[str, Any] = {}
         self.system_prompt: SystemPrompt | None = None
         self._num_preparing = 0
@@ -130,6 +136,7 @@ class ServedModel:
     async def prepare(self, request: ChatRequest | TextRequest) -> PreparedRequest:
         """The slow half of `generate`. What is cheap to refuse is refused before any media is fetched."""
         _check_salt(request.cache_salt)
+        request = self._with_adapters(request)
         try:
             prompts, output_format = await self._prompts_of(request)
         except ContextError as error:
@@ -144,7 +151,7 @@ class ServedModel:
 
     async def chat_prompt(self, request: ChatRequest) -> PreparedPrompt:
         """The prompt that the model would get, even if it is too long. The request's sampling plays no part."""
-        prompt, _ = await self._render(request)
+        prompt, _ = await self._render(self._with_adapters(request))
         return prompt
 
     def submit(self, prepared: PreparedRequest, worker_id: int | None = None) -> Completion:
@@ -175,6 +182,14 @@ class ServedModel:
             raise
         return completion
 
+    def _with_adapters(self, request: RequestT) -> RequestT:
+        """Settle its adapters before its prompt is written, since they may bring a template and an end of a turn."""
+        adapters = self.adapters.choose() if request.adapters is None else request.adapters
+        sampling = request.sampling
+        if (end_ids := self.chat_styles.turn_end_ids(adapters)) and not sampling.ignore_eos:
+            sampling = replace(sampling, stop_token_ids=(*sampling.stop_token_ids, *end_ids))
+        return replace(request, adapters=adapters, sampling=sampling)
+
     async def _prompts_of(self, request: ChatRequest | TextRequest) -> tuple[list[PreparedPrompt], OutputFormat | None]:
         if isinstance(request, TextRequest):
             self.limits.check_sampling(request.sampling, len(request.prompts), request.logprobs_param)
@@ -186,15 +201,16 @@ class ServedModel:
 
     async def _render(self, request: ChatRequest) -> tuple[PreparedPrompt, Tools | None]:
         self.limits.check_messages(request.messages, request.tools)
+        style = self.chat_styles.of(request.adapters or ())
         messages, shown_tools, tools = request.messages, request.tools, None
         if not request.is_raw:
             tools = Tools.read(request.tools, request.tool_choice, request.parallel_tool_calls)
-            messages, shown_tools = self.chat_format.tool_format.for_template(messages, tools)
+            messages, shown_tools = style.chat_format.tool_format.for_template(messages, tools)
         continues = self._continues(request)
         opens_turn = not continues if request.add_generation_prompt is None else request.add_generation_prompt
         system_prompt = self.system_prompt if request.uses_system_prompt else None
         with system_prompt.put_before(messages) if system_prompt else nullcontext(messages) as merged:
-            prompt = await self.prompts.from_messages(
+            prompt = await style.prompts.from_messages(
                 merged,
                 add_generation_prompt=opens_turn,
                 continue_final_message=continues,
@@ -223,7 +239,8 @@ class ServedModel:
             return None
         is_constrained = request.sampling.structured_outputs is not None
         may_think = self._template_arguments(request).get("enable_thinking") is not False
-        return self.chat_format.form(prompt.text or "", tools, is_constrained, may_think)
+        chat_format = self.chat_styles.of(request.adapters or ()).chat_format
+        return chat_format.form(prompt.text or "", tools, is_constrained, may_think)
 
     async def _text_prompt(self, request: TextRequest, prompt: Any) -> PreparedPrompt:
         """Each is checked at once, so that a list of overlong prompts costs no more than its first."""
