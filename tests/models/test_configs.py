@@ -125,6 +125,12 @@ def test_what_is_unambiguous_is_read():
     assert typed(dict(model_type="llama4", text_config=published)) == typed(dict(model_type="llama4", text_config={}))
 
 
+def test_a_key_that_comes_twice_is_named(tmp_path, caplog):
+    (tmp_path / "config.json").write_text('{"rope_theta": 5e5, "model_type": "llama", "rope_theta": null}')
+    assert open_checkpoint(str(tmp_path)).text_config.rope_parameters.rope_theta == 1e4
+    assert "config.json has 'rope_theta' more than once" in caplog.text
+
+
 def _variations(values):
     """The object with one of its values, at any depth, replaced by a strange one."""
     for key, value in values.items():

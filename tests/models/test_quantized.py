@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.checkpoints import TEXT, seed_weights
-from tests.driving import answer, make_engine
+from tests.driving import answer, make_engine, make_request, run
+from tests.models.adapters import merged_checkpoint, text_adapter, uses
 from tests.models.oracle import EXACT, errors, reference_logprobs
 from tests.models.quantizers import QUANTIZERS
 from whimbrel.checkpoints.weights import SafetensorsWeights
@@ -86,6 +89,16 @@ def test_experts_may_be_quantized_as_one_tensor(original, tmp_path, kind):
         tensors |= {f"{experts}.gate_up_proj{part}": torch.cat([gate, up], 1), f"{experts}.down_proj{part}": down}
     stacked = save(tmp_path / "stacked", tensors, json.loads((quantized / "config.json").read_text()))
     assert answer(make_engine(stacked), PROMPT) == answer(make_engine(quantized), PROMPT)
+
+
+@pytest.mark.parametrize("kind", ["AWQ", "W4A16, act-order", "NVFP4"])
+def test_adapters_and_tensor_parallelism_work_on_quantized_weights(original, tmp_path, kind):
+    quantized, floats = write_quantized(original, tmp_path, kind)
+    adapter = text_adapter(floats, tmp_path / "adapter")
+    expected = reference_logprobs(merged_checkpoint(floats, adapter, 1.0, tmp_path / "merged"), PROMPT)
+    with closing(make_engine(quantized, lora=adapter, tensor_parallel_size=2)) as engine:
+        request = replace(make_request(PROMPT, max_tokens=0, prompt_logprobs=5), adapters=uses((adapter, 1.0)))
+        assert errors(run(engine, request)[0], PROMPT, expected).mean() < 0.05
 
 
 def test_an_older_tool_describes_its_quantization_beside_the_config(original, tmp_path):

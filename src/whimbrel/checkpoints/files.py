@@ -1,14 +1,18 @@
 """Read the small files of a model or an adapter, and say what is wrong with one that cannot be read."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from whimbrel.checkpoints.hub import how_to_replace
 from whimbrel.core.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
@@ -18,14 +22,28 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        content = json.loads(path.read_bytes(), object_pairs_hook=partial(_as_object, path))
+    except (OSError, ValueError, RecursionError) as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             raise StartupError(f"{path.parent} has no {path.name}; {_what_to_give(path.parent)}.") from None
         raise StartupError(f"{fault_in(path, error)}.") from None
     if not isinstance(content, dict):
         raise StartupError(f"{fault_in(path, 'it does not hold a JSON object')}.")
     return content
+
+
+def _as_object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A user adds "rope_scaling" at the top of a file that has it as null further down."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key in {key for key, value in pairs if value != values[key]}:
+            _warn_of_repeat(path, key)
+    return values
+
+
+@cache
+def _warn_of_repeat(path: Path, key: str) -> None:
+    logger.warning(f"{path} has {key!r} more than once, with different values. The last one holds.")
 
 
 def fault_in(path: Path, cause: Exception | str) -> str:

@@ -30,6 +30,7 @@ DTYPES = {
     "I64": np.dtype("<i8"),
 }
 _MAX_HEADER_BYTES = 100 * 2**20
+_ROWS_AT_ONCE = 16  # of a transposition: rows a power of two apart compete for one set of the CPU's cache
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 # What PEFT, torch.compile, DDP, FSDP and activation checkpointing put into the names of the modules that they wrap.
 _WRAPPERS = re.compile(
@@ -69,7 +70,11 @@ class StoredTensor:
             )
         except (OSError, ValueError) as error:
             raise StartupError(f"{fault_in(self.file, error)}.") from None
-        return np.array(mapped.view(DTYPES[self.dtype]).reshape(self.shape)[:, start:end].T, order="C")
+        wanted = mapped.view(DTYPES[self.dtype], np.ndarray).reshape(self.shape)[:, start:end]
+        columns = np.empty(wanted.T.shape, wanted.dtype)
+        for row in range(0, len(wanted), _ROWS_AT_ONCE):
+            columns[:, row : row + _ROWS_AT_ONCE] = wanted[row : row + _ROWS_AT_ONCE].T
+        return columns
 
 
 class StoredTensors:

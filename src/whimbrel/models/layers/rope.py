@@ -12,7 +12,7 @@ from whimbrel.ops.interface import Ops, Tensor
 
 @dataclass(frozen=True)
 class Rotation:
-    """The angles of one step's tokens, which all layers share."""
+    """The angles of one step's tokens, which all layers blend."""
 
     ops: Ops
     table: Tensor
@@ -59,16 +59,16 @@ def stretched_positions(rope: RopeConfig, max_positions: int) -> int:
     return max_positions
 
 
-def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
-    share = share.clip(0, 1)
-    return frequencies * (1 - share) + frequencies / factor * share
+def _slowed(frequencies: np.ndarray, factor: float, blend: np.ndarray) -> np.ndarray:
+    blend = blend.clip(0, 1)
+    return frequencies * (1 - blend) + frequencies / factor * blend
 
 
 def _llama3(frequencies: np.ndarray, rope: RopeConfig) -> tuple[np.ndarray, float]:
     turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
     low, high = rope.low_freq_factor, rope.high_freq_factor
-    share = (high - turns) / (high - low) if high != low else (turns < low).astype(np.float32)
-    return _slowed(frequencies, rope.factor, share), 1.0
+    blend = (high - turns) / (high - low) if high != low else (turns < low).astype(np.float32)
+    return _slowed(frequencies, rope.factor, blend), 1.0
 
 
 def _yarn(frequencies: np.ndarray, rope: RopeConfig) -> tuple[np.ndarray, float]:
@@ -83,9 +83,9 @@ def _yarn(frequencies: np.ndarray, rope: RopeConfig) -> tuple[np.ndarray, float]
     if rope.truncate:
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * len(frequencies) - 1)
-    share = (np.arange(len(frequencies), dtype=np.float32) - fast) / (slow - fast or 0.001)
+    blend = (np.arange(len(frequencies), dtype=np.float32) - fast) / (slow - fast or 0.001)
     scale = warmth(rope.mscale) / warmth(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else warmth(1)
-    return _slowed(frequencies, rope.factor, share), rope.attention_factor or scale
+    return _slowed(frequencies, rope.factor, blend), rope.attention_factor or scale
 
 
 def _longrope(frequencies: np.ndarray, rope: RopeConfig) -> tuple[np.ndarray, float]:
