@@ -93,6 +93,11 @@ def test_scanners_formats_are_read(format):
     assert distance(only(encoded(COFFEE, format)), COFFEE) == 0
 
 
+@pytest.mark.parametrize("kind", ["png", "bmp"])
+def test_an_icon_gives_its_largest_picture(kind):
+    assert distance(only(encoded(picture(64, 64), "ICO", bitmap_format=kind)), picture(64, 64)) == 0
+
+
 @pytest.mark.parametrize(("max_pixels", "size"), [(120_000, (400, 300)), (119_999, (200, 150)), (2000, (50, 38))])
 def test_a_large_jpeg_is_decoded_smaller(max_pixels, size):
     assert distance(only(encoded(picture(400, 300), "JPEG"), max_pixels=max_pixels), picture(*size)) < 4
@@ -111,7 +116,7 @@ def test_a_jpeg_of_200_million_pixels_is_taken_and_one_that_would_fill_the_memor
 
 @pytest.mark.parametrize(
     ("format", "options", "tail"),
-    [("JPEG", {}, 2), ("JPEG", {"progressive": True}, 2), ("PNG", {}, 12), ("GIF", {}, 1)],
+    [("JPEG", {}, 2), ("JPEG", {"progressive": True}, 2), ("PNG", {}, 20), ("GIF", {}, 1)],
 )
 def test_a_file_may_lack_its_end_marker_but_no_pixel(format, options, tail):
     whole = encoded(COFFEE, format, **options)

@@ -5,6 +5,7 @@ import zlib
 from typing import BinaryIO
 
 from PIL import Image
+from PIL.IcoImagePlugin import IcoFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from whimbrel.core.errors import RequestError
@@ -14,6 +15,7 @@ from whimbrel.prompts.media.signatures import HEAD_BYTES, describe
 _FORMATS = ("PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
+_ICON_START = b"\0\0\1\0"
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
 _PNG_DISPLAY_CHUNKS = (b"eXIf", b"cICP", b"iCCP")
@@ -64,6 +66,8 @@ def _load(stream: BinaryIO, head: bytes, max_pixels: int) -> Image.Image:
         from pillow_heif import HeifImageFile
 
         image = HeifImageFile(stream)
+    elif head.startswith(_ICON_START) and head[4:8] != b"ftyp":
+        image = IcoFile(stream).frame(0)  # the largest; `Image.open` would decode it before its size is checked
     else:
         image = Image.open(stream, formats=_FORMATS)
     check_pixels(image.width, image.height, max_pixels)
@@ -119,7 +123,10 @@ def _load_png_pixels(data: bytes, max_pixels: int, failure: Exception) -> Image.
         if not chunk or kind == b"IEND":
             break
         is_intact = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
-        if kind in _PNG_PIXEL_CHUNKS or (kind in _PNG_DISPLAY_CHUNKS and is_intact):
+        if kind == b"IDAT" and len(chunk) < length + 12:  # what it lacks may be no more than checksums
+            body = chunk[8 : 8 + length]
+            kept += len(body).to_bytes(4) + kind + body + bytes(4)
+        elif kind in _PNG_PIXEL_CHUNKS or (kind in _PNG_DISPLAY_CHUNKS and is_intact):
             kept += chunk
         start += len(chunk)
     try:

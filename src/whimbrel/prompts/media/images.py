@@ -115,7 +115,7 @@ def _naming_damage(subject: str = "The image") -> Iterator[None]:
     except Image.DecompressionBombError:
         raise RequestError("The image has more pixels than can be decoded (--max-image-pixels); shrink it.") from None
     except Exception as error:  # each decoder reports damage in a way of its own
-        raise RequestError(f"{subject} is damaged or cut off, and cannot be decoded ({error!s:.200}).") from None
+        raise RequestError(f"{subject} is damaged, cut off or of a rare kind ({error!s:.200}).") from None
 
 
 def _pages(image: Image.Image, max_pixels: int, check: Check) -> Iterator[Image.Image]:

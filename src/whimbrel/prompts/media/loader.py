@@ -29,7 +29,8 @@ from whimbrel.prompts.tokens import CONTEXT_MARGIN
 
 _ITEMS_AT_ONCE = 4  # of one request, so that it cannot fill the memory or the queue ahead of the others
 _NUM_THREADS = min(8, max(2, os.cpu_count() or 1))
-_PAGED_STARTS = (b"II", b"MM", b"%PDF")  # of TIFF and PDF
+# TIFF and PDF have pages, and JPEG 2000 is slow to decode.
+_SLOW_STARTS = (b"II", b"MM", b"%PDF", b"\0\0\0\x0cjP", b"\xff\x4f")
 
 
 @dataclass
@@ -164,7 +165,7 @@ class MediaLoader:
         options = json.dumps([part.modality, part.options], sort_keys=True)
         digest = hashlib.sha256(options.encode() + fingerprint(content) + salt).hexdigest()
         is_still = part.modality == "image" and "max_frames" not in part.options
-        return content, digest, is_still and not head_of(content).startswith(_PAGED_STARTS)
+        return content, digest, is_still and not head_of(content).startswith(_SLOW_STARTS)
 
     def _process(self, part: MediaPart, content: Any, check: Check) -> Items:
         """A file may have any number of pages, so the prompt's limits hold for it alone too."""
