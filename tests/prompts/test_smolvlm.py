@@ -66,6 +66,11 @@ def test_images_equal_transformers(request, model, parts, kwargs):
     assert_equal_to_transformers(prepared, expect(request.getfixturevalue(model), theirs, **kwargs))
 
 
+def test_far_too_many_images_are_refused_before_any_is_decoded(image_builder):
+    with pytest.raises(RequestError, match="2048 media items have 8256 tokens or more"):
+        chat(image_builder, user(*[part(b"no image")] * 2048))
+
+
 def test_low_detail_is_one_tile(image_builder, smolvlm):
     prepared = chat(image_builder, user(part(encoded(CAT), detail="low")))
     assert_equal_to_transformers(prepared, expect(smolvlm, [{"type": "image", "image": CAT}], **ONE_TILE))

@@ -24,7 +24,7 @@ def open_stream(content: Any, kind: Literal["audio", "video"], max_pixels: int) 
     """The main stream of that kind."""
     file = open_encoded(content)
     assert file
-    # Opening decodes a few frames, so the decoders get the cap too, with room for the margins that they add.
+    # Opening decodes a few frames, so the decoders get the cap too, with some to spare for the margins that they add.
     limits = {"max_pixels": str(min(2 * max_pixels + 2**16, 2**31 - 1))}
     only_these_bytes = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     with file:

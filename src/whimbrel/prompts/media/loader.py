@@ -65,6 +65,7 @@ class MediaLoader:
 
         The salt goes into their digests, so it separates the workers' caches as well as the one here.
         """
+        self._check_fewest_tokens(parts)
         loaded: dict[int, list[LoadedItem]] = {}
         queue, totals = iter(enumerate(parts)), _Totals()
         salt = b"" if cache_salt is None else hashlib.sha256(ascii(cache_salt).encode()).digest()
@@ -77,7 +78,7 @@ class MediaLoader:
                     )
                     loaded[at] = await self._load(part, salt, totals)
                 except RequestError as error:
-                    raise type(error)(f"{part.param}: {error}", part.param, error.status) from None
+                    raise _about(part, error) from None
 
         tasks = [asyncio.ensure_future(work()) for _ in parts[:_ITEMS_AT_ONCE]]
         try:
@@ -132,11 +133,21 @@ class MediaLoader:
             self._check_bytes(totals.num_processed_bytes, "once processed")
         return [LoadedItem(part.modality, _digest_of_piece(digest, at), item) for at, item in enumerate(items)]
 
+    def _check_fewest_tokens(self, parts: Sequence[MediaPart]) -> None:
+        num_tokens = 0
+        for part in parts:
+            try:
+                if part.modality == "image":
+                    num_tokens += self._processor.fewest_image_tokens(part.options)
+                self._check_tokens(num_tokens, f"prompt's {len(parts)} media items")
+            except RequestError as error:
+                raise _about(part, error) from None
+
     def _check_tokens(self, num_tokens: int, what: str) -> None:
         if num_tokens > self._context_tokens:
             raise ContextError(
-                f"The {what} have {num_tokens} tokens, but the model's context is {self._context_tokens} tokens. "
-                "Send fewer, or lower max_image_tokens."
+                f"The {what} have {num_tokens} tokens or more, but the model's context is {self._context_tokens} "
+                "tokens. Send fewer, or lower max_image_tokens."
             )
 
     def _check_count(self, count: int, modality: Modality) -> None:
@@ -207,6 +218,10 @@ class MediaLoader:
                 start, end = options.get("start_time", 0.0), options.get("end_time", math.inf)
                 clip = Excerpt(clip, start, end, options.get("size"), max_pixels)
             yield processor.video(clip, options)
+
+
+def _about(part: MediaPart, error: RequestError) -> RequestError:
+    return type(error)(f"{part.param}: {error}", part.param, error.status)
 
 
 def _count_tokens(item: ProcessedItem) -> int:

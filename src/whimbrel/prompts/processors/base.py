@@ -114,6 +114,10 @@ class Processor:
         """`image` is upright and RGB, of any size from 1x1."""
         raise NotImplementedError
 
+    def fewest_image_tokens(self, options: Options) -> int:
+        """No image takes fewer. By this, a prompt with far too many is refused before any is decoded."""
+        return 1
+
     def split_audio(self, samples: np.ndarray) -> list[np.ndarray]:
         """A recording in the pieces that `audio` takes. They stand in a row, as if each had been sent as a part."""
         return [samples]

@@ -115,6 +115,14 @@ class Gemma4Processor(Processor):
         self._ids = {modality: text.token_id(token) for modality, token in placeholders.items()}
 
     def image(self, image: Image, options: Options) -> ProcessedItem:
+        patches, positions, num_rows = self._patchify(self._images, image, self._image_budget(options))
+        token_ids = self.text.encode(f"<|image>{self.placeholders['image'] * num_rows}<image|>")
+        return ProcessedItem(token_ids, _tensors(self._images, [patches], positions), self._ids["image"], num_rows)
+
+    def fewest_image_tokens(self, options: Options) -> int:
+        return self._image_budget(options) // 3  # rounding down to whole rows loses about half at worst
+
+    def _image_budget(self, options: Options) -> int:
         budget = _BUDGETS[0] if "detail" in options else options.get("max_soft_tokens")
         if (most := options.get("max_image_tokens")) is not None:
             if most < _BUDGETS[0]:
@@ -122,9 +130,7 @@ class Gemma4Processor(Processor):
                     f"The smallest budget for an image is {_BUDGETS[0]} tokens, but max_image_tokens is {most}."
                 )
             budget = max(fitting for fitting in _BUDGETS if fitting <= min(most, budget or most))
-        patches, positions, num_rows = self._patchify(self._images, image, budget or self._images.max_soft_tokens)
-        token_ids = self.text.encode(f"<|image>{self.placeholders['image'] * num_rows}<image|>")
-        return ProcessedItem(token_ids, _tensors(self._images, [patches], positions), self._ids["image"], num_rows)
+        return budget or self._images.max_soft_tokens
 
     def frame_times(self, clip: "Clip", options: Options) -> Sequence[float]:
         """The starts of equal stretches of the clip. Without an `fps`, as many as are allowed, however short it is."""

@@ -86,6 +86,9 @@ class Idefics3Processor(Processor):
         tensors = {"tiles": tiles, "levels": self._levels}
         return ProcessedItem(self.text.encode(text), tensors, self.image_id, len(tiles) * self.rows_per_tile)
 
+    def fewest_image_tokens(self, options: Options) -> int:
+        return self.rows_per_tile
+
     def _row_text(self, row: int, num_columns: int) -> str:
         slots = IMAGE * self.rows_per_tile
         return "".join(f"{BORDER}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(num_columns)) + "\n"

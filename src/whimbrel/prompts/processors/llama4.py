@@ -80,3 +80,6 @@ class Llama4Processor(Processor):
             self.patch_id,
             len(tiles) * self.rows_per_tile,
         )
+
+    def fewest_image_tokens(self, options: Options) -> int:
+        return self.rows_per_tile

@@ -104,6 +104,9 @@ class MiniCPMProcessor(Processor):
         item = self._item([self._views(image, grid)], grid, packing=1)
         return replace(item, notes={"has_id": options.get("use_image_id", self.config.use_image_id)})
 
+    def fewest_image_tokens(self, options: Options) -> int:
+        return self.rows_per_view
+
     def place(self, item: ProcessedItem, modality: Modality, index: int) -> ProcessedItem:
         return replace(item, text_before=f"<image_id>{index}</image_id>") if item.notes.get("has_id") else item
 

@@ -120,11 +120,11 @@ def _resize_width(pixels: np.ndarray, width: int, resample: int) -> np.ndarray:
     weights = _weights(pixels.shape[2], width, resample)
     taps = np.ascontiguousarray(weights.taps.swapaxes(1, 2))
     rows = pixels.reshape(-1, pixels.shape[2])
-    windows = sliding_window_view(_centered(rows), taps.shape[1], axis=1)
     resized = np.empty((len(rows), width), np.uint8)
     step = max(1, _PIXELS_AT_ONCE // max(width, pixels.shape[2]))
     for first in range(0, len(rows), step):
-        inputs = windows[first : first + step, weights.starts].astype(taps.dtype)  # [rows, blocks, window]
+        windows = sliding_window_view(_centered(rows[first : first + step]), taps.shape[1], axis=1)
+        inputs = windows[:, weights.starts].astype(taps.dtype)  # [rows, blocks, window]
         sums = np.empty((len(inputs), *weights.offsets.shape), taps.dtype)
         np.matmul(inputs.swapaxes(0, 1), taps, out=sums.swapaxes(0, 1))
         sums += weights.offsets
