@@ -54,8 +54,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A recent pip resolves in half the time of the one that comes with Python, which also takes seconds to set up.
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --without-pip .venv
+	$(PYTHON) -m pip --python .venv install -q --no-compile pip || $(PYTHON) -m venv --upgrade-deps .venv
 
 # With the build's tools in .venv, a later build compiles only what has changed.
 .venv/build-tools: pyproject.toml | $(BIN)/pip
@@ -63,9 +65,10 @@ $(BIN)/pip:
 	$(INSTALL) -q -r $@.txt ninja $(if $(shell command -v cmake),,cmake)
 	touch $@
 
+# The compiler's jobs make way for the dependencies and the model, which come one after the other.
 .venv/core: $(CORE) .venv/build-tools
 	@echo "Compiling the core for this CPU, which takes about a minute."
-	$(call BUILD,native) $(INSTALL) -q --no-build-isolation --no-deps -e .
+	$(call BUILD,native) nice $(INSTALL) -q --no-build-isolation --no-deps -e .
 	touch $@
 
 .venv/dependencies: .venv/build-tools
@@ -78,7 +81,7 @@ $(BIN)/pip:
 
 # The tests compare every instruction set that this CPU runs.
 .venv/installed-dev: $(CORE) .venv/build-tools
-	$(call BUILD,all) $(INSTALL) --no-build-isolation -e '.[test,lint,ray]'
+	$(call BUILD,runnable) $(INSTALL) --no-build-isolation -e '.[test,lint,ray]'
 	touch .venv/core .venv/dependencies .venv/installed $@
 
 # These run from the source tree, with a CUDA build of torch and pytest-xdist: no network, no C++ core.

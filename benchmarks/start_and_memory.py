@@ -150,9 +150,14 @@ def measure_install():
             seconds += seconds_of(lambda: describe_picture(http))
         row("`make serve`, to the first answer about a picture", f"{seconds:.0f} s", "under 90 s")
         subprocess.run([sys.executable, "-m", "venv", plain], check=True)
+        empty_mb = megabytes_on_disk(plain)
         subprocess.run([plain / "bin/pip", "install", "-q", clone], env=ENVIRONMENT | variables, check=True)
-        num_bytes = sum(path.lstat().st_blocks * 512 for path in plain.rglob("*"))
-        row("`pip install .`, the whole environment", f"{num_bytes / 1e6:.0f} MB", "under 500 MB")
+        whole_mb = megabytes_on_disk(plain)
+        row("`pip install .`", f"{whole_mb - empty_mb:.0f} MB, or {whole_mb:.0f} with pip itself", "under 500 MB")
+
+
+def megabytes_on_disk(folder):
+    return sum(path.lstat().st_blocks * 512 for path in folder.rglob("*")) / 1e6
 
 
 def main(arguments):
