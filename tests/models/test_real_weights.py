@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import cache
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -40,10 +41,10 @@ def about_photograph(folder, name):
     return ours, {"mm_encoder_outputs": {"image": features}}
 
 
-def millinats(got, expected):
-    """KL divergence from the reference at each output token, with all but our likeliest 100 as one outcome."""
+def millinats(entries, expected):
+    """KL divergence from the reference at the last tokens, with all but those that we list as one outcome."""
     divergences = []
-    for entry, row in zip(got.logprobs, expected[-len(got.logprobs) - 1 : -1], strict=True):
+    for entry, row in zip(entries, expected[-len(entries) - 1 : -1], strict=True):
         p, q = np.exp(row[entry.top_token_ids].astype(float)), np.exp(entry.top_logprobs)
         p, q = np.append(p, max(1 - p.sum(), 1e-7)), np.append(q, max(1 - q.sum(), 1e-7))
         divergences.append(1000 * (p * np.log(p / q)).sum())
@@ -58,11 +59,21 @@ def test_smollm2_matches_transformers(smollm2):
     assert errors(got, ids, reference_logprobs(smollm2, ids + got.token_ids)).max() < EXACT
 
 
-@pytest.mark.parametrize(("quantization", "limit"), [(None, 0.5), ("int8", 5), ("int4", 250)])
+@cache
+def prose(folder):
+    """Token ids of 600 places in English that Python ships, and transformers' logprobs there."""
+    text = " ".join(topics["objects"].split())
+    ids = AutoTokenizer.from_pretrained(folder).encode(text)[:601]
+    return ids, reference_logprobs(folder, ids)
+
+
+# The limits of int8 and int4 are 1.3 times what AVX2 measures. A mean over given text moves far less with the bits
+# than one greedy answer does. 16 bits measure 0.02, and more where instructions round their inputs to bfloat16.
+@pytest.mark.parametrize(("quantization", "limit"), [(None, 0.5), ("int8", 1.85), ("int4", 137)])
 def test_smollm2_stays_near_float32(smollm2, quantization, limit):
-    ids = prepare(smollm2, QUESTION).prompt.token_ids
-    got = answer(make_engine(smollm2, quantization=quantization), ids, max_tokens=48, logprobs=100)
-    assert np.mean(millinats(got, reference_logprobs(smollm2, ids + got.token_ids))) < limit
+    ids, expected = prose(smollm2)
+    got = answer(make_engine(smollm2, quantization=quantization), ids, max_tokens=0, prompt_logprobs=20)
+    assert np.mean(millinats(got.prompt_logprobs, expected)) < limit
 
 
 def test_smolvlm_matches_transformers(smolvlm):
@@ -85,5 +96,7 @@ def test_smolvlm_at_int8_stays_under_ten_millinats_on_photographs(smolvlm):
     for photograph in ("chelsea", "astronaut", "coffee"):
         ours, media = about_photograph(smolvlm, photograph)
         got = answer(engine, ours.prompt, ours.tensors, max_tokens=40, logprobs=100, ignore_eos=False)
-        divergences += millinats(got, reference_logprobs(smolvlm, ours.prompt.token_ids + got.token_ids, **media))
+        divergences += millinats(
+            got.logprobs, reference_logprobs(smolvlm, ours.prompt.token_ids + got.token_ids, **media)
+        )
     assert np.mean(divergences) < 10

@@ -1,11 +1,15 @@
 """Recording, the checks at the core's boundary, and the check at start-up."""
 
+import ast
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 from tests.ops.factories import every_instruction_set, integers, matrix, normal
 from whimbrel.core.errors import StartupError
+from whimbrel.ops.cpu import native
 from whimbrel.ops.cpu.backend import CpuOps
 from whimbrel.ops.cpu.self_check import check_kernels
 from whimbrel.ops.interface import SamplingRow
@@ -66,6 +70,17 @@ def test_the_core_refuses_an_index_or_shape_that_is_out_of_range(message):
         MISUSES[message](
             ops, ops.upload(normal(2, 16)), lambda *rows: ops.upload(integers(rows)), ops.allocate_kv(2, 16, 1, 16)
         )
+
+
+def test_the_type_stub_names_what_the_core_exports():
+    stub = ast.parse(Path(native.__file__).with_name("_core.pyi").read_text())
+    classes = {node.name: node for node in stub.body if isinstance(node, ast.ClassDef)}
+    core = CpuOps(1).core
+    assert {node.target.id for node in classes["Core"].body} == {name for name in dir(core) if name[0] != "_"}
+    for name in classes.keys() - {"Core", "_Layout"}:
+        methods = [node.name for node in classes[name].body if isinstance(node, ast.FunctionDef)]
+        members = [node.targets[0].id for node in classes[name].body if isinstance(node, ast.Assign)]
+        assert all(hasattr(getattr(core, name), each) for each in methods + members if each != "__getattr__")
 
 
 @every_instruction_set

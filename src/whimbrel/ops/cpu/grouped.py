@@ -1,19 +1,22 @@
 """Lay a checkpoint's quantized rows out as `Encoding` in csrc/formats/weight.h describes. No value changes."""
 
 from collections.abc import Iterator, Sequence
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from whimbrel.checkpoints.encodings.blocks import BLOCK_SIZE, Blocks, Encoding
 from whimbrel.checkpoints.matrix import Quantized
 
+if TYPE_CHECKING:
+    from whimbrel.ops.cpu._core import Core
+    from whimbrel.ops.cpu._core import Encoding as CoreEncoding
+
 _LANES, _TILE_ROWS = 16, 64
 _PIECE_WEIGHTS = 2**20  # small enough for the copies of a piece to stay in the CPU's cache
 
 
-def core_encoding(core: ModuleType, source: Quantized) -> Any:
+def core_encoding(core: "Core", source: Quantized) -> "CoreEncoding":
     encoding = source.encoding
     return core.Encoding(
         encoding.planes,

@@ -6,9 +6,12 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from whimbrel.core.errors import StartupError
+
+if TYPE_CHECKING:
+    from whimbrel.ops.cpu._core import Core
 
 _REBUILD = "install Whimbrel again with pip, with WHIMBREL_INSTRUCTION_SETS unset"
 
@@ -20,7 +23,11 @@ def instruction_sets() -> dict[str, frozenset[str]]:
     return {row["name"]: frozenset(row["needs"].split()) for row in table}
 
 
-def load_core(name: str) -> ModuleType:
+def load_core(instruction_set: str) -> "Core":
+    return _import(instruction_set)
+
+
+def _import(name: str) -> Any:
     try:
         return import_module(f"whimbrel.ops.cpu._{name}")
     except ImportError as error:
@@ -28,7 +35,7 @@ def load_core(name: str) -> ModuleType:
 
 
 def runnable_instruction_sets() -> list[str]:
-    features = set(load_core("cpu_features").names.split())
+    features = set(_import("cpu_features").names.split())
     return [name for name, needs in instruction_sets().items() if needs <= features]
 
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +13,9 @@ import xxhash
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.ops.cpu.grouped import core_encoding, grouped_pieces
 from whimbrel.ops.interface import Format, Precision
+
+if TYPE_CHECKING:
+    from whimbrel.ops.cpu._core import Core, Table, ThreadPool, Weight
 
 # Raise this with any change to the bytes that this file, grouped.py or csrc/formats/quantize.cpp makes.
 LAYOUT_VERSION = 1
@@ -29,13 +31,13 @@ class Entry:
     """One item of a pack."""
 
     name: str  # says all that its bytes depend on, but for the checkpoint's content
-    handle: Any  # the core's Weight or Table
+    handle: "Weight | Table"
     pieces: Callable[[], Iterator[np.ndarray]]  # makes its bytes
     is_streamed: bool  # steps read all of it, not a row here and there
 
 
 class Packer:
-    def __init__(self, core: ModuleType, pool: Any) -> None:
+    def __init__(self, core: "Core", pool: "ThreadPool") -> None:
         self.core, self.pool = core, pool
 
     def table(self, matrix: Matrix, precision: Precision) -> Entry:
@@ -66,12 +68,12 @@ class Packer:
         name = f"weight {sources[0].key} {_describe(matrix)} {gate and gate.name}"
         return Entry(name, handle, partial(grouped_pieces, sources, *shape), is_streamed=True)
 
-    def _float_tiles(self, matrix: Matrix, precision: Precision, handle: Any) -> Iterator[np.ndarray]:
+    def _float_tiles(self, matrix: Matrix, precision: Precision, handle: "Weight") -> Iterator[np.ndarray]:
         for rows in _row_pieces(matrix):
             rows = _padded(rows.astype(FLOAT_TYPES[precision], copy=False), len(rows), handle.padded_inputs)
             yield _strips(rows.view(np.uint16 if precision == "float16" else np.uint32))
 
-    def _quantized_tiles(self, matrix: Matrix, precision: Precision, handle: Any) -> Iterator[np.ndarray]:
+    def _quantized_tiles(self, matrix: Matrix, precision: Precision, handle: "Weight") -> Iterator[np.ndarray]:
         factors = self._column_factors(matrix, handle.padded_inputs)
         yield 1 / factors
         for rows in _row_pieces(matrix):
@@ -101,7 +103,7 @@ class Packer:
         factors[boosted] *= (peaks[boosted] / _OUTSTANDING**2).clip(1, max(math.sqrt(padded_inputs / 64), 1))
         return factors * np.resize(_SIGNS, padded_inputs)
 
-    def _as_table(self, rows: np.ndarray) -> Any:
+    def _as_table(self, rows: np.ndarray) -> "Table":
         table = self.core.Table(self.core.Precision[rows.dtype.name], *rows.shape)
         table.attach(as_bytes(rows))
         return table

@@ -4,16 +4,18 @@ An op's function is the name of one in csrc/ops/ops.h. Its kwargs are in that on
 """
 
 from dataclasses import replace
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from whimbrel.ops.trace import Op, Trace, TracedTensor
 
+if TYPE_CHECKING:
+    from whimbrel.ops.cpu._core import Core, ThreadPool
+
 
 class Recording:
-    def __init__(self, core: ModuleType, trace: Trace) -> None:
+    def __init__(self, core: "Core", trace: Trace) -> None:
         self.trace = trace = _fused(trace)  # kept, since the program points into its weights and constants
         tensors = [*trace.inputs, *(x for op in trace.ops for x in (*op.inputs, *op.outs)), trace.result]
         registers = {x: number for number, x in enumerate(dict.fromkeys(tensors))}
@@ -28,7 +30,7 @@ class Recording:
             for x in spent:
                 self.program.release(registers[x])
 
-    def replay(self, pool: Any, arrays: list[np.ndarray]) -> np.ndarray:
+    def replay(self, pool: "ThreadPool", arrays: list[np.ndarray]) -> np.ndarray:
         return self.program.run(pool, arrays, self.result_register)
 
 
