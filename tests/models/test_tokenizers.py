@@ -15,6 +15,7 @@ from tests.models.gemma4_checkpoints import IDS, MERGES
 from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.core.errors import StartupError
 from whimbrel.prompts.tokenizer import CheckpointTokenizer
+from whimbrel.system.cache_folder import notes_folder
 
 TEXTS = [
     "The whimbrel is a wader.",
@@ -161,6 +162,15 @@ def test_old_tokenizers_are_converted_without_torch_and_only_once(files, tmp_pat
         subprocess.run([sys.executable, "-c", script, missing, *folders], check=True)
     for folder in folders:
         assert_same(folder, AutoTokenizer.from_pretrained(folder))
+
+
+def test_a_damaged_copy_of_a_converted_tokenizer_is_made_again(files, tmp_path, monkeypatch):
+    monkeypatch.setenv("WHIMBREL_CACHE_DIR", str(tmp_path / "cache"))
+    checkpoint = open_checkpoint(str(write_old_folder(tmp_path / "old", files, "bytes")), with_weights=False)
+    expected = checkpoint.read_tokenizer()
+    note = max(notes_folder().iterdir(), key=lambda note: note.stat().st_size)
+    note.write_bytes(note.read_bytes().replace(b"im_end", b"im_enD"))
+    assert checkpoint.read_tokenizer() == expected
 
 
 def test_half_an_old_tokenizer_is_named(smollm2, tmp_path):

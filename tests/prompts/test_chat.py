@@ -14,7 +14,6 @@ from tests.prompts.factories import STRINGS, TURN, Gate, call, chat, encoded, ma
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.prompts import allowance
 from whimbrel.prompts.tokens import TextEncoder
-from whimbrel.system.cache_folder import notes_folder
 
 # Besides STRINGS, templates in the styles that checkpoints use for content.
 PARTS = TURN % "{% for p in m.content %}{{ p.text | trim }}{% endfor %}"
@@ -246,7 +245,7 @@ def test_a_folder_without_a_tokenizer_takes_token_ids(smollm2, tmp_path):
         chat(builder, user("hi"))
 
 
-def test_a_second_start_of_a_text_model_imports_nothing_heavy(text_builder, smollm2):
+def test_a_start_of_a_text_model_imports_nothing_heavy(text_builder, smollm2):
     script = f"""
 import asyncio, sys
 from whimbrel.checkpoints.checkpoint import Checkpoint
@@ -258,11 +257,3 @@ print(sorted({{"torch", "transformers", "av", "httpx"}} & set(sys.modules)))
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert output.splitlines() == [str(chat(text_builder, CONVERSATION).prompt.token_ids), "[]"]
-
-
-def test_a_damaged_copy_of_the_tokenizer_is_rebuilt(text_builder, smollm2, tmp_path, monkeypatch):
-    monkeypatch.setenv("WHIMBREL_CACHE_DIR", str(tmp_path))
-    make_builder(smollm2)
-    file = max(notes_folder().iterdir(), key=lambda note: note.stat().st_size)
-    file.write_bytes(file.read_bytes().replace(b"im_end", b"im_enD"))
-    assert chat(make_builder(smollm2), CONVERSATION) == chat(text_builder, CONVERSATION)

@@ -69,14 +69,12 @@ def within_vocabulary(tokenizer_json: bytes, vocab_size: int) -> bytes:
 
 def _rebuilt(file: _File, kind: TokenizerClass, values: dict[str, Any]) -> _File:
     """Such a class keeps only the file's vocabulary, merges and post-processor."""
-    if "merges" not in file.model:
+    if not file.model.keys() >= {"vocab", "merges"}:
         return file
     parts = kind.pipeline(values)
     options = {"type": "BPE", **parts.pop("model")}
     model = {key: Raw(msgspec.json.encode(value)) for key, value in options.items()}
-    return replace(
-        file, model=model | {key: file.model[key] for key in file.model.keys() & {"vocab", "merges"}}, **parts
-    )
+    return replace(file, model=model | {key: file.model[key] for key in ("vocab", "merges")}, **parts)
 
 
 def _added_tokens(
