@@ -4,6 +4,7 @@ That code got the same frames and times as we do, each item alone, and plain att
 """
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from tests.models.recorded import (
     worst_error,
 )
 from tests.models.tiny_penguinvl import CASES, CONFIG, scenes
+from tests.prompts import factories
 from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.core.errors import RequestError, StartupError
 
@@ -127,6 +129,14 @@ def test_only_a_new_scene_is_a_key_frame(folder):
 def test_frames_are_labelled_with_their_own_times(folder):
     prepared = prepare(folder, chat(video([picture(30, 30)] * 40, 4)), max_frames=3)
     assert "Time 0.0s:,Time 4.0s:,Time 9.0s:\nWhat" in builder(folder).backend.decode(prepared.prompt.token_ids)
+
+
+def test_a_stretch_keeps_the_times_of_its_file(folder, tmp_path):
+    (tmp_path / "a.mp4").write_bytes(factories.clip(factories.numbered_frames(50)))
+    source = {"video_path": str(tmp_path / "a.mp4"), "start_time": 2, "end_time": 4, "size": 56}
+    builder = factories.make_builder(folder, trusted=True)
+    prepared = factories.chat(builder, factories.user({"type": "video", "video": source}))
+    assert re.findall(r"Time (\S+)s:", builder.backend.decode(prepared.prompt.token_ids)) == ["2.0", "3.0"]
 
 
 @pytest.mark.parametrize("name", ["vision_projector_type", "vision_encoder_config"])
