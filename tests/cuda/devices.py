@@ -7,14 +7,15 @@ import torch
 from whimbrel.checkpoints.encodings.blocks import BLOCK_SIZE, SCALE_DTYPES, Blocks
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.settings import EngineSettings
-from whimbrel.ops.cuda import driver
+from whimbrel.ops.cuda import driver, graphs
 from whimbrel.ops.cuda.backend import CudaOps
 from whimbrel.ops.cuda.device import Device
-from whimbrel.ops.cuda.kernels import tiles
+from whimbrel.ops.cuda.kernels import attention, rows, tiles
 from whimbrel.ops.reference import ReferenceOps
 
 HAS_GPU = driver.obstacle() is None
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="too large for the interpreter")
+slow_without_gpu = [] if HAS_GPU else pytest.mark.slow
 # The interpreter cannot multiply bfloat16.
 NARROW = "bfloat16" if HAS_GPU else "float16"
 
@@ -57,6 +58,38 @@ def split_attention(monkeypatch, num_splits, tokens=32):
     tile = tiles.AttentionTile(32, tokens, num_splits, 4, 2)
     monkeypatch.setattr(tiles, "DETERMINISTIC_ATTENTION", tile)
     monkeypatch.setitem(tiles.TABLE, tiles.architecture(), tiles.TABLE["default"] | {"decode_attention": {"0": tile}})
+
+
+def stand_in_for_gpu(monkeypatch):
+    """Lets an engine take `--device cuda` in the interpreter."""
+    if not HAS_GPU:
+        monkeypatch.setattr(driver, "obstacle", lambda: None)
+        monkeypatch.setattr("whimbrel.ops.cuda.device.Device", InterpretedDevice)
+        split_attention(monkeypatch, 2)  # the interpreter runs programs one by one
+
+
+def hurry_interpreter(monkeypatch):
+    """For models of some size. The interpreter's time goes by the number of tiles, and hardly by their size."""
+    stand_in_for_gpu(monkeypatch)
+    if not HAS_GPU:
+        monkeypatch.setattr(graphs, "_SIZES", (2,))
+        monkeypatch.setattr(graphs.Graphs, "compile_larger_steps", lambda *_: None)
+        monkeypatch.setattr(rows, "_TILE_ELEMENTS", 2**16)
+        monkeypatch.setattr(attention, "_fitted", lambda *_: tiles.AttentionTile(256, 512, 1, 4, 1))
+        monkeypatch.setattr(tiles, "FLOAT32_PRODUCT", tiles.ProductTile(128, 256, 256, 4, 1))
+        monkeypatch.setattr(tiles, "look_up", lambda *_: tiles.FLOAT32_PRODUCT)
+
+
+def hide_first_token(monkeypatch):
+    """Breaks the engine a little, to show that a check notices."""
+    launch = attention._launch
+
+    def without_the_first_token(queries, pages, table, key_ranges, *rest):
+        key_ranges = key_ranges.clone()
+        key_ranges[:, 1] += 1
+        return launch(queries, pages, table, key_ranges, *rest)
+
+    monkeypatch.setattr(attention, "_launch", without_the_first_token)
 
 
 def noise(*shape, seed=0):

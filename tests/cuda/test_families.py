@@ -8,14 +8,14 @@ import pytest
 pytest.importorskip("av")
 
 from tests.checkpoints import TINY, seed_weights
-from tests.cuda.devices import needs_gpu
+from tests.cuda.devices import NARROW, hurry_interpreter, slow_without_gpu
 from tests.driving import answer, make_engine
 from tests.models import recorded, tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_qwen2_vl
 from tests.models.gemma4_checkpoints import write_gemma4
 from tests.models.oracle import EXACT
 from whimbrel.core.request import Prompt
 
-pytestmark = needs_gpu
+pytestmark = slow_without_gpu
 
 
 def write_text_model(name, folder):
@@ -44,18 +44,19 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", NARROW])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_logprobs_match_the_reference(name, dtype, tmp_path):
+def test_logprobs_match_the_reference(name, dtype, tmp_path, monkeypatch):
+    hurry_interpreter(monkeypatch)
     write, media = FAMILIES[name]
     write(tmp_path)
-    prompt, tensors = Prompt(list(range(3, 90))), None
+    prompt, tensors = Prompt(list(range(3, 120))), None
     if media:
         prepared = recorded.prepare(tmp_path, recorded.chat(*media))
         prompt, tensors = prepared.prompt, prepared.tensors
 
     def logprobs(**settings):
-        engine = make_engine(tmp_path, max_num_batched_tokens=48, **settings)
+        engine = make_engine(tmp_path, max_num_batched_tokens=100, **settings)
         got = answer(engine, prompt, tensors, max_tokens=3, prompt_logprobs=0, logit_bias={70: 100})
         return np.array([entry.logprob for entry in [*got.prompt_logprobs, *got.logprobs]])
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.checkpoints import seed_weights
-from tests.cuda.devices import HAS_GPU, NARROW, AvailableDevice, noise, split_attention
+from tests.cuda.devices import NARROW, hide_first_token, noise, stand_in_for_gpu
 from tests.driving import answer, make_engine, make_request, run
 from tests.models.oracle import EXACT, errors, reference_logprobs
 from whimbrel.core.request import AdapterUse, MediaItem, Prompt, Request
@@ -48,10 +48,7 @@ def folder_of(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def tested_gpu(monkeypatch):
-    if not HAS_GPU:
-        monkeypatch.setattr("whimbrel.ops.cuda.driver.obstacle", lambda: None)
-        monkeypatch.setattr("whimbrel.ops.cuda.device.Device", AvailableDevice)
-        split_attention(monkeypatch, 2)  # the interpreter runs programs one by one
+    stand_in_for_gpu(monkeypatch)
 
 
 def gpu_engine(folder, **settings):
@@ -65,6 +62,19 @@ def test_text_logprobs_match_transformers(folder_of, name):
     got = answer(engine, PROMPT, max_tokens=3, prompt_logprobs=5)
     assert engine.info.device == "cuda"
     assert errors(got, PROMPT, reference_logprobs(folder_of(name), PROMPT + got.token_ids)).max() < EXACT
+
+
+def test_tokens_that_stay_on_the_gpu_between_steps_are_those_of_transformers(folder_of):
+    folder, prompts = folder_of("qwen2"), [PROMPT[:2], PROMPT[2:3]]
+    requests = [make_request(prompt, str(at), max_tokens=3, logprobs=None) for at, prompt in enumerate(prompts)]
+    for prompt, got in zip(prompts, run(gpu_engine(folder), *requests), strict=True):
+        assert reference_logprobs(folder, prompt + got.token_ids)[-4:-1].argmax(1).tolist() == got.token_ids
+
+
+def test_an_engine_whose_attention_misses_one_token_does_not_match_transformers(folder_of, monkeypatch):
+    hide_first_token(monkeypatch)
+    got = answer(gpu_engine(folder_of("qwen2"), enforce_eager=True), PROMPT[:3], max_tokens=1)
+    assert errors(got, PROMPT[:3], reference_logprobs(folder_of("qwen2"), PROMPT[:3] + got.token_ids)).max() > EXACT
 
 
 def test_logprobs_of_a_picture_match_transformers(folder_of):

@@ -9,10 +9,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.cuda.devices import needs_gpu
+from tests.cuda.devices import hide_first_token, needs_gpu
 from tests.driving import make_engine, make_request, run
 from tests.models.oracle import errors
-from whimbrel.ops.cuda.kernels import attention
 
 pytestmark = needs_gpu
 
@@ -63,14 +62,7 @@ def test_bfloat16_is_as_accurate_as_in_transformers(shape, tmp_path):
 
 
 def test_attention_that_misses_one_token_fails_that_check(tmp_path, monkeypatch):
-    launch = attention._launch
-
-    def without_the_first_token(queries, pages, table, key_ranges, *rest):
-        key_ranges = key_ranges.clone()
-        key_ranges[:, 1] += 1
-        return launch(queries, pages, table, key_ranges, *rest)
-
-    monkeypatch.setattr(attention, "_launch", without_the_first_token)
+    hide_first_token(monkeypatch)
     with pytest.raises(AssertionError, match="further from"):
         assert_as_accurate_as_transformers(write_model("qwen3-0.6b", tmp_path))
 
