@@ -122,7 +122,7 @@ class Toy:
     def __init__(
         self, kinds=(FULL, WINDOW), num_blocks=1000, caching=True, encoder_bytes=1000, sizes=None, ops=ToyOps, **budgets
     ):
-        self.specs, self.ops, self.model, self.adapters = kinds, ops(), self, Adapters(None, None, "float32")
+        self.specs, self.ops, self.model, self.adapters = kinds, ops(), self, Adapters(None, None, "float32", 2)
         self.adapters.digests, self.adapters.tower_digests = {"1", TOWER_ADAPTER}, {TOWER_ADAPTER}
         self.plans, self.encoded, self.outputs, self.cached, self.scores = [], [], {}, {}, {}
         sizes = sizes or [PoolSize(kind, num_blocks, num_blocks) for kind in kinds]

@@ -108,6 +108,8 @@ MISFITS = {
     "the size of a head": ({"llama.rope.dimension_count": 8}, {}),
     "not 'cubic'": ({"llama.rope.scaling.type": "cubic"}, {}),
     "cannot generate": ({"llama.attention.causal": False}, {}),
+    "over 1,048,576 characters": ({"tokenizer.chat_template": " " * 2**21}, {}),
+    "must be token ids": ({"tokenizer.ggml.suppress_tokens": [0.5]}, {}),
     "are rotated": ({"prism.hadamard.version": 1}, {}),
     "metadata implies (96, 32)": ({"llama.feed_forward_length": 96}, {}),
     "embeddings for 200": ({}, {"token_embd.weight": np.ones((200, 32), np.float32)}),
@@ -137,6 +139,11 @@ def test_sampling_defaults_and_stop_tokens_come_from_the_file(tmp_path):
     path = write_smallest(tmp_path / "model.gguf", sampling | {"tokenizer.ggml.eos_token_id": 258})
     expected = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05, "eos_token_id": [258, 259]}
     assert open_checkpoint(str(path)).generation_config == expected  # 259 is <|im_end|>
+
+
+def test_suppressed_tokens_come_from_the_file(tmp_path):
+    path = write_smallest(tmp_path / "model.gguf", {"tokenizer.ggml.suppress_tokens": [7, 3, 10**6]})
+    assert open_checkpoint(str(path)).suppressed_token_ids == (3, 7)
 
 
 def test_another_models_projector_is_refused_if_asked_for_and_else_left_out(tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""Read and verify PEFT LoRA adapters, and name them by their content."""
+"""Read and verify LoRA adapters, from PEFT's folders or GGUF files, and name them by their content."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ import numpy as np
 import safetensors
 
 from whimbrel.checkpoints.checkpoint import fault_in, listed
+from whimbrel.checkpoints.gguf.adapter import read_gguf_adapter
+from whimbrel.checkpoints.gguf.tensors import pairs_apart
 from whimbrel.checkpoints.stop_tokens import template_text
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterInfo, AdapterUse
@@ -64,21 +66,41 @@ class Adapter:
     info: AdapterInfo
     modules: dict[str, LowRank]  # by their names in the model that was trained
     saved: dict[str, np.ndarray]  # tensors that take the place of the model's own, by their names there
+    pairs_neighbours: bool = False  # whether its queries and keys are in the order of GGUF's `llama`
+
+    def for_heads_of(self, head_dim: int) -> "Adapter":
+        """With queries and keys in the model's order. An update that heads do not divide will not fit anyway."""
+        if not self.pairs_neighbours:
+            return self
+        reordered = {
+            name: replace(module, b=module.b[pairs_apart(len(module.b), head_dim)])
+            for name, module in self.modules.items()
+            if name.endswith(("q_proj", "k_proj")) and len(module.b) % head_dim == 0
+        }
+        return replace(self, modules=self.modules | reordered, pairs_neighbours=False)
 
 
 def read_adapter(name: str, path: str) -> Adapter:
     """Verify all that can be verified without the model. Raises StartupError."""
     folder = Path(os.path.expanduser(path)).absolute()
     try:
-        config = _read_config(folder)
-        tensors = _read_tensors(folder)
+        if os.path.isfile(folder) and folder.suffix not in (".json", ".safetensors"):
+            config, tensors, pairs_neighbours = read_gguf_adapter(folder)
+        else:
+            config, tensors, pairs_neighbours = _read_config(folder), _read_tensors(folder), False
+        if damaged := [key for key, tensor in tensors.items() if not _is_moderate(tensor)]:
+            raise ValueError(f"there are NaNs or huge values in {listed(damaged)}")
         halves, saved = _sorted_out(tensors)
         modules = _paired(halves, config)
         if not saved and all(module.is_zero for module in modules.values()):
             raise ValueError(f"its update is all zero, as before training ({listed(modules)})")
+    except StartupError:
+        raise
     except ValueError as error:
         raise StartupError(f"The adapter in {folder} cannot be used: {error}.") from None
     digest = hashlib.sha256(json.dumps({key: module.scale for key, module in modules.items()}).encode())
+    if pairs_neighbours:
+        digest.update(b"pairs neighbours")
     for key, tensor in tensors.items():
         digest.update(f"{key} {tensor.dtype.name} {tensor.shape}".encode())
         digest.update(tensor.reshape(-1).view(np.uint8).data)
@@ -86,7 +108,7 @@ def read_adapter(name: str, path: str) -> Adapter:
     num_nonzero = sum(bool(tensor.any()) for tensor in tensors.values())
     num_modules = len(modules.keys() | {key.rpartition(".")[0] for key in saved})
     info = AdapterInfo(name, str(folder), digest.hexdigest(), num_modules, len(tensors), num_nonzero)
-    return Adapter(info, modules, saved)
+    return Adapter(info, modules, saved, pairs_neighbours)
 
 
 def read_again(info: AdapterInfo) -> Adapter:
@@ -154,8 +176,6 @@ def _read_tensors(folder: Path) -> dict[str, np.ndarray]:
         tensors[key] = np.frombuffer(stored["data"], _DTYPES[stored["dtype"]]).reshape(stored["shape"])
     if not tensors:
         raise ValueError(f"{file.name} is empty, so no module is adapted")
-    if damaged := [key for key, tensor in tensors.items() if not _is_moderate(tensor)]:
-        raise ValueError(f"there are NaNs or huge values in {listed(damaged)}")
     return tensors
 
 

@@ -168,8 +168,10 @@ class EngineSettings(Settings):
         None, "memory that weights may take, such as 8GiB; the rest are read from disk", byte_size
     )
     offload_dir: str | None = option(None, "folder for the packed weights (default: Whimbrel's cache)", absolute_path)
-    lora_modules: tuple[str, ...] = option((), "PEFT adapters as NAME=PATH, each served as a model", _named_paths)
-    lora: str | None = option(None, "folder of a PEFT adapter to apply to every request", absolute_path)
+    lora_modules: tuple[str, ...] = option(
+        (), "PEFT or GGUF adapters as NAME=PATH, each served as a model", _named_paths
+    )
+    lora: str | None = option(None, "PEFT folder or GGUF file of an adapter to apply to every request", absolute_path)
     lora_scale: float = option(1.0, "multiplies the own scale of --lora", number(-MAX_LORA_SCALE, MAX_LORA_SCALE))
 
     @property

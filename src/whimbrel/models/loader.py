@@ -14,7 +14,7 @@ from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.lora import Adapters
 from whimbrel.models.layers.sharding import ProcessGroup
 from whimbrel.models.model import Model
-from whimbrel.ops.interface import Ops, Origin
+from whimbrel.ops.interface import Format, Ops, Origin
 from whimbrel.system.cache_folder import content_id
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,8 @@ def load_model(
     checkpoint: Checkpoint, settings: EngineSettings, ops: Ops, process_group: ProcessGroup | None = None
 ) -> LoadedModel:
     weights = _open_weights(checkpoint, settings)
-    adapters = Adapters(ops, weights, "float32" if settings.dtype == "float32" else "bfloat16")
+    adapter_format: Format = "float32" if settings.dtype == "float32" else "bfloat16"
+    adapters = Adapters(ops, weights, adapter_format, checkpoint.text_config.head_dim)
     builder = LayerBuilder(ops, weights, settings, adapters, process_group)
     model = checkpoint.family.model_class()(builder, checkpoint.typed_config)
     weights.check_all_claimed()

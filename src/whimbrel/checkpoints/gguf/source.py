@@ -67,8 +67,8 @@ class GgufSource:
         config: dict[str, Any] = {name: keys.number(key) for key, name in _SAMPLING_KEYS.items() if key in keys}
         if "top_k" in keys:
             config["top_k"] = max(0, keys.integer("top_k", lowest=-1))
-        if "suppress_tokens" in self.vocabulary.keys:
-            config["suppress_tokens"] = self.vocabulary.keys.numbers("suppress_tokens").tolist()
+        if suppressed := self.vocabulary.suppressed_ids():
+            config["suppress_tokens"] = suppressed
         return config | {"eos_token_id": self.vocabulary.stop_ids()}
 
     def _check_is_model(self) -> None:

@@ -20,6 +20,7 @@ from whimbrel.system.cache_folder import disk_cached
 _VERSION = 1  # of what `_tokenizer_json` keeps on disk: raise it when that changes
 _MAX_PIECE_CHARACTERS = 256  # deriving merges takes the square of a token's length; SentencePiece's default is 16
 _MAX_ADDED_CHARACTERS = 2**22  # the automaton that finds them takes many times their size
+_MAX_TEMPLATE_CHARACTERS = 2**20
 _SPACE = "\u2581"
 _ADVICE = "give the original model's tokenizer with --tokenizer"
 
@@ -101,10 +102,20 @@ class GgufVocabulary:
         ids += [self.added_ids.get(token) for token in _STOP_TOKENS]
         return [id_ for id_ in dict.fromkeys(ids) if id_ is not None]
 
+    def suppressed_ids(self) -> list[int]:
+        if "suppress_tokens" not in self.keys:
+            return []
+        ids = self.keys.numbers("suppress_tokens")
+        if ids.dtype.kind not in "iu":
+            raise self.keys.wrong("suppress_tokens", "token ids")
+        return np.unique(ids[(ids >= 0) & (ids < self.size)]).tolist()
+
     def chat_templates(self) -> list[dict[str, str]]:
         """In the form that tokenizer_config.json has for several."""
         keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
         sources = {name: self.metadata.text(key, "") for name, key in keys.items()}
+        if max(map(len, sources.values())) > _MAX_TEMPLATE_CHARACTERS:
+            raise StartupError(f"A chat template in {self.keys.path} has over {_MAX_TEMPLATE_CHARACTERS:,} characters.")
         return [{"name": name, "template": source} for name, source in sources.items() if source]
 
     def source(self) -> TokenizerSource:

@@ -36,8 +36,9 @@ class RowScales(NamedTuple):
 class Adapters:
     """The targets of one model, and the adapters that are attached to them."""
 
-    def __init__(self, ops: Ops, weights: Weights, format: Format) -> None:
+    def __init__(self, ops: Ops, weights: Weights, format: Format, head_dim: int) -> None:
         self.ops, self.weights, self.format = ops, weights, format
+        self.head_dim = head_dim
         self.targets: list[Target[Any]] = []
         self.digests: set[str] = set()
         self.tower_digests: set[str] = set()  # of those that reach a tower
@@ -66,7 +67,7 @@ class Adapters:
         """Raises StartupError, and then nothing has changed."""
         digest = adapter.info.digest
         tensors = {name: matrix for target in self.targets for name, matrix in target.tensors().items()}
-        changes = fit(adapter, tensors, self.weights)
+        changes = fit(adapter.for_heads_of(self.head_dim), tensors, self.weights)
         updates = {target: target.load(changes, f"{digest} {index}") for index, target in enumerate(self.targets)}
         self.ops.finish_loading(None)
         for target, update in updates.items():

@@ -62,7 +62,7 @@ def text(decoder: Decoder) -> Conversion:
     config |= {"vision_config": None, "audio_config": None}
     for modality in ("image", "audio", "video"):
         config[f"{modality}_token_id"] = decoder.vocabulary.added_ids.get(f"<|{modality}|>")
-    return Conversion(config, decoder.tensors.renamed(NAMES), {"processor_config.json": {"image_processor": {}}})
+    return Conversion(config, decoder.tensors.renamed(NAMES))
 
 
 def _attention(decoder: Decoder) -> dict[str, Any]:
