@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from tests.driving import make_request, run
+from tests.driving import drain, make_request, run
 from tests.models.adapters import PROJECTIONS, low_rank, small_checkpoint, uses, weights_of, write_adapter
 from tests.models.image_families import QUESTION, make_engine, noise, prepare, reference_inputs, write_json
 from tests.models.oracle import EXACT, errors, reference_model
@@ -201,3 +201,24 @@ def test_a_folder_that_is_no_peft_adapter_says_what_it_is(tmp_path):
     write_json(folder / "adapter_config.json", {"fine_tune_type": "lora", "lora_parameters": {"rank": 4}})
     with pytest.raises(StartupError, match="MLX's format"):
         read_adapter("", folder)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_an_adapter_that_overflows_harms_neither_its_neighbours_nor_the_next_user_of_its_blocks(
+    tmp_path_factory, tmp_path, quantization
+):
+    checkpoint = small_checkpoint(tmp_path_factory, "qwen3")
+    modules = {"mlp.gate_proj": (202, 96), "mlp.up_proj": (202, 96), "mlp.down_proj": (96, 202)}
+    tensors = {}
+    for module, shape in modules.items():
+        tensors |= {key: 9e5 * each.sign() for key, each in low_rank(f"model.layers.0.{module}", *shape).items()}
+    adapter = write_adapter(tmp_path, tensors, lora_alpha=9e5)
+    settings = {"quantization": quantization, "enable_prefix_caching": False}
+    (expected,) = run(make_engine(checkpoint, **settings), ask(PROMPT[:35]))
+    engine = make_engine(checkpoint, lora=adapter, **settings)
+    engine.add(ask(PROMPT, adapter, 100, "overflows"))
+    engine.add(ask(PROMPT[:35], request_id="beside"))
+    assert drain(engine) == {"beside": expected}
+    assert [request_id for request_id, _ in engine.take_failures()] == ["overflows"]
+    later = [ask(PROMPT[:35], request_id=str(number)) for number in range(3)]
+    assert run(engine, *later) == [expected] * 3
