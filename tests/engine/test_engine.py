@@ -62,7 +62,7 @@ def test_a_tally_counts_guesses_without_keeping_them():
 
 
 def test_seeds_differ(engine):
-    assert len({tuple(answer(engine, PROMPT, temperature=1, seed=seed).token_ids) for seed in (-1, 0, 1, 2**63)}) == 4
+    assert len({tuple(answer(engine, PROMPT, temperature=1, seed=seed).token_ids) for seed in (-2, 0, 1, 2**63)}) == 4
 
 
 def test_output_ends_with_the_context_and_a_prompt_that_fills_it_is_refused(engine):
