@@ -10,7 +10,7 @@ import numpy as np
 from whimbrel.cluster.index import BlockIndex
 from whimbrel.core.events import BlockRemoved, BlockStored, CacheEvent, EncodingRemoved, EncodingStored
 from whimbrel.core.request import MediaItem
-from whimbrel.engine.scheduler import doubling_position
+from whimbrel.core.work import doubling_position
 
 # Work is counted in prompt tokens.
 # A request's own work delays it, and then all who come after it, so it counts for more than a queue that is there

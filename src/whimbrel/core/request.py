@@ -2,17 +2,19 @@
 
 from bisect import bisect_left, bisect_right
 from operator import attrgetter, itemgetter
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
-import numpy as np
 from msgspec import Struct
 
 from whimbrel.core.errors import RequestError, overflow_words
 from whimbrel.core.sampling import SamplingParams
 
+if TYPE_CHECKING:  # a command reads its flags, and limits numpy's threads, before numpy is imported
+    import numpy as np
+
 Modality: TypeAlias = Literal["image", "audio", "video"]
 FinishReason: TypeAlias = Literal["stop", "length"]
-MediaTensors: TypeAlias = dict[str, np.ndarray]
+MediaTensors: TypeAlias = dict[str, "np.ndarray"]
 """What a family's processor makes of one item, for its tower."""
 
 _START, _END, _SPAN_END = attrgetter("start"), attrgetter("end"), itemgetter(1)

@@ -7,6 +7,7 @@ from whimbrel.core.events import CacheEvent, EngineLoad
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
+from whimbrel.core.work import doubling_position
 from whimbrel.engine.cache.encoder import EncoderCache
 from whimbrel.engine.cache.manager import KVCacheManager
 from whimbrel.engine.cache.sizing import PoolSize, longest_sequence, size_pools
@@ -16,7 +17,7 @@ from whimbrel.engine.plan import Plan, Sampled
 from whimbrel.engine.runner import InFlight, Runner
 from whimbrel.engine.sampling.grammar import Grammars
 from whimbrel.engine.sampling.penalties import Penalties
-from whimbrel.engine.scheduler import Budgets, Scheduler, doubling_position
+from whimbrel.engine.scheduler import Budgets, Scheduler
 from whimbrel.engine.sequence import Sequence
 from whimbrel.engine.towers import Towers
 from whimbrel.models.loader import load_model

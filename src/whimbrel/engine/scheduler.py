@@ -27,11 +27,6 @@ class Budgets:
     doubling_position: int | None = None  # where attention doubles a token's cost; None if that never delays a step
 
 
-def doubling_position(width: int) -> int:
-    """A layer spends about 24 x width^2 operations on a token, and 4 x width more for each earlier one."""
-    return 6 * width
-
-
 class Scheduler:
     def __init__(self, budgets: Budgets, kv_cache: KVCacheManager, media: MediaPlanner) -> None:
         self.budgets, self.kv_cache, self.media = budgets, kv_cache, media
