@@ -19,13 +19,19 @@ include_directories(csrc)
 
 nanobind_add_module(_cpu_features NB_SUPPRESS_WARNINGS csrc/bindings/cpu_features.cpp)
 install(TARGETS _cpu_features LIBRARY DESTINATION whimbrel/ops/cpu)
-# A step crosses the binding only a few times, so it is built for a quick install.
+
+# For a quick install. A step crosses the binding only a few times, and a small file is mostly its headers.
+set_property(TARGET nanobind-static PROPERTY SOURCES ${NB_DIR}/src/nb_combined.cpp)
 target_compile_options(nanobind-static PRIVATE -O1)
 set_source_files_properties(csrc/bindings/module.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set(small_sources ${sources})
+list(FILTER small_sources EXCLUDE REGEX "(module|matmul/products|matmul/grouped|attention).cpp$")
+set_source_files_properties(${small_sources} PROPERTIES UNITY_GROUP small)
 
 function(add_core name width dot needs)
   set(target _${name})
   nanobind_add_module(${target} NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   # Renaming the namespace keeps the modules' types apart when one process imports several.
   target_compile_definitions(${target} PRIVATE WHIMBREL_MODULE=${target} whimbrel=whimbrel_${name}
                              WHIMBREL_WIDTH="simd/${width}.h" WHIMBREL_DOT="simd/dot_${dot}.h")

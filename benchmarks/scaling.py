@@ -265,7 +265,7 @@ def refusals(server: Server) -> None:
         time_refusal(flag, partial(server.ask, make(), status=status))
     time_refusal("--max-body-size", partial(server.ask, b" " * 2**28, status=413))
     with ExitStack() as waiting:
-        for num_prompts in (8, 8, 2):  # times 128: every seat and every place in the queue
+        for num_prompts in (8, 8, 2):  # times 128: every slot and every place in the queue
             asked = body(prompt=["a"] * num_prompts, n=128, max_tokens=60_000, stream=True)
             waiting.enter_context(closing(server.send(asked))).getresponse()
         time_refusal("--max-queued-requests", partial(server.ask, chat("a"), status=429))

@@ -39,5 +39,5 @@ def image_builder(smolvlm):
 
 @pytest.fixture(scope="package")
 def video_builder(smolvlm2):
-    """As behind the offline door."""
+    """As `LLM` has them."""
     return make_builder(smolvlm2, trusted=True)

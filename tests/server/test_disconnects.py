@@ -29,7 +29,7 @@ def test_in_prefill(server, stream):
 @either_way
 def test_in_the_queue(server, stream):
     before = server.wait_for_load(**IDLE)
-    with server.send_only(**ENDLESS, n=16):  # every seat
+    with server.send_only(**ENDLESS, n=16):  # every slot
         server.wait_for_load(num_running=16)
         with server.send_only(prompt="a", stream=stream):
             server.wait_for_load(num_waiting=1)

@@ -1,4 +1,4 @@
-"""The offline door."""
+"""The library's `LLM`."""
 
 import asyncio
 import signal

@@ -22,7 +22,7 @@ def option(default: Any, help: str, parse: Callable[[Any], Any] = str, aliases: 
 
 @dataclass(frozen=True)
 class Settings:
-    """Base of each room's settings: it checks and tidies every option, wherever the value came from."""
+    """Base of each package's settings: it checks and tidies every option, wherever the value came from."""
 
     def __post_init__(self) -> None:
         for entry in fields(self):

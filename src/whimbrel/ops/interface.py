@@ -34,7 +34,7 @@ class Origin:
 
     label: str
     precision: str
-    content_digest: Callable[[], str]
+    content_id: Callable[[], str]
     folder: str | None = None  # where to keep them, if not in Whimbrel's cache
     max_resident_bytes: int | None = None  # the rest are mapped only while an op reads them
 

@@ -110,7 +110,7 @@ def _mapped_pack(entries: Sequence[Entry], origin: Origin, num_bytes: int) -> Ma
 
 
 def _pack_path(entries: Sequence[Entry], origin: Origin) -> Path:
-    facts = "\n".join([origin.content_digest(), str(LAYOUT_VERSION), *(entry.name for entry in entries)])
+    facts = "\n".join([origin.content_id(), str(LAYOUT_VERSION), *(entry.name for entry in entries)])
     return Path(origin.folder or pack_store.pack_folder(), f"{xxhash.xxh3_128_hexdigest(facts.encode())}.pack")
 
 

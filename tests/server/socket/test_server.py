@@ -26,20 +26,20 @@ def data(conversation, **config):
 
 
 @pytest.fixture(scope="module")
-def door(smollm2):
+def socket_server(smollm2):
     flags = ["--model_path", warmed(smollm2), "--nproc", 1, "--max-body-size", "64KiB"]
     with serving(*flags, command="socket") as running:
         yield running
 
 
 @pytest.fixture(params=["separator", "length"])
-def client(door, request):
-    with PlainClient(door.port, request.param) as connected:
+def client(socket_server, request):
+    with PlainClient(socket_server.port, request.param) as connected:
         yield connected
 
 
-def test_requests_interleave_and_each_reply_goes_only_to_its_own_client(door, client):
-    with PlainClient(door.port) as other:
+def test_requests_interleave_and_each_reply_goes_only_to_its_own_client(socket_server, client):
+    with PlainClient(socket_server.port) as other:
         other.send(0, capital_of("Spain"), max_new_tokens=9)
         client.socket.sendall(
             b"".join(client.frame(at, capital_of(name), max_new_tokens=9) for at, name in enumerate(CAPITALS))
@@ -50,9 +50,9 @@ def test_requests_interleave_and_each_reply_goes_only_to_its_own_client(door, cl
     assert "<|" not in str(answers)
 
 
-def test_a_prompt_may_hold_the_separator(door, client):
+def test_a_prompt_may_hold_the_separator(socket_server, client):
     conversation = [{"role": "user", "content": 'Repeat "<SEP>" and <EOS>.<SEP>', "metadata": None, "options": []}]
-    with SocketClient("127.0.0.1", door.port) as ours:
+    with SocketClient("127.0.0.1", socket_server.port) as ours:
         assert client.ask(conversation, max_new_tokens=4) == "".join(ours.submit(data(conversation, max_new_tokens=4)))
 
 
@@ -75,23 +75,23 @@ def test_a_bad_frame_gets_an_error_and_the_connection_goes_on(client):
     assert "Paris" in client.ask(capital_of("France"), max_new_tokens=9)
 
 
-def test_a_client_that_does_not_read_holds_up_nobody(door):
-    with PlainClient(door.port, "length") as deaf, PlainClient(door.port) as other:
+def test_a_client_that_does_not_read_holds_up_nobody(socket_server):
+    with PlainClient(socket_server.port, "length") as deaf, PlainClient(socket_server.port) as other:
         deaf.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         deaf.send(1, user("Count."), **ENDLESS)
         deaf.socket.sendall(deaf.frame(1, []) * 500)  # each gets an error, since the id is in use
         assert "Paris" in other.ask(capital_of("France"), max_new_tokens=9)
 
 
-def test_a_disconnect_aborts_that_client_s_requests(door, client):
-    before = len(door.log)
+def test_a_disconnect_aborts_that_client_s_requests(socket_server, client):
+    before = len(socket_server.log)
     for request_id in (1, 2, 3):
         client.send(request_id, user("Count."), **ENDLESS)
     heard = set()
     while len(heard) < 3:
         heard.add(client.receive()["id"])
     client.socket.close()
-    wait_for(lambda: door.log[before:].count("finish=abort") >= 3)
+    wait_for(lambda: socket_server.log[before:].count("finish=abort") >= 3)
 
 
 def test_a_client_that_has_only_stopped_sending_gets_its_answer(client):
@@ -100,14 +100,14 @@ def test_a_client_that_has_only_stopped_sending_gets_its_answer(client):
     assert "Paris" in client.collect()[1][0]
 
 
-def test_http_is_turned_away_with_its_body_unread(door):
-    with PlainClient(door.port) as browser:
+def test_http_is_turned_away_with_its_body_unread(socket_server):
+    with PlainClient(socket_server.port) as browser:
         browser.socket.sendall(b"POST / HTTP/1.1\r\n\r\n<SEP>" + browser.frame(1, user("Hi")))
         assert browser.socket.makefile("rb").read().endswith(b"use `whimbrel serve`.\n")
 
 
-def test_our_client_serves_many_threads_and_raises_on_an_error(door):
-    with SocketClient("127.0.0.1", door.port) as ours, ThreadPoolExecutor(3) as pool:
+def test_our_client_serves_many_threads_and_raises_on_an_error(socket_server):
+    with SocketClient("127.0.0.1", socket_server.port) as ours, ThreadPoolExecutor(3) as pool:
         with pytest.raises(WhimbrelError, match="num_beams"):
             next(ours.submit(data(user("Hi"), num_beams=2)))
         texts = list(pool.map(lambda name: "".join(ours.submit(data(capital_of(name)))), CAPITALS))
