@@ -105,7 +105,7 @@ def test_a_body_that_is_no_json_object_is_refused(server, content):
 def test_a_wrong_route_or_method_gets_an_error_object(server):
     assert "/v1/chat/completions" in error_of(server.http.post("/chat"), 404)["message"]
     assert "--root-path" in error_of(server.http.post("/llm/v1/chat/completions"), 404)["message"]
-    error_of(server.http.get("/v1/completions"), 405)
+    assert "takes POST" in error_of(server.http.get("/v1/completions"), 405)["message"]
     error_of(server.http.get("/v1/models/absent"), 404)
 
 

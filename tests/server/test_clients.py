@@ -63,6 +63,7 @@ def test_a_compressed_body_is_read(server, coding, pack):
         (BODY, {"content-encoding": "zstd"}, 415, "use gzip"),
         (b"prompt=a", {"content-type": "application/x-www-form-urlencoded"}, 400, "is a form"),
         (json.dumps(BODY.decode()), {}, 400, "encoded twice"),
+        (b"'{}'", {}, 400, "single quotes"),
         ('{"prompt": "é"}'.encode("latin-1"), {}, 400, "not UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -86,7 +86,7 @@ def test_a_root_path_is_taken_off_and_opens_no_way_round_the_key(path):
     assert app.post(path).status_code == 401
     assert app.post(path, headers={"x-api-key": "key"}).status_code == PASSED
     assert app.get("/llm").url.path == "/llm/"
-    assert app.get("/llm/static/main.js").status_code == 200
+    assert app.get("/llm/static/main.js").status_code == app.get("http://localhost//static/main.js").status_code == 200
 
 
 def test_a_proxy_s_name_can_be_allowed():

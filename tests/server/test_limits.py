@@ -13,6 +13,7 @@ from whimbrel.core.sampling import SamplingParams
 from whimbrel.offline.outputs import Logprob
 from whimbrel.server.encoding import MANY_ENTRIES, encode, encode_each
 from whimbrel.server.openai.completions import TextChoice, TextCompletion, TextLogprobs
+from whimbrel.serving import json_input
 from whimbrel.serving.json_input import parse_json
 from whimbrel.serving.limits import Limits
 from whimbrel.serving.served_model import ServedModel
@@ -93,6 +94,23 @@ def test_json_at_its_limits_is_read(encoding):
             parse(value, **limits)
 
 
+def test_json_of_many_values_is_read_like_that_of_few(monkeypatch):
+    monkeypatch.setattr(json_input, "_SLICE_BYTES", 8)
+    monkeypatch.setattr(json_input, "_VALUES_IN_ONE_GO", 1)
+    text = '{"a": [1, -2.5e3, true, null, "\\u00e9\n", {}], "b": %s}' % ("[" * 255 + "]" * 255)
+    assert asyncio.run(parse_json(text.encode(), ServerSettings(), "body")) == json.loads(text, strict=False)
+    for wrong, words in ((text[:-1], "not valid JSON"), ("[" * 5000, "--max-json-depth")):
+        with pytest.raises(RequestError, match=words):
+            asyncio.run(parse_json(wrong.encode(), ServerSettings(), "body"))
+
+
+def test_a_schema_that_is_surely_too_long_is_refused_before_it_is_written_out():
+    limits = Limits(max_schema_length=100)
+    limits.check_schema_size({"enum": [1] * 40}, "guided_json")
+    with pytest.raises(RequestError, match="guided_json has 199 characters or more"):
+        limits.check_schema_size({"enum": [object()] * 200}, "guided_json")
+
+
 def test_vllm_s_minus_one_asks_for_the_most_logprobs():
     Limits(max_logprobs="-1").check_sampling(SamplingParams(logprobs=1000))
 
@@ -104,7 +122,7 @@ def test_one_wrong_bias_among_tidy_ones_is_found(wrong):
 
 
 def test_a_request_holds_a_place_in_the_queue_while_it_is_prepared():
-    cluster, prompts = MagicMock(), MagicMock(backend=None, chat_template=None)
+    cluster, prompts = MagicMock(), MagicMock(backend=None, tool_template=None)
     served = ServedModel(ServerSettings(), MagicMock(), cluster, MagicMock(), prompts, MagicMock(), Limits())
     with pytest.raises(RequestError), served.preparing(), served.preparing():
         served.check_queue()

@@ -57,6 +57,14 @@ def test_a_batch_far_past_the_queue_s_bound_comes_back_in_order(llm):
     assert llm.generate([]) == []
 
 
+def test_a_parsed_chat_gives_the_server_s_call(llm, server):
+    look = {"name": "look", "parameters": {"properties": {"at": {"enum": ["sky"]}}, "required": ["at"]}}
+    asked = {"tools": [{"type": "function", "function": look}], "tool_choice": {"function": {"name": "look"}}}
+    (output,) = llm.chat(user("Hi"), SamplingParams(temperature=0), parse=True, **asked)[0].outputs
+    (call,) = server.choice(messages=user("Hi"), temperature=0, **asked)["message"]["tool_calls"]
+    assert (output.text, [each["function"] for each in output.tool_calls]) == ("", [call["function"]])
+
+
 def test_chat_gives_the_server_s_bits(llm, server):
     asked = {"max_tokens": 6, "seed": 4, "n": 2, "temperature": 1.5}
     (result,) = llm.chat(user("Tell me a story."), SamplingParams(**asked, logprobs=0))

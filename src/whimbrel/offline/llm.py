@@ -83,8 +83,15 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
+        parse: bool = False,
+        tool_choice: str | dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation (a list of messages in OpenAI's form) or a list of them."""
+        """Answer one conversation (a list of messages in OpenAI's form) or a list of them.
+
+        With `parse`, thinking and tool calls are told apart from the text, as the server does. `tool_choice` needs it.
+        """
+        if tool_choice is not None and not parse:
+            raise RequestError("tool_choice needs parse=True.", "tool_choice")
         is_batch = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
         conversations = messages if is_batch else [messages]
         if not isinstance(chat_template_kwargs, Mapping | None):
@@ -95,11 +102,12 @@ class LLM:
                 sampling=sampling,
                 messages=conversation,
                 tools=tools,
+                tool_choice=tool_choice,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs or {},
                 mm_processor_kwargs=mm_processor_kwargs,
-                is_raw=True,
+                is_raw=not parse,
             )
             for conversation, sampling in zip(conversations, samplings, strict=True)
         ]

@@ -28,6 +28,9 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    # From `chat(parse=True)`, whose `text` is then the content alone.
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # in OpenAI's form, as a later message takes them
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,11 @@ def prompt_logprob_tables(
 
 def _completion_output(answer: Answer, vocabulary: Vocabulary) -> CompletionOutput:
     logprobs = answer.logprobs
+    calls = [
+        {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": block.text}}
+        for block in answer.blocks
+        if block.kind == "call"
+    ]
     return CompletionOutput(
         index=answer.index,
         text=answer.text(),
@@ -88,6 +96,8 @@ def _completion_output(answer: Answer, vocabulary: Vocabulary) -> CompletionOutp
         cumulative_logprob=None if logprobs is None else sum(entry.logprob for entry in logprobs),
         finish_reason="length" if answer.finish.reason == "length" else "stop",
         stop_reason=answer.finish.stop_reason,
+        reasoning=answer.text("reasoning") or None,
+        tool_calls=calls or None,
     )
 
 

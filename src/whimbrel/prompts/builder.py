@@ -55,7 +55,7 @@ class PromptBuilder:
         self._processor: Processor | None = None
         self._loader: MediaLoader | None = None
         placeholders: Mapping[Modality, str] = {}
-        special_tokens = self._tokenizer.special_tokens if self._tokenizer else {}
+        self.special_tokens = self._tokenizer.special_tokens if self._tokenizer else {}  # by role, such as eos_token
         if self._text and (processor_class := checkpoint.family.processor_class()):
             self._processor = processor = processor_class(checkpoint, self._text)
             placeholders = {kind: mark for kind, mark in processor.placeholders.items() if kind in self.modalities}
@@ -63,7 +63,7 @@ class PromptBuilder:
             self._text.reserve([*placeholders.values(), *processor.reserved])
             self._loader = MediaLoader(processor, settings, trusted, self._context_tokens)
         self._placeholders = placeholders
-        self._use_templates(templates_of(checkpoint, settings.chat_template), special_tokens)
+        self._use_templates(templates_of(checkpoint, settings.chat_template), self.special_tokens)
         self._documents = DocumentLoader(self.modalities, settings, trusted)
         self._lanes = Lanes(settings.max_prompt_characters, settings.max_template_seconds)
 

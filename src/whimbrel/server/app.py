@@ -65,12 +65,22 @@ def _routes(registry: ModelRegistry) -> Starlette:
     for kind in (WhimbrelError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_exception_handler(404, _on_unknown_route)
+    app.add_exception_handler(405, _on_wrong_method)
     app.add_exception_handler(ClientDisconnect, _on_disconnect)
     return app
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, WhimbrelError):
+        _let_go(error)
     return error_response(error)
+
+
+async def _on_wrong_method(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    methods = sorted({each.method for each in ENDPOINTS if each.path == path} or {"GET"})
+    message = f"{path:.100} takes {' or '.join(methods)}, not {request.method:.20}."
+    return error_response(HTTPException(405, message, {"allow": ", ".join(methods)}))
 
 
 async def _on_unknown_route(request: Request, error: Exception) -> Response:
@@ -83,4 +93,10 @@ async def _on_unknown_route(request: Request, error: Exception) -> Response:
 
 
 async def _on_disconnect(request: Request, error: Exception) -> Response:
+    _let_go(error)
     return Response(status_code=499)  # nobody reads it
+
+
+def _let_go(error: Exception) -> None:
+    """Its frames hold the request's body, in a cycle with a task that only a rare full collection would free."""
+    error.__traceback__ = error.__context__ = None

@@ -26,7 +26,7 @@ class PathMender:
         self._root_path = root_path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
+        path = "/" + scope["path"].lstrip("/")  # nginx doubles it where `location` lacks a last slash
         if path == self._root_path and path not in self._known:  # the page's links are relative to a folder
             return await RedirectResponse(f"{path}/")(scope, receive, send)
         scope["path"] = known_path(path[len(self._root_path) :] if self._is_under_root(path) else path, self._known)

@@ -72,7 +72,7 @@ class TokenizerInfo(Struct):
 async def tokenizer_info(request: Request) -> Response:
     served = registry_of(request).find()
     _backend(served)
-    named = await asyncio.to_thread(lambda: served.special_tokens)
+    named = served.prompts.special_tokens
     tokens = {name: named.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
     template = served.prompts.chat_template
     return JsonResponse(TokenizerInfo(**tokens, chat_template=template, model_max_length=served.info.context_tokens))

@@ -31,13 +31,13 @@ class Completion:
         prompts: Sequence[PreparedPrompt],
         sampling: SamplingParams,
         limits: Limits,
-        may_call: bool = False,
+        has_parts: bool = False,
     ) -> None:
         self.id = request_id
         self.prompts = prompts
         self.sampling = sampling
         self._limits = limits
-        self._may_call = may_call
+        self._has_parts = has_parts
         self._children: list[tuple[Generation, Choice]] = []
         # Seconds on the monotonic clock: of the request, and of each arrival of each answer's tokens.
         self.started_at = time.monotonic()
@@ -127,7 +127,7 @@ class Completion:
         writer = EventWriter(f"call_{self.id[:20]}_{index}")
         async for arrived in generation:
             self.arrivals[index].append(time.monotonic())
-            for new in _one_by_one(arrived) if self._may_call else (arrived,):
+            for new in _one_by_one(arrived) if self._has_parts else (arrived,):
                 delta = choice.read(new)
                 if delta.finish_reason:
                     generation.abort()  # after a stop string, the worker would go on
@@ -138,7 +138,7 @@ class Completion:
 
 
 def _one_by_one(new: NewTokens) -> Iterator[NewTokens]:
-    """So that text and calls stay in the order in which they were written."""
+    """So that thinking, text and calls stay in the order in which they were written."""
     last = max(len(new.token_ids) - 1, 0)
     for place in range(last + 1):
         yield NewTokens(

@@ -112,7 +112,7 @@ class EventWriter:
         self._events: list[Event] = []
 
     def write(self, delta: Delta) -> Update:
-        """Where text may follow a call, `delta` must be of one token, since it does not keep their order."""
+        """If the answer has several parts, `delta` must be of one token, since it does not keep their order."""
         for call in delta.calls:
             if call.name is None:
                 self._add("call", call.arguments)

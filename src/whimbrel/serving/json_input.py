@@ -2,31 +2,40 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
+from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any
 
 from whimbrel.core.errors import RequestError
 from whimbrel.serving.settings import ServerSettings
 
 _SLICE_BYTES = 2**18  # a thread gives up the GIL only between calls
-# What a mark costs to parse, which holds the GIL. Those inside strings count too: no real prompt has a million.
+# What a mark costs to parse. Those inside strings count too: no real prompt has a million.
 _WEIGHTS = {b",": 1, b":": 4, b"[": 8, b"{": 8}
-_VALUES_IN_ONE_GO = 2**18  # some 20 ms of parsing
-# The parser keeps the GIL except while it runs Python code, so these let other threads in. They change no value.
-_YIELDING_HOOKS: dict[str, Any] = {
-    "parse_int": lambda text: int(text),
-    "parse_float": lambda text: float(text),
-    "object_hook": lambda value: value,
-}
+_VALUES_IN_ONE_GO = 2**19  # that the parser in C gets through in some 50 ms, during which it keeps the GIL
+
+# Each further thread would take as much of the GIL from the event loop again.
+_thread = ThreadPoolExecutor(1, "whimbrel-json")
+
+
+class _YieldingDecoder(json.JSONDecoder):
+    """The library's parser in Python. It is some ten times slower, and lets other threads run meanwhile."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.scan_once = py_make_scanner(self)
 
 
 async def parse_json(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
     """With or without a BOM, in UTF-8 or UTF-16. `noun` is what the client calls it. Raises RequestError."""
     if len(data) <= _SLICE_BYTES:
-        return _parse(data, settings, noun)
-    return await asyncio.to_thread(_parse, data, settings, noun)
+        return _parse(data, _count_values(data, settings, noun), settings, noun)
+    size = await asyncio.to_thread(_count_values, data, settings, noun)
+    threads = _thread if size > _VALUES_IN_ONE_GO else None
+    return await asyncio.get_running_loop().run_in_executor(threads, _parse, data, size, settings, noun)
 
 
-def _parse(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
+def _count_values(data: bytes | bytearray, settings: ServerSettings, noun: str) -> int:
     size = 0
     for start in range(0, len(data), _SLICE_BYTES):
         part = data[start : start + _SLICE_BYTES]
@@ -38,15 +47,21 @@ def _parse(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
                 "where a key counts as 4 and a list or an object as 8 (--max-json-values).",
                 status=413,
             )
+    return size
+
+
+def _parse(data: bytes | bytearray, size: int, settings: ServerSettings, noun: str) -> Any:
+    is_long = size > _VALUES_IN_ONE_GO and len(data) > _SLICE_BYTES
     try:
-        hooks = _YIELDING_HOOKS if size > _VALUES_IN_ONE_GO else {}
-        value = json.loads(data, strict=False, **hooks)
+        value = json.loads(data, cls=_YieldingDecoder if is_long else json.JSONDecoder, strict=False)
         if size <= _WEIGHTS[b"["] * settings.max_json_depth or not _is_deeper(value, settings.max_json_depth):
             return value
     except UnicodeDecodeError as error:
         raise RequestError(f"The {noun} is not valid JSON: byte {error.start} is not UTF-8.") from None
     except ValueError as error:
-        raise RequestError(f"The {noun} is not valid JSON: {error}.") from None
+        is_quoted = data.startswith(b"'")  # by a shell that does not take single quotes off, such as cmd.exe
+        cause = "it is inside single quotes" if is_quoted else error
+        raise RequestError(f"The {noun} is not valid JSON: {cause}.") from None
     except RecursionError:
         pass
     raise RequestError(f"The {noun}'s JSON is nested more than {settings.max_json_depth} levels (--max-json-depth).")

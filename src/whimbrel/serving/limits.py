@@ -8,6 +8,8 @@ from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import MAX_CHOICES, MAX_LOGPROBS, OutputConstraint, SamplingParams
 from whimbrel.core.settings import Settings, flag_name, option, whole_number
 
+_COUNTED_LEVELS = 64
+_COUNTED_VALUES = 2**20  # of one level; a caller's own data may even contain itself
 _COUNTS = ("max_messages", "max_listed_tokens", "max_reply_entries", "max_schema_length", "max_prompt_characters")
 # These limits guard a server from strangers. One's own job has them as high as they go, unless it names them.
 OFFLINE_DEFAULTS: dict[str, Any] = dict.fromkeys(_COUNTS, 2**31 - 1) | {
@@ -43,11 +45,27 @@ class Limits(Settings):
         if isinstance(messages, list | tuple):
             self._check("max_messages", len(messages), "The conversation has {} messages", "messages")
         if tools:
+            self.check_schema_size(tools, "tools")
             try:
                 text = json.dumps(tools, ensure_ascii=False, separators=(",", ":"), default=str)
             except (TypeError, ValueError, RecursionError):
                 return
             self._check("max_schema_length", len(text), "tools has {} characters as JSON", "tools")
+
+    def check_schema_size(self, value: Any, param: str) -> None:
+        """Refuse data that is surely too long as text, since writing it out would hold up every stream."""
+        num_characters, level = 0, [value]
+        for _ in range(_COUNTED_LEVELS):
+            containers = [each for each in level if isinstance(each, dict | list)]
+            num_characters += sum(map(len, containers)) - len(containers)  # the commas
+            num_characters += sum(len(each) for each in level if isinstance(each, str))
+            self._check("max_schema_length", num_characters, param + " has {} characters or more", param)
+            level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+            if not level or len(level) > _COUNTED_VALUES:
+                break
+
+    def check_stop_count(self, num_strings: int) -> None:
+        self._check("max_stop_strings", num_strings, "stop has {} strings", "stop")
 
     def check_constraint(self, constraint: OutputConstraint, param: str) -> None:
         given = (constraint.json, constraint.regex, constraint.grammar, *(constraint.choice or ()))
@@ -57,7 +75,7 @@ class Limits(Settings):
     def check_sampling(self, sampling: SamplingParams, num_prompts: int = 1, logprobs_param: str = "logprobs") -> None:
         self._check("max_n", sampling.n, "n is {}", "n")
         self._check("max_answers", num_prompts * sampling.n, "The prompts times n make {} answers", "prompt")
-        self._check("max_stop_strings", len(sampling.stop), "stop has {} strings", "stop")
+        self.check_stop_count(len(sampling.stop))
         self._check("max_stop_length", max(map(len, sampling.stop), default=0), "A stop has {} characters", "stop")
         # Each answer takes its own copy to its worker.
         num_listed = num_prompts * sampling.n * (len(sampling.logit_bias) + len(sampling.stop_token_ids))

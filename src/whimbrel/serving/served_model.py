@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
@@ -94,11 +93,6 @@ class ServedModel:
         """Answers that the workers make at once."""
         return self.info.max_num_seqs * len(self.cluster.workers())
 
-    @cached_property
-    def special_tokens(self) -> dict[str, str]:
-        """By role, such as eos_token. The first use reads the tokenizer's files."""
-        return self.checkpoint.read_tokenizer().special_tokens
-
     def check_name(self, requested: str | None) -> None:
         """Any name reaches the model, unless it could be a misspelt adapter's."""
         if requested and self.adapters.ids_by_name and requested not in self.names:
@@ -160,8 +154,8 @@ class ServedModel:
         sampling, output_format = prepared.sampling, prepared.output_format
         adapters = self.adapters.choose() if prepared.adapters is None else prepared.adapters
         is_watched = prepared.is_streamed or bool(sampling.stop)
-        may_call = bool(output_format and output_format.tools)
-        completion = Completion(uuid.uuid4().hex, prepared.prompts, sampling, self.limits, may_call)
+        has_parts = bool(output_format and output_format.has_parts)
+        completion = Completion(uuid.uuid4().hex, prepared.prompts, sampling, self.limits, has_parts)
         try:
             for index in range(completion.num_answers):
                 prompt = completion.prompt_of(index)

@@ -17,6 +17,7 @@ _CONSTRAINT_ALIASES = {
     "json_schema": "json",
     "grammar": "grammar",
 }
+CONSTRAINT_FIELDS = {*_CONSTRAINT_ALIASES, "structured_outputs", "response_format"}
 _WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 
 

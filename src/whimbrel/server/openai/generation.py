@@ -17,7 +17,7 @@ from whimbrel.offline.outputs import Logprob, prompt_logprob_tables
 from whimbrel.server.encoding import encode, encode_each
 from whimbrel.server.errors import Error, describe_error
 from whimbrel.server.exchange import Exchange
-from whimbrel.server.openai.fields import GenerationBody
+from whimbrel.server.openai.fields import CONSTRAINT_FIELDS, GenerationBody
 from whimbrel.server.request_body import Json
 from whimbrel.server.sse import frame
 from whimbrel.serving.completion import Completion
@@ -72,12 +72,7 @@ class OpenAIExchange(Exchange):
         fields, self.ignored_fields = translate_fields(content, kind.__struct_fields__)
         model = fields.get("model")
         self.served = registry.find(model if isinstance(model, str) else None)
-        vocab_size = self.served.info.vocab_size
-        for name in ("stop_token_ids", "logit_bias"):  # before they are read entry by entry
-            if isinstance(listed := fields.get(name), list | dict) and len(listed) > vocab_size:
-                raise RequestError(
-                    f"{name} has {len(listed)} entries, but the model has only {vocab_size} tokens.", name
-                )
+        self._check_sizes(fields)
         body = kind.read(fields)
         self._body: GenerationBody = body
         self._is_streamed = registry.settings.stream_by_default if body.stream is None else body.stream
@@ -126,6 +121,18 @@ class OpenAIExchange(Exchange):
     @abstractmethod
     def _streamed_choices(self, completion: Completion, update: Update) -> list[Choice]:
         """Each gets a chunk of its own."""
+
+    def _check_sizes(self, fields: Json) -> None:
+        """Count what is long before it is read entry by entry, which would hold up every stream."""
+        limits, vocab_size = self.served.limits, self.served.info.vocab_size
+        for name in ("stop_token_ids", "logit_bias"):
+            if isinstance(listed := fields.get(name), list | dict) and len(listed) > vocab_size:
+                finding = f"{name} has {len(listed)} entries, but the model has only {vocab_size} tokens."
+                raise RequestError(finding, name)
+        if isinstance(stop := fields.get("stop"), list):
+            limits.check_stop_count(len(stop) - stop.count(""))
+        for name in CONSTRAINT_FIELDS & fields.keys():
+            limits.check_schema_size(fields[name], name)
 
     def _request_fields(self, default_max_tokens: int | None, **logprob_counts: int | None) -> dict[str, Any]:
         """Those of a GenerationRequest."""

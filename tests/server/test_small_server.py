@@ -1,4 +1,4 @@
-"""A server with very little room, whose checkpoint has sampling defaults and more tokens than its tokenizer."""
+"""A server with very little capacity, whose checkpoint has sampling defaults and more tokens than its tokenizer."""
 
 import json
 import shutil
