@@ -116,7 +116,8 @@ def test_each_rule_splits_in_its_own_way_and_loses_nothing(tmp_path, rule):
 )
 def test_the_cases_of_llama_cpp(name):
     path = SOURCE / f"models/ggml-vocab-{name}.gguf"
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     tokenizer = tokenizer_of(path)
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         # The original composes accents first, and llama.cpp's cases for it do not.
