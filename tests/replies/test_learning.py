@@ -88,6 +88,19 @@ def test_a_template_without_system_messages_gets_the_tools_in_the_first_turn():
     assert '"mail.send-1"' in prompt and prompt.endswith("\n\nHi</s>")
 
 
+def test_a_prompted_model_is_told_to_answer_only_once_it_has_repeated_a_call_and_its_result():
+    def one_round(name, result):
+        return [
+            {"role": "assistant", "tool_calls": [{"function": {"name": name}}]},
+            {"role": "tool", "content": result},
+        ]
+
+    start = [{"role": "user", "content": "Hi"}, *one_round("now", "noon"), *one_round("other", "1")]
+    endings = [[], one_round("now", "one"), [start[0], *one_round("now", "noon")], one_round("now", "noon")]
+    told = ["final answer" in shown(families("plain"), *start, *ending) for ending in endings]
+    assert told == [False, False, False, True]
+
+
 def test_a_template_that_lists_tools_but_shows_no_call_loses_none():
     source = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     family = Family(source, ["<|tool_call_start|>", "<|tool_call_end|>"])

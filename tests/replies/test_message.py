@@ -37,6 +37,7 @@ SAMPLES = [
     ("qwen", '<tool_call>{"name": "\\ud83d"}', "", '<tool_call>{"name": "\\ud83d"}', []),
     ("qwen", "Use <tool_call> tags.", "", "Use <tool_call> tags.", []),
     ("plain", f'<tool_call>{json.dumps({"name": "f", "arguments": {"a": TRICKY}})}', "", "", [("f", {"a": TRICKY})]),
+    ("plain", f"{HERMES_OSLO}\n<tool_response>\nMade up", "", "", [OSLO]),
     ("plain", "1 <tool 2 <", "", "1 <tool 2 <", []),
     ("llama", '<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}', "", "", [OSLO]),
     ("llama", '{"type": "function", "name": "now", "parameters": {}}; {"name": "now"}', "", "", [NOW, NOW]),
@@ -90,7 +91,7 @@ def test_an_answer_cut_anywhere_reads_the_same_streamed_and_whole(name, text, ch
     for count in range(1 + (choice == "auto"), len(token_ids) + 1, 2):
         cut = family.read(token_ids[:count], form)
         assert cut == family.read(token_ids[:count], form, group=count)
-        assert (cut.finish_reason, cut.ends_in_calls) == ("length", False)
+        assert (cut.finish_reason, cut.ends_in_calls) == ("length", False) or "<tool_response>" in text
         assert [call.name for call in cut.calls] == [call.name for call in finished.calls[: len(cut.calls)]]
 
 
@@ -223,6 +224,11 @@ def test_a_strict_tool_fits_its_schema_when_calling_it_is_a_choice(name):
     assert {bool(answer.calls) for answer in answers} == {True, False}
     for _, arguments in [call for answer in answers for call in calls_of(answer)]:
         jsonschema.validate(arguments, SCHEMAS["weather"])
+
+
+def test_a_line_break_after_a_prompted_call_forces_no_other_call():
+    plain = families("plain")
+    assert all(plain.accepts(plain.form("required"), HERMES_OSLO + end) for end in ("\n", "\n\n<tool_response>"))
 
 
 def test_a_bare_call_and_content_in_json_are_both_possible():

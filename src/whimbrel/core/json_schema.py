@@ -22,13 +22,18 @@ def stated_types(schema: dict[str, Any]) -> list[Any]:
     return [*names, "null"] if names and schema.get("nullable") is True and "null" not in names else names
 
 
-def resolve(reference: Any, root: Any) -> Any:
-    """The schema that a `$ref` points to, or None."""
+def resolve(reference: Any, root: Any, named: dict[str, Any] | None = None) -> Any:
+    """The schema that a `$ref` points to, or None. `named` keeps the root's ids and anchors from call to call."""
     if not isinstance(reference, str):
         return None
     if reference != "#" and not reference.startswith("#/"):
-        names = (("$id", reference), ("$anchor", reference.removeprefix("#")))
-        return next((each for each in _objects(root) if any(each.get(key) == name for key, name in names)), None)
+        named = {} if named is None else named
+        if not named:
+            named[""] = root
+            for each in _objects(root):
+                named.setdefault(str(each.get("$id", "")), each)
+                named.setdefault(f"#{each['$anchor']}" if "$anchor" in each else "", each)
+        return named.get(reference)
     target = root
     for step in reference.split("/")[1:]:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
@@ -42,11 +47,12 @@ def resolve(reference: Any, root: Any) -> Any:
 def branches(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
     """The schema, and all that it refers to or is composed of, once each."""
     waiting, seen = [schema], set()
+    named: dict[str, Any] = {}
     for each in waiting:
         if isinstance(each, dict) and id(each) not in seen:
             seen.add(id(each))
             yield each
-            waiting.append(resolve(each.get("$ref"), root))
+            waiting.append(resolve(each.get("$ref"), root, named))
             for key in ("anyOf", "oneOf", "allOf"):
                 if isinstance(each.get(key), list):
                     waiting += each[key]

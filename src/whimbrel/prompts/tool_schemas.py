@@ -51,6 +51,7 @@ class _Simplifier:
     def plain(self, given: Any, within: tuple[int, ...]) -> Schema:
         """`within` has the ids of the schemas that this one is a part of."""
         self._allowance.spend(_CHARACTERS_PER_SCHEMA, "tools")
+        self._allowance.check_time()
         given = given if isinstance(given, dict) else {}
         if id(given) in within or len(within) > 2 * _MAX_DEPTH:
             return {"type": "object", "properties": {}, "description": f"Another {given.get('title') or 'of these'}."}

@@ -194,7 +194,10 @@ class Grammars:
                 self._compiler = self._compiler or GrammarCompiler(self._read_tokenizer())
         except Exception as error:  # not remembered: the next request tries again
             return f"Structured output needs the model's tokenizer.json, which cannot be used: {error}"
-        return self._compiler.compile(lark)
+        try:
+            return self._compiler.compile(lark)
+        except Exception as error:  # else its queue would wait for ever
+            return _sentence(repr(error))
 
     def _read_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer

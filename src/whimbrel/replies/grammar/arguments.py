@@ -1,5 +1,6 @@
 """Rules for a tool's arguments: one JSON object, or keys and values one by one."""
 
+import json
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -114,14 +115,15 @@ class _KeywordRules:
         return self._rule(f"{self._keywords.before_key} {key} ({' | '.join(values)})") if values else None
 
     def _narrowed(self, schema: Schema, kind: str) -> Schema:
-        return schema | {"type": kind, "$defs": self._root.get("$defs", {})}
+        definitions = {"$defs": self._root["$defs"]} if '"$ref"' in json.dumps(schema) and "$defs" in self._root else {}
+        return schema | {"type": kind} | definitions
 
     def _fits(self, schema: Schema, kind: str, value: Any = None) -> bool:
         return not fault_of(self._narrowed(schema, kind) | ({} if value is None else {"const": value}))
 
     def _string_up_to(self, ending: Phrase, schema: Schema, types: set[str], path: str) -> str:
         name, ways = self._new_name(), self._alternatives(schema)
-        strings = [way["allOf"] for way in ways if self._fits(way, "string")]
+        strings = [way["allOf"] for way in ways if len(ways) == 1 or self._fits(way, "string")]
         others = self._other_values(ways, types)
         if len(strings) == 1 and not others and not any(_STRING_KEYWORDS & part.keys() for part in strings[0]):
             least = max(part.get("minLength", 0) for part in strings[0])
@@ -143,7 +145,8 @@ class _KeywordRules:
         return "" if takes_anything else "|".join(others)
 
     def _demands(self, parts: list[Schema], path: str) -> list[str]:
-        regexes, demands = [], []
+        regexes: list[str] = []
+        demands = []
         for part in parts:
             if part.keys() & {"enum", "const"}:
                 values = [part["const"]] if "const" in part else part["enum"]

@@ -6,7 +6,8 @@ need not hold exactly, left out.
 
 import json
 import re
-from functools import cache
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import combinations, permutations
 from typing import Any
 
@@ -160,7 +161,7 @@ class Rewriter:
 
     def _rewrite_pattern(self, schema: Schema, path: str) -> None:
         pattern = schema.get("pattern")
-        if not isinstance(pattern, str) or _is_followed(pattern):
+        if not isinstance(pattern, str) or not fault_of({"type": "string", "pattern": pattern}):
             return
         del schema["pattern"]
         try:
@@ -241,7 +242,11 @@ class Rewriter:
 
 def fault_of(schema: Schema, any_for_one_of: bool = False) -> str:
     """Why llguidance refuses it; empty if it does not."""
-    lark = f"start: {json_of(schema, coerce_one_of=any_for_one_of)}"
+    return _fault_in(f"start: {json_of(schema, coerce_one_of=any_for_one_of)}")
+
+
+@lru_cache(1024)
+def _fault_in(lark: str) -> str:
     is_bad, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
     return cause_in(messages[0]).removeprefix("failed to compile JSON schema: ") if is_bad else ""
 
@@ -253,12 +258,7 @@ def cause_in(message: str, with_line: bool = False) -> str:
     return f"{' '.join(cause.split()):.300}"
 
 
-@cache
-def _is_followed(pattern: str) -> bool:
-    return not fault_of({"type": "string", "pattern": pattern})
-
-
-def _add_patterns(schema: Schema, regexes: list[str]) -> None:
+def _add_patterns(schema: Schema, regexes: Sequence[str]) -> None:
     patterns = [{"pattern": f"^(?:{regex})$"} for regex in regexes]
     schema["allOf"] = [*schema.get("allOf", []), *patterns]
 
@@ -266,7 +266,7 @@ def _add_patterns(schema: Schema, regexes: list[str]) -> None:
 def _key_regexes(names: Schema) -> list[str]:
     if names.keys() & {"anyOf", "oneOf", "not", "enum", "const"}:
         raise PatternError("it is a union or a denial")
-    regexes = whole_matches(names["pattern"]) if isinstance(names.get("pattern"), str) else []
+    regexes = list(whole_matches(names["pattern"])) if isinstance(names.get("pattern"), str) else []
     if not regexes and str(names.get("format")) in formats.REGEXES:  # zod spells a format out in its pattern
         regexes.append(formats.REGEXES[names["format"]])
     if names.keys() & {"minLength", "maxLength"}:

@@ -60,6 +60,8 @@ class CallSyntax:
 class ToolFormat:
     """Calls that start with a tag may stand anywhere in an answer. Others are calls only at its start."""
 
+    result_opener = ""  # a model that writes this after a call is making up the result, and is stopped
+
     def __init__(self, syntax: CallSyntax, vocabulary: Vocabulary) -> None:
         self.syntax = syntax
         first_word = "".join(words_of(syntax.opening)[:1])
@@ -98,6 +100,8 @@ class ToolFormat:
         syntax = self.syntax
         more = f"({self._symbols(syntax.between)} call)*" if is_parallel and syntax.between else ""
         calls = f"call {more} {self._symbols(syntax.closing)}"
+        if more and self.result_opener:  # else the line break before it would force one call after another
+            calls += f' ("\\n" "\\n"? ({self._symbols(self.result_opener)})?)?'
         if not self.opener:
             first = ord((syntax.opening + syntax.style.head).lstrip()[0])
             prose = rf"PROSE: /\s*[^\x{{{first:x}}}\s](?s:.*)/"
@@ -144,6 +148,8 @@ class ToolFormat:
             if not tools.is_parallel:
                 return
             yield from cursor.skip_space()
+            if self.result_opener and (yield from cursor.take(self.result_opener)):
+                return
 
     def _read_call(self, cursor: TextCursor, writer: Writer, tools: Tools, any_name: bool) -> Reading[bool]:
         yield from cursor.skip_space()

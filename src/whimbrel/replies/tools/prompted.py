@@ -30,7 +30,14 @@ _INSTRUCTIONS = """You can call these tools:
 {tools}
 
 To call one, answer in this form:
-{example}"""
+{example}
+
+Its result comes back{where}. Never repeat a call. Once you have the results that you need, answer the user in plain \
+words."""
+# A small model that has called twice goes on calling, whatever its instructions say. Tried on SmolLM2-1.7B, which
+# heeds few other wordings.
+_AFTER_REPEAT = "Now write your final answer as a sentence, unless a result is still missing."
+_RESULT = "<tool_response>"
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class PromptedToolFormat(ToolFormat):
         super().__init__(syntax, vocabulary)
         self.lacks = lacks
         self._example = example
+        self.result_opener = _RESULT if lacks.results else ""
 
     @classmethod
     def in_json(cls, vocabulary: Vocabulary, lacks: TemplateLacks | None = None) -> "PromptedToolFormat":
@@ -59,14 +67,18 @@ class PromptedToolFormat(ToolFormat):
 
     def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], list[Any] | None]:
         """What is malformed is left for the reader of messages to refuse."""
+        is_stuck = bool(tools and tools.schemas and not tools.is_required) and _has_repeated_itself(messages)
         messages = [_with_calls_as_text(each, self.syntax) if self.lacks.calls else each for each in messages]
         if self.lacks.results:
             messages = _with_results_as_text(messages)
+            if is_stuck:
+                messages[-1]["content"] = _joined([*messages[-1]["content"], f"\n{_AFTER_REPEAT}"])
         if not self.lacks.tools:
             return super().for_template(messages, tools)
         if tools and tools.schemas and messages:
             listed = "\n".join(_dumped(tool["function"]) for tool in tools.listed)
-            self._add_instructions(messages, _INSTRUCTIONS.format(tools=listed, example=self._example))
+            where = f" in {_RESULT}" if self.lacks.results else " to you"
+            self._add_instructions(messages, _INSTRUCTIONS.format(tools=listed, example=self._example, where=where))
         return messages, None
 
     def _add_instructions(self, messages: list[Any], text: str) -> None:
@@ -83,11 +95,37 @@ def _with_results_as_text(messages: list[Any]) -> list[Any]:
     plain: list[Any] = []
     for are_results, run in groupby(messages, _is_result):
         if are_results:  # one message for them all, as templates want the roles to alternate
-            parts = [part for result in run for part in ("<tool_response>", *_parts(result), "</tool_response>")]
+            parts = [part for result in run for part in (_RESULT, *_parts(result), "</tool_response>")]
             plain.append({"role": "user", "content": _joined(parts)})
         else:
             plain += run
     return plain
+
+
+def _has_repeated_itself(messages: list[Any]) -> bool:
+    """Whether the history ends in results, all of which the model has had before for the same calls and question."""
+    rounds: list[set[str]] = []  # from the last
+    results: list[Any] = []
+    for message in reversed(messages):
+        if _is_result(message):
+            results.insert(0, message.get("content"))
+        elif (calls := _calls_of(message)) and results:
+            rounds.append(
+                {f"{_call(call, _JSON_SYNTAX)} {result}" for call, result in zip(calls, results, strict=False)}
+            )
+            results = []
+        else:
+            break
+    return bool(rounds) and rounds[0] <= set().union(*rounds[1:])
+
+
+def _calls_of(message: Any) -> list[Any]:
+    match message:
+        case {"tool_calls": [_, *_] as calls}:
+            return list(calls)
+        case {"function_call": {} as function}:
+            return [{"function": function}]
+    return []
 
 
 def _is_result(message: Any) -> bool:
@@ -95,13 +133,9 @@ def _is_result(message: Any) -> bool:
 
 
 def _with_calls_as_text(message: Any, syntax: CallSyntax) -> Any:
-    match message:
-        case {"tool_calls": [_, *_] as calls}:
-            pass
-        case {"function_call": {} as function}:
-            calls = [{"function": function}]
-        case _:
-            return message
+    calls = _calls_of(message)
+    if not calls:
+        return message
     text = syntax.opening + syntax.between.join(_call(call, syntax) for call in calls) + syntax.closing
     content = _joined([*_parts(message), text])
     return {**message, "content": content, "tool_calls": None, "function_call": None}

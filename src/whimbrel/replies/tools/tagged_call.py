@@ -8,6 +8,7 @@ import ast
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from whimbrel.core.json_schema import property_types, type_of
@@ -22,6 +23,7 @@ from whimbrel.replies.vocabulary import Vocabulary
 
 CDATA = "<![CDATA["
 _MAX_KEY_CHARACTERS = 256
+_MAX_WATCHED_KEYS = 32  # each is looked for after every token of a value
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,8 @@ class TaggedCall:
         """What shows that a value is over though its end is missing: another argument, or the end of the call."""
         listed = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
         after_key = words_of(self.after_key["string"])[0]
-        others = [f"{self.gaps[-1]}{self.before_key}{key}{after_key}" for key in listed if key not in keys]
+        unwritten = islice((key for key in listed if key not in keys), _MAX_WATCHED_KEYS)
+        others = [f"{self.gaps[-1]}{self.before_key}{key[:_MAX_KEY_CHARACTERS]}{after_key}" for key in unwritten]
         return (*others, *(follower.rstrip() for follower in self.followers[:1] if follower.strip()))
 
     def _copy_value(

@@ -1,5 +1,7 @@
 """From a pattern that is sought in a text, to plain regexes that match whole texts."""
 
+from functools import lru_cache
+
 from whimbrel.replies.grammar.patterns.automaton import plain_regex
 from whimbrel.replies.grammar.patterns.parse import parse
 from whimbrel.replies.grammar.patterns.tree import (
@@ -15,7 +17,8 @@ from whimbrel.replies.grammar.patterns.tree import (
 )
 
 
-def whole_matches(pattern: str, is_anchored: bool = False) -> list[str]:
+@lru_cache(1024)
+def whole_matches(pattern: str, is_anchored: bool = False) -> tuple[str, ...]:
     """A text has the pattern if it matches all of these. Raises PatternError."""
     items = _items(parse(pattern))
     if is_anchored:
@@ -26,7 +29,7 @@ def whole_matches(pattern: str, is_anchored: bool = False) -> list[str]:
     while items[:1] == [Anchor.START] and items[1:] and isinstance(look := items[1], Lookahead):
         regexes.append(plain_regex(look) if look.is_negated else _whole([Anchor.START, *_items(look.item)]))
         del items[1]
-    return [*regexes, _whole(items)]
+    return *regexes, _whole(items)
 
 
 def _items(node: Node) -> list[Node]:
