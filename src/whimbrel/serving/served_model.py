@@ -153,7 +153,9 @@ class ServedModel:
         self._check(prepared)
         sampling, output_format = prepared.sampling, prepared.output_format
         adapters = self.adapters.choose() if prepared.adapters is None else prepared.adapters
-        is_watched = prepared.is_streamed or bool(sampling.stop)
+        # A stop string, or the reader of calls, may end an answer that the worker would go on with.
+        may_end_here = bool(sampling.stop or (output_format and output_format.tools))
+        is_watched = prepared.is_streamed or may_end_here
         has_parts = bool(output_format and output_format.has_parts)
         completion = Completion(uuid.uuid4().hex, prepared.prompts, sampling, self.limits, has_parts)
         try:
