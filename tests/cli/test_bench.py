@@ -21,7 +21,7 @@ def bench(tiny_checkpoint, tmp_path, capfd):
 
 
 @pytest.mark.skipif(bool(find_spec("vllm")), reason="it needs an engine that is missing")
-def test_every_engine_makes_the_same_tokens_and_a_missing_one_is_reported(bench):
+def test_every_engine_makes_as_many_tokens_and_a_missing_one_is_reported(bench):
     status, out, _ = bench("--engine", "all")
     assert status == 0 and "vllm did not run: it is not installed" in out
     assert len(re.findall(r"^Total: 21tok, Time: [\d.]+s, Throughput: [\d.]+tok/s$", out, re.MULTILINE)) == 2

@@ -25,6 +25,7 @@ _WORDS_FOR_TYPES = {
     "array": "a list",
     "object": "an object",
 }
+_BOOLEAN_WORDS = dict.fromkeys(("yes", "y", "on", "t"), True) | dict.fromkeys(("no", "n", "off", "f"), False)
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -104,6 +105,8 @@ def _fields(kind: type[Body]) -> tuple[msgspec.structs.FieldInfo, ...]:
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, str) and kind in (bool, bool | None):
+        value = _BOOLEAN_WORDS.get(value.lower(), value)
     try:
         return msgspec.convert(value, kind, strict=False)
     except UnicodeEncodeError:
