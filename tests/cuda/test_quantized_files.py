@@ -5,6 +5,7 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 pytest.importorskip("gguf")
+pytest.importorskip("compressed_tensors")
 
 from tests.checkpoints import seed_weights
 from tests.cuda.devices import NARROW, hurry_interpreter, slow_without_gpu
@@ -12,6 +13,7 @@ from tests.driving import answer, make_engine
 from tests.gguf import tiny
 from tests.gguf.files import write_gguf, write_held_weights
 from tests.models.oracle import errors, reference_logprobs
+from tests.models.test_quantized import MODEL, QUANTIZERS, write_quantized
 from tests.ops.quantized import PACKED
 from whimbrel.ops.cuda.weights import Weight
 
@@ -43,13 +45,8 @@ def test_a_gguf_of_every_type_stays_packed_and_matches_transformers(name, tmp_pa
     assert_matches(path, write_held_weights(original, [path], tmp_path / "held"))
 
 
-def test_every_kind_of_quantized_safetensors_stays_packed_and_matches_transformers(tmp_path, assert_matches):
-    pytest.importorskip("compressed_tensors")
-    from tests.models.test_quantized import MODEL, QUANTIZERS, write_quantized
-
+@pytest.mark.parametrize("kind", QUANTIZERS)
+def test_quantized_safetensors_stay_packed_and_match_transformers(kind, tmp_path, assert_matches):
     original = tmp_path / "original"
     seed_weights(AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **MODEL))).save_pretrained(original)
-    for index, kind in enumerate(QUANTIZERS):
-        print(kind)
-        (root := tmp_path / str(index)).mkdir()
-        assert_matches(*write_quantized(original, root, kind))
+    assert_matches(*write_quantized(original, tmp_path, kind))
