@@ -8,7 +8,7 @@ import numpy as np
 
 from whimbrel.checkpoints.adapters import Adapter
 from whimbrel.engine.step_inputs import StepInputs
-from whimbrel.models.batch import Batch, GroupBatch
+from whimbrel.models.batch import Batch, GroupBatch, StateBatch
 from whimbrel.models.caches import CrossSpec
 from whimbrel.models.layers.lora import RowScales
 from whimbrel.models.loader import LoadedModel
@@ -82,9 +82,9 @@ class ModelExecutor:
         groups = [
             spec.batch(pages, own) for spec, pages, own in zip(self.specs, self.pages, inputs.groups, strict=True)
         ]
-        batch = Batch(
-            inputs.token_ids, inputs.positions, inputs.wanted_rows, inputs.media_targets, inputs.media_rows, groups
-        )
+        state = groups.pop() if groups and isinstance(groups[-1], StateBatch) else None
+        media = inputs.media_targets, inputs.media_rows
+        batch = Batch(inputs.token_ids, inputs.positions, inputs.wanted_rows, *media, groups, state)
         of_wanted = {digest: self.ops.take_rows(each, batch.wanted_rows) for digest, each in scales.items()}
         with self.adapters.applied(RowScales(batch.token_ids, scales), RowScales(batch.wanted_rows, of_wanted)):
             hidden = self.model.forward(batch)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from whimbrel.models.batch import GroupBatch
+from whimbrel.models.batch import FROM_ROW_BEFORE, FROM_ZEROS, NOT_STORED, GroupBatch, StateBatch
 from whimbrel.ops.interface import Handle, Ops, Tensor
 
 
@@ -35,7 +35,7 @@ class CacheSpec(ABC):
 
     @abstractmethod
     def batch(self, pages: list[Handle], inputs: dict[str, Tensor]) -> Any:
-        """The group's entry in `Batch.groups`."""
+        """The group's part of a `Batch`."""
 
     def limits_length(self, num_blocks: int, peak_blocks: int) -> bool:
         """Whether a sequence can have no more tokens than a pool of this size holds."""
@@ -116,6 +116,33 @@ class CrossSpec(KVSpec):
 
     def peak_blocks(self, block_size: int, max_model_len: int, max_step_tokens: int) -> int:
         return -(-self.usual_rows // block_size)
+
+
+@dataclass(frozen=True)
+class StateSpec(CacheSpec):
+    """The state of all recurrent layers, as a model's last group. A block is a slot: the state after one token."""
+
+    pool_floats: tuple[int, ...]  # a slot's size in each pool
+
+    input_names = ("links",)
+
+    def bytes_per_block(self, ops: Ops, block_size: int) -> int:
+        return 4 * sum(self.pool_floats)
+
+    def allocate(self, ops: Ops, num_blocks: int, block_size: int) -> Handle:
+        return [ops.allocate_state(num_blocks, num_floats) for num_floats in self.pool_floats]
+
+    def peak_blocks(self, block_size: int, max_model_len: int, max_step_tokens: int) -> int:
+        return 1
+
+    def dummy_inputs(self, num_tokens: int) -> dict[str, np.ndarray]:
+        links = np.tile(np.array([FROM_ROW_BEFORE, NOT_STORED], np.int32), (num_tokens, 1))
+        links[0, 0] = FROM_ZEROS
+        return {"links": links}
+
+    def batch(self, pages: list[Handle], inputs: dict[str, Tensor]) -> StateBatch:
+        (pools,) = pages
+        return StateBatch(pools, **inputs)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.checkpoints.weights import Weights
 from whimbrel.core.settings import EngineSettings
-from whimbrel.models.caches import CacheGroup, CacheSpec
+from whimbrel.models.caches import CacheGroup, CacheSpec, StateSpec
 from whimbrel.models.layers.basic import (
     Embedding,
     Experts,
@@ -28,6 +28,7 @@ from whimbrel.models.layers.basic import (
 from whimbrel.models.layers.formats import Role, format_for
 from whimbrel.models.layers.lora import Adapters, EmbeddingTarget, LoraTarget, NormTarget, Projection, TowerOps
 from whimbrel.models.layers.sharding import ProcessGroup, Shard, as_shard, even_shards, head_shards, shard_matrix
+from whimbrel.models.layers.state import StatePool
 from whimbrel.ops.interface import Activation, Format, Ops, Tensor
 
 
@@ -45,6 +46,7 @@ class LayerBuilder:
     is_in_tower: bool = False
     # Shared by all levels of one model.
     layers_of_spec: Counter[CacheSpec] = field(default_factory=Counter)
+    state_floats: list[int] = field(default_factory=list)
     weights_in_format: Counter[str] = field(default_factory=Counter)
 
     def __truediv__(self, name: str | int) -> "LayerBuilder":
@@ -61,7 +63,10 @@ class LayerBuilder:
 
     @property
     def cache_groups(self) -> list[CacheGroup]:
-        return [CacheGroup(spec, count) for spec, count in self.layers_of_spec.items()]
+        groups = [CacheGroup(spec, count) for spec, count in self.layers_of_spec.items()]
+        if self.state_floats:
+            groups.append(CacheGroup(StateSpec(tuple(self.state_floats)), 1))
+        return groups
 
     @property
     def precision(self) -> str:
@@ -213,6 +218,11 @@ class LayerBuilder:
     def kv_cache(self, spec: CacheSpec) -> KVCache:
         self.layers_of_spec[spec] += 1
         return KVCache(self.ops, list(self.layers_of_spec).index(spec), self.layers_of_spec[spec] - 1)
+
+    def state_pool(self, num_floats: int) -> StatePool:
+        """Recurrent state of this many floats a sequence, on this rank."""
+        self.state_floats.append(num_floats)
+        return StatePool(len(self.state_floats) - 1)
 
     def _format(self, *matrices: Matrix) -> Format:
         chosen = format_for(self.role, self.settings, *matrices)
