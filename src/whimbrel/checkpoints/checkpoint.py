@@ -16,6 +16,7 @@ from whimbrel.checkpoints.names import find_model
 from whimbrel.checkpoints.stop_tokens import template_text, turn_end_ids
 from whimbrel.checkpoints.tokenizer.folder import TokenizerSource, has_tokenizer, read_tokenizer
 from whimbrel.core.errors import StartupError
+from whimbrel.core.tasks import Task
 
 __all__ = ["Checkpoint", "fault_in", "listed", "open_checkpoint", "read_json"]
 
@@ -39,6 +40,10 @@ class Checkpoint(Struct, frozen=True):
     @property
     def family(self) -> Family:
         return family_of(self.config)
+
+    @property
+    def task(self) -> Task:
+        return self.family.tasks[0]
 
     @property
     def config_file(self) -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 from whimbrel.checkpoints.configs.decoder import ModelConfig
 from whimbrel.core.errors import StartupError
 from whimbrel.core.request import Modality
+from whimbrel.core.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Family:
     config: str  # "module:Class" under whimbrel.checkpoints.configs
     processor: str | None = None  # "module:Class" under whimbrel.prompts.processors
     modalities: tuple[Modality, ...] = ()
+    tasks: tuple[Task, ...] = ("generate",)  # the first holds unless a checkpoint says otherwise
 
     def without_towers(self) -> "Family":
         return replace(self, processor=None, modalities=())

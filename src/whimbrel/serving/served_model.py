@@ -13,6 +13,7 @@ from whimbrel.core.errors import ContextError, RequestError, overflow_words
 from whimbrel.core.hashing import hash_bytes
 from whimbrel.core.request import AdapterUse, EngineInfo, Prompt, Request
 from whimbrel.core.sampling import SamplingParams, for_one_answer, is_text
+from whimbrel.core.tasks import Task, check_task
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.replies.chat_format import ChatFormat, OutputFormat
@@ -98,6 +99,9 @@ class ServedModel:
         if requested and self.adapters.ids_by_name and requested not in self.names:
             raise RequestError(f"No model is named {requested!r:.100}; /v1/models lists the names.", "model", 404)
 
+    def check_task(self, wanted: Task) -> None:
+        check_task(self.names[0], self.checkpoint.task, wanted)
+
     def reply_name(self, requested: str | None) -> str:
         """The name under which a request for `requested` is answered."""
         return requested if requested is not None and requested in self.names else self.names[0]
@@ -129,6 +133,7 @@ class ServedModel:
 
     async def prepare(self, request: ChatRequest | TextRequest) -> PreparedRequest:
         """The slow half of `generate`. What is cheap to refuse is refused before any media is fetched."""
+        self.check_task("generate")
         _check_salt(request.cache_salt)
         request = self._with_adapters(request)
         try:
