@@ -90,7 +90,7 @@ class Runner:
 
     def _inputs(self, rows: Rows, wanted: Wanted, before: InFlight | None) -> StepInputs:
         with_placeholders = rows.placed_chunks() if self.media.has_placeholders else ()
-        targets, embeddings = step_inputs.media(with_placeholders, self.media.encoder_cache, self.model.hidden_size)
+        targets, embeddings = step_inputs.media(with_placeholders, self.media.encoder_cache, self.model.media_width)
         return StepInputs(
             token_ids=self._token_ids(rows, before),
             positions=step_inputs.positions(rows, self.model.num_position_axes),

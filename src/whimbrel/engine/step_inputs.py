@@ -37,7 +37,7 @@ class StepInputs:
             positions=np.zeros((num_tokens, model.num_position_axes), np.int32),
             wanted_rows=column(range(num_wanted)),
             media_targets=column(range(num_tokens)),
-            media_rows=np.zeros((num_tokens, model.hidden_size), np.float32),
+            media_rows=np.zeros((num_tokens, model.media_width), np.float32),
             groups=[spec.dummy_inputs(num_tokens) for spec in specs],
         )
 

@@ -26,6 +26,11 @@ class Model(ABC):
     num_position_axes = 1
     max_span_tokens = 0  # the longest of a prompt's spans
 
+    @property
+    def media_width(self) -> int:
+        """Of a tower's rows. They are wider than the model where they also feed later layers."""
+        return self.hidden_size
+
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden states of `batch.wanted_rows`."""

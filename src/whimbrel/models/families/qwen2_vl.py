@@ -14,6 +14,7 @@ from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.families.qwen import Qwen2
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, Step, convolution
+from whimbrel.models.layers.mrope import in_sections
 from whimbrel.models.layers.names import find_module
 from whimbrel.models.layers.pixels import leveled
 from whimbrel.models.layers.rope import Rope, plain_frequencies, rope_frequencies
@@ -122,11 +123,9 @@ class Qwen2VL(Qwen2[Qwen2VLTextConfig]):
             self.visual = self.tower_class(tower.for_tower(), config.vision_config, self.hidden_size)
 
     def make_rope(self, config: Qwen2VLTextConfig) -> Rope:
-        """Each section of the frequencies turns with one axis."""
         head_dim, sections = config.head_dim, config.rope_parameters.mrope_section
         frequencies, scale = rope_frequencies(config.rope_parameters, head_dim)
-        axis_of_frequency = np.repeat(np.arange(len(sections)) % 3, sections)
-        return Rope(self.ops, np.tile(np.eye(3)[:, axis_of_frequency] * frequencies, 2), head_dim // 2, scale)
+        return Rope(self.ops, np.tile(in_sections(frequencies, sections), 2), head_dim // 2, scale)
 
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         frames, count, rows = tensors["frames"], self.visual.frames_per_step, []
