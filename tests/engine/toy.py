@@ -116,7 +116,7 @@ class Toy:
     """It is the engine's executor and model, and its front end too. An encoding takes 40 bytes."""
 
     max_span_tokens = ITEM_TOKENS
-    hidden_size = num_position_axes = 1
+    hidden_size = media_width = num_position_axes = 1
     vocab_size = 10**4
 
     def __init__(
