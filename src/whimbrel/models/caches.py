@@ -72,6 +72,8 @@ class KVSpec(CacheSpec):
 class FullSpec(KVSpec):
     """A token sees everything before it."""
 
+    sees_spans: bool = False  # as in `WindowSpec`
+
     grows_with_context = True
 
     def peak_blocks(self, block_size: int, max_model_len: int, max_step_tokens: int) -> int:

@@ -89,6 +89,7 @@ class Group(ABC):
 class FullGroup(Group):
     """Keys and values of every token."""
 
+    spec: FullSpec | WindowSpec
     on_publish: Callable[[Sequence, int], None] | None = None  # is given the block's place in the sequence
 
     def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
@@ -144,7 +145,12 @@ class FullGroup(Group):
 
     def _seen_by(self, rows: Rows) -> tuple[list[int], list[int]]:
         """For each row, the first token that it sees and the one after the last."""
-        return [0] * len(rows.slots), [slot + 1 for slot in rows.slots]
+        ends = [slot + 1 for slot in rows.slots]
+        for first_row, chunk in rows.placed_chunks() if self.spec.sees_spans else ():
+            for start, end in chunk.sequence.request.prompt.spans_in(chunk.start, chunk.end):
+                for slot in range(max(start, chunk.start), end):
+                    ends[first_row + slot - chunk.start] = end
+        return [0] * len(rows.slots), ends
 
     def _first_block_seen(self, slot: int) -> int:
         return 0
@@ -177,10 +183,6 @@ class WindowGroup(FullGroup):
 
     def _seen_by(self, rows: Rows) -> tuple[list[int], list[int]]:
         _, ends = super()._seen_by(rows)
-        for first_row, chunk in rows.placed_chunks() if self.spec.sees_spans else ():
-            for start, end in chunk.sequence.request.prompt.spans_in(chunk.start, chunk.end):
-                for slot in range(max(start, chunk.start), end):
-                    ends[first_row + slot - chunk.start] = end
         return list(map(self.spec.first_seen, rows.slots)), ends
 
     def _first_block_seen(self, slot: int) -> int:
