@@ -1,7 +1,5 @@
 """Who may ask. The app has no model here, so a request that gets through is answered "Loading model"."""
 
-from types import SimpleNamespace
-
 import pytest
 from starlette.testclient import TestClient
 
@@ -10,7 +8,7 @@ from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.core.errors import StartupError
 from whimbrel.server.app import ENDPOINTS, create_app
 from whimbrel.serving.registry import ModelRegistry
-from whimbrel.serving.settings import ServerSettings
+from whimbrel.serving.settings import ModelSettings, ModelSpec, ServerSettings
 
 PASSED = 503
 OPEN = ("/", "/static/{name}", "/health", "/v1/health")
@@ -19,7 +17,7 @@ PREFLIGHT = {"access-control-request-method": "POST", "access-control-request-he
 
 
 def app_with(is_local=True, **settings):
-    registry = ModelRegistry(ServerSettings(model="m", **settings), SimpleNamespace(workers=list, num_failovers=0))
+    registry = ModelRegistry(ServerSettings(**settings), [ModelSpec(ModelSettings(model="m"))])
     return TestClient(create_app(registry, is_local), base_url="http://127.0.0.1:8000")
 
 

@@ -13,7 +13,7 @@ from whimbrel.compat.vllm_flags import UNNEEDED_OPTIONS
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.serving.limits import OFFLINE_DEFAULTS, Limits
-from whimbrel.serving.settings import ServerSettings
+from whimbrel.serving.settings import ModelSpec, ServerSettings
 
 if TYPE_CHECKING:
     from whimbrel.offline.runtime import Runtime
@@ -40,9 +40,10 @@ def local_model(args: argparse.Namespace) -> Iterator[tuple["ModelRegistry", "Ru
     try:
         from whimbrel.serving.registry import ModelRegistry
 
-        registry = ModelRegistry(ServerSettings(model=args.model, revision=args.revision), cluster, limits)
+        settings = ServerSettings(model=args.model, revision=args.revision)
+        registry = ModelRegistry(settings, [ModelSpec(settings, engine, prompts, workers, limits)], cluster)
         with closing(Runtime(cluster)) as runtime:
-            runtime.start(registry.load(prompts))
+            runtime.start(registry.start_only_model())
             yield registry, runtime
     finally:
         cluster.kill()

@@ -22,7 +22,7 @@ from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.serving.limits import Limits
-from whimbrel.serving.settings import ServerSettings, is_loopback
+from whimbrel.serving.settings import ModelSpec, ServerSettings, is_loopback
 
 if TYPE_CHECKING:
     from whimbrel.serving.registry import ModelRegistry
@@ -91,12 +91,14 @@ def launch(
             from whimbrel.server.lifecycle import Server
             from whimbrel.serving.registry import ModelRegistry
 
-            def announce(served: "ServedModel") -> None:
-                lines = _summary(served, registry, http_listener, socket_listener)
+            def announce() -> None:
+                lines = _summary(registry.find(), registry, http_listener, socket_listener)
                 print("\n".join(f"{label:<10} {text}" for label, text in lines.items() if text), flush=True)
 
-            registry = ModelRegistry(settings, cluster, limits, launched_at=launched_at)
-            server = Server(registry, prompts, http_listener, socket_listener, on_ready=announce)
+            registry = ModelRegistry(
+                settings, [ModelSpec(settings, engine, prompts, workers, limits)], cluster, launched_at
+            )
+            server = Server(registry, http_listener, socket_listener, on_ready=announce)
             if cluster.publisher and cluster.publisher.directory:
                 from whimbrel.server.router import run_beside
 

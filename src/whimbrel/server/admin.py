@@ -1,4 +1,4 @@
-"""Routes about the server itself."""
+"""Routes about the server itself. Of several models, `?model=` chooses."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -8,28 +8,32 @@ from whimbrel.compat.llama_cpp import Adapter, AdapterScale, Props, Success, ada
 from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import Endpoint, registry_of
 from whimbrel.server.health import write_state_file
+from whimbrel.server.leases import lease_queried
 from whimbrel.server.request_body import read_json_value
+from whimbrel.serving.metrics import render
 
 
 async def props(request: Request) -> Response:
-    return JsonResponse(props_of(registry_of(request).find(), whimbrel.__version__))
+    return JsonResponse(props_of(await lease_queried(request), whimbrel.__version__))
 
 
 async def list_adapters(request: Request) -> Response:
-    return JsonResponse(adapters_of(registry_of(request).find()))
+    return JsonResponse(adapters_of(await lease_queried(request)))
 
 
 async def scale_adapters(request: Request) -> Response:
     registry = registry_of(request)
-    adapters = registry.find().adapters
-    adapters.scales = adapters.read_scales(await read_json_value(request, registry.settings))
+    registry.check_open()
+    entries = await read_json_value(request, registry.settings)
+    adapters = (await lease_queried(request)).adapters
+    adapters.scales = adapters.read_scales(entries)
     write_state_file(registry)
     return JsonResponse(Success(True))
 
 
 async def metrics(request: Request) -> Response:
     registry = registry_of(request)
-    text = registry.access_log.metrics.render(registry.settings.names[0], registry.cluster)
+    text = render(registry.models, registry.access_log.metrics)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

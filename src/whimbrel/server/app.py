@@ -13,6 +13,7 @@ from whimbrel.server import admin, health, page, tokenize
 from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import Endpoint, registry_of
 from whimbrel.server.errors import error_response
+from whimbrel.server.leases import LeaseKeeper
 from whimbrel.server.middleware import KeyGuard, LoopbackGuard, Recorder
 from whimbrel.server.openai import chat, completions, models
 from whimbrel.server.openapi import document
@@ -41,7 +42,7 @@ ROUTES = [Route(each.path, each.handler, methods=[each.method]) for each in ENDP
 def create_app(registry: ModelRegistry, is_local: bool) -> ASGIApp:
     """`is_local`: whether it listens on loopback alone."""
     settings = registry.settings
-    app: ASGIApp = _routes(registry)
+    app: ASGIApp = LeaseKeeper(_routes(registry))
     if settings.api_key:
         app = KeyGuard(app, settings.api_key)
     if settings.allowed_origins:  # outside the key, which a browser's preflight request lacks

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from whimbrel.server.disconnect import while_connected
 from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import registry_of
+from whimbrel.server.leases import lease_model
 from whimbrel.server.request_body import Json, read_json
 from whimbrel.server.sse import COMMENT, EventStream
 from whimbrel.serving.completion import Completion
@@ -47,8 +48,10 @@ class Exchange(ABC):
     @classmethod
     async def respond(cls, http: Request) -> Response:
         registry = registry_of(http)
-        registry.find().check_queue()  # before a large body is read
-        exchange = cls(registry, await read_json(http, registry.settings))
+        registry.check_queue()  # before a large body is read
+        content = await read_json(http, registry.settings)
+        await lease_model(http, content.get("model"))
+        exchange = cls(registry, content)
         completion = await while_connected(http.receive, exchange.served.generate(exchange.request))
         http.state.completion = completion  # for the log line and the metrics
         if exchange.request.is_streamed:

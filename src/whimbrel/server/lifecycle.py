@@ -10,12 +10,10 @@ from contextlib import contextmanager
 import uvicorn
 
 from whimbrel.compat.socket.server import SocketServer
-from whimbrel.prompts.settings import PromptSettings
 from whimbrel.server.app import create_app
 from whimbrel.server.connection import Connection
 from whimbrel.server.health import clear_state_file, write_state_file
 from whimbrel.serving.registry import ModelRegistry
-from whimbrel.serving.served_model import ServedModel
 from whimbrel.serving.settings import is_loopback
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so it is never we who close one in use
@@ -28,16 +26,14 @@ class Server(uvicorn.Server):
     def __init__(
         self,
         registry: ModelRegistry,
-        prompts: PromptSettings,
         http_listener: socket.socket | None,
         socket_listener: socket.socket | None,
-        on_ready: Callable[[ServedModel], None],
+        on_ready: Callable[[], None],
     ) -> None:
         self._registry = registry
         self._http_listener = http_listener
         self._socket_listener = socket_listener
         self._socket_server = SocketServer(registry)
-        self._prompt_settings = prompts
         self._on_ready = on_ready
         self._stop_soon = asyncio.Event()
         self._stop_now = asyncio.Event()
@@ -65,17 +61,17 @@ class Server(uvicorn.Server):
         try:
             await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
             if loading.done():
-                self._on_ready(loading.result())
+                loading.result()
+                self._on_ready()
                 await stopping
                 await self._drain()
         finally:
-            self._registry.is_draining = True
             loading.cancel()
-            await self._registry.cluster.close()
+            self._registry.residency.on_change = lambda: None
+            await self._registry.stop_workers()
             await self._socket_server.close(_LAST_WORDS_SECONDS)
             write_state_file(self._registry, "stopped")
-            if self._registry.served:
-                self._registry.served.prompts.close()
+            await self._registry.close()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -90,15 +86,18 @@ class Server(uvicorn.Server):
             self._stop_now.set()
         self._stop_soon.set()
 
-    async def _load(self) -> ServedModel:
-        served = await self._registry.load(self._prompt_settings)
+    async def _load(self) -> None:
+        await self._registry.start()
+        self._registry.residency.on_change = self._note_change
         write_state_file(self._registry)
         if self._socket_listener:
             await self._socket_server.open(self._socket_listener)
         # The imports made millions of objects that live for ever; a collection that walked them would stall streams.
         gc.freeze()
         gc.enable()
-        return served
+
+    def _note_change(self) -> None:
+        write_state_file(self._registry, "draining" if self._registry.is_draining else "ok")
 
     async def _drain(self) -> None:
         """New requests get 503 while those under way finish."""

@@ -12,6 +12,7 @@ from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.server.disconnect import while_connected
 from whimbrel.server.encoding import JsonResponse, encode_each
 from whimbrel.server.endpoint import Endpoint, registry_of
+from whimbrel.server.leases import lease_model, lease_queried
 from whimbrel.server.openai.chat import ChatExchange
 from whimbrel.server.request_body import Body, Json, items_as, read_json
 from whimbrel.serving.registry import ModelRegistry
@@ -70,7 +71,7 @@ class TokenizerInfo(Struct):
 
 
 async def tokenizer_info(request: Request) -> Response:
-    served = registry_of(request).find()
+    served = await lease_queried(request)
     _backend(served)
     named = served.prompts.special_tokens
     tokens = {name: named.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
@@ -81,13 +82,14 @@ async def tokenizer_info(request: Request) -> Response:
 async def tokenize(request: Request) -> Response:
     """The tokens of a text or, as the model would get them, of a conversation."""
     registry = registry_of(request)
-    served = registry.find()
+    registry.check_open()
     content = await read_json(request, registry.settings)
+    served = await _lease(request, content)
     body, backend = TokenizeBody.read(content), _backend(served)
     if [body.prompt, body.content, body.messages].count(None) != 2:
         raise RequestError("Give one of prompt, content and messages.", "prompt")
     with served.preparing():
-        prepared = await while_connected(request.receive, _prepare(registry, body, content))
+        prepared = await while_connected(request.receive, _prepare(registry, served, body, content))
     token_ids = prepared.prompt.token_ids
 
     def describe() -> list[Tokens]:
@@ -102,8 +104,10 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     """The text of some tokens, special ones included."""
     registry = registry_of(request)
-    served = registry.find()
-    tokens = DetokenizeBody.read(await read_json(request, registry.settings)).tokens
+    registry.check_open()
+    content = await read_json(request, registry.settings)
+    tokens = DetokenizeBody.read(content).tokens
+    served = await _lease(request, content)
     backend = _backend(served)
     num_ids = max(served.info.vocab_size, backend.get_vocab_size(with_added_tokens=False))
     if tokens and not 0 <= min(tokens) <= max(tokens) < num_ids:
@@ -114,13 +118,18 @@ async def detokenize(request: Request) -> Response:
     return JsonResponse(Text(text, text))
 
 
-async def _prepare(registry: ModelRegistry, body: TokenizeBody, content: Json) -> PreparedPrompt:
-    served = registry.find()
+async def _lease(request: Request, content: Json) -> ServedModel:
+    """All adapters share their model's tokenizer, so any name reaches an only model."""
+    return await lease_model(request, content.get("model") if registry_of(request).has_several else None)
+
+
+async def _prepare(registry: ModelRegistry, served: ServedModel, body: TokenizeBody, content: Json) -> PreparedPrompt:
     if body.prompt is not None:
         return await served.prompts.from_text(body.prompt, add_special_tokens=body.add_special_tokens)
     if body.content is not None:
         return await served.prompts.from_text(body.content, add_special_tokens=body.add_special)
     given = {name: content[name] for name in TokenizeBody.__struct_fields__ if content.get(name) is not None}
+    given.setdefault("model", served.names[0])
     return await served.chat_prompt(ChatExchange(registry, given).request)
 
 

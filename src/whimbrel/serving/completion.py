@@ -34,6 +34,7 @@ class Completion:
         has_parts: bool = False,
     ) -> None:
         self.id = request_id
+        self.model_name: str | None = None  # under which the metrics count it
         self.prompts = prompts
         self.sampling = sampling
         self._limits = limits

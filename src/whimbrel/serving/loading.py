@@ -29,17 +29,13 @@ T = TypeVar("T")
 
 
 async def load_model(
-    settings: ModelSettings, cluster: Cluster, prompt_settings: PromptSettings, limits: Limits
+    settings: ModelSettings, checkpoint: Checkpoint, cluster: Cluster, prompt_settings: PromptSettings, limits: Limits
 ) -> ServedModel:
     """For a server or a command: with the checkpoint's defaults for requests, and a system prompt.
 
     Raises StartupError.
     """
-    engine = cluster.engine_settings
     system_prompt = SystemPrompt.read(settings.system_prompt_file) if settings.system_prompt_file else None
-    if taken := [name for entry in engine.lora_modules if (name := entry.partition("=")[0]) in settings.names]:
-        raise StartupError(f"{taken[0]} names both the model and an adapter; rename it in --lora-modules.")
-    checkpoint = await in_background(lambda: find_checkpoint(settings, engine))
     defaults = sampling_defaults(checkpoint, settings.override_generation_config)
     served = await start_model(settings, checkpoint, cluster, prompt_settings, limits)
     served.sampling_defaults = defaults

@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from typing import Any
 
-from whimbrel.cluster.cluster import Cluster
 from whimbrel.serving.completion import Completion
+from whimbrel.serving.managed_model import ManagedModel
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -78,14 +78,10 @@ class Metrics:
         else:  # its tokens came from the worker in bulk
             self._between_tokens.add(mean_gap, num_gaps)
 
-    def render(self, model_name: str, cluster: Cluster) -> bytes:
-        from prometheus_client import generate_latest
-
-        collector: Any = SimpleNamespace(collect=lambda: self._families(model_name, cluster))
-        return generate_latest(collector)
-
-    def _families(self, model_name: str, cluster: Cluster) -> Iterator[Any]:
+    def families(self, model: ManagedModel) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+        model_name = model.name
 
         def family(name: str, meaning: str, label: str | None, values: dict[Any, float]) -> Any:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -94,12 +90,16 @@ class Metrics:
                 made.add_metric([model_name, str(key)] if label else [model_name], value)
             return made
 
-        workers = cluster.workers()
+        workers = model.workers()
         for name, (field, meaning) in _OF_WORKERS.items():
             yield family(name, meaning, "engine", {each.id: getattr(each.load, field) for each in workers if each.load})
         readiness: dict[int, float] = {each.id: each.state == "ready" for each in workers}
         yield family("whimbrel:worker_ready", "1 while the worker takes requests.", "engine", readiness)
-        yield family("whimbrel:failovers_total", "Requests that outlived a worker.", None, {0: cluster.num_failovers})
+        yield family("whimbrel:model_loaded", "1 while the model is loaded.", None, {0: model.served is not None})
+        yield family("whimbrel:model_loads_total", "Times that the model was loaded.", None, {0: model.num_loads})
+        yield family("whimbrel:model_load_failures_total", "Loads that failed.", None, {0: model.num_failed_loads})
+        num_failovers = model.cluster.num_failovers if model.cluster else 0
+        yield family("whimbrel:failovers_total", "Requests that outlived a worker.", None, {0: num_failovers})
         yield family("vllm:request_success_total", "Answers that are over.", "finished_reason", dict(self._endings))
         for histogram in vars(self).values():
             if isinstance(histogram, _Histogram):
@@ -109,3 +109,18 @@ class Metrics:
                     [model_name], list(zip(edges, accumulate(histogram.counts), strict=True)), histogram.total
                 )
                 yield made
+
+
+def render(models: Sequence[ManagedModel], metrics: Mapping[str, Metrics]) -> bytes:
+    """Prometheus wants each figure once, with the samples of all models together."""
+    from prometheus_client import generate_latest
+
+    merged: dict[str, Any] = {}
+    for model in models:
+        for family in metrics[model.name].families(model):
+            if family.name in merged:
+                merged[family.name].samples += family.samples
+            else:
+                merged[family.name] = family
+    collector: Any = SimpleNamespace(collect=merged.values)
+    return generate_latest(collector)

@@ -94,11 +94,6 @@ class ServedModel:
         """Answers that the workers make at once."""
         return self.info.max_num_seqs * len(self.cluster.workers())
 
-    def check_name(self, requested: str | None) -> None:
-        """Any name reaches the model, unless it could be a misspelt adapter's."""
-        if requested and self.adapters.ids_by_name and requested not in self.names:
-            raise RequestError(f"No model is named {requested!r:.100}; /v1/models lists the names.", "model", 404)
-
     def check_task(self, wanted: Task) -> None:
         check_task(self.names[0], self.checkpoint.task, wanted)
 
@@ -163,6 +158,7 @@ class ServedModel:
         is_watched = prepared.is_streamed or may_end_here
         has_parts = bool(output_format and output_format.has_parts)
         completion = Completion(uuid.uuid4().hex, prepared.prompts, sampling, self.limits, has_parts)
+        completion.model_name = self.settings.names[0]
         try:
             for index in range(completion.num_answers):
                 prompt = completion.prompt_of(index)

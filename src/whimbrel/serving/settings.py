@@ -3,10 +3,24 @@
 import ipaddress
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from whimbrel.core.settings import Settings, absolute_path, byte_size, number, option, switch, whole_number
+from whimbrel.cluster.settings import ClusterSettings
+from whimbrel.core.errors import StartupError
+from whimbrel.core.settings import (
+    EngineSettings,
+    Settings,
+    absolute_path,
+    byte_size,
+    number,
+    option,
+    switch,
+    whole_number,
+)
+from whimbrel.prompts.settings import PromptSettings
+from whimbrel.serving.limits import Limits
 
 # The keys of a generation config that set a default, and the argument of SamplingParams that each stands for.
 GENERATION_KEYS = {
@@ -93,6 +107,12 @@ class ModelSettings(Settings):
     )
     prefill_assistant: bool = option(False, "continue a last message of the assistant's, as llama.cpp does", switch)
     strict_max_tokens: bool = option(False, "refuse a request whose prompt and max_tokens exceed the context", switch)
+    preload: bool = option(False, "of several models, load at the start and keep loaded, as an only model is", switch)
+    idle_timeout: float | None = option(
+        None,
+        "seconds without a request after which a model is unloaded; 0 is never (default: 300 with several models)",
+        number(0, 10**9),
+    )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -118,3 +138,38 @@ class ServerSettings(ModelSettings):
         300.0, "seconds for which a client may stall in sending or reading", number(0.01, 86400)
     )
     shutdown_timeout: float = option(60.0, "seconds that requests get to finish after SIGTERM", number(0, 86400))
+    max_loaded_models: int | None = option(None, "models in memory at once (default: as many as fit)", whole_number(1))
+    max_loaded_size: int | None = option(
+        None, "size of the files of the models in memory at once, such as 12GiB (default: what fits)", byte_size
+    )
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All the settings of one model."""
+
+    settings: ModelSettings
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    prompts: PromptSettings = field(default_factory=PromptSettings)
+    workers: ClusterSettings = field(default_factory=ClusterSettings)
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return tuple(entry.partition("=")[0] for entry in self.engine.lora_modules)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its own, and then those of its adapters."""
+        return (*self.settings.names, *self.adapter_names)
+
+
+def check_names(specs: Sequence[ModelSpec]) -> None:
+    """A name must lead to one model or adapter."""
+    seen: set[str] = set()
+    for spec in specs:
+        if taken := [name for name in spec.adapter_names if name in spec.settings.names]:
+            raise StartupError(f"{taken[0]} names both the model and an adapter; rename it in --lora-modules.")
+        if taken := [name for name in spec.names if name in seen]:
+            raise StartupError(f"Two models answer to {taken[0]}; give one another served-model-name or adapter name.")
+        seen.update(spec.names)

@@ -10,14 +10,16 @@ from tests.server.servers import wait_for
 from tests.server.socket.plain_client import PlainClient
 from whimbrel.compat.socket.server import SocketServer
 from whimbrel.serving.registry import ModelRegistry
-from whimbrel.serving.settings import ServerSettings
+from whimbrel.serving.settings import ModelSettings, ModelSpec, ServerSettings
 
 pytestmark = pytest.mark.parametrize("framing", ["separator", "length"])
 
 
 def at_a_server(visit, **settings):
     async def main():
-        registry = ModelRegistry(ServerSettings(disable_log_requests=True, **settings), cluster=None)
+        registry = ModelRegistry(
+            ServerSettings(disable_log_requests=True, **settings), [ModelSpec(ModelSettings(model="m"))]
+        )
         server, listener = SocketServer(registry), socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         await server.open(listener)

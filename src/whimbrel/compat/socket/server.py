@@ -18,6 +18,7 @@ from whimbrel.serving.failures import as_request_error
 from whimbrel.serving.json_input import parse_json
 from whimbrel.serving.registry import ModelRegistry
 from whimbrel.serving.requests import ChatRequest
+from whimbrel.serving.served_model import ServedModel
 
 _READ_BYTES = 2**14  # a turn; the worst input, all separators, takes some 10 ms
 _MAX_OPEN_REQUESTS = 1024  # of one connection; its next frames wait unread
@@ -52,8 +53,7 @@ class SocketServer:
         if self._connections:
             await asyncio.wait(self._connections, timeout=patience_seconds)
 
-    async def submit(self, data: Any) -> Completion:
-        served = self.registry.find()
+    async def submit(self, served: ServedModel, data: Any) -> Completion:
         if not isinstance(data, dict) or not isinstance(data.get("conversation"), list):
             raise RequestError('data must be an object with a list of messages under "conversation".')
         _check_image_options(data["conversation"])
@@ -62,6 +62,7 @@ class SocketServer:
         defaults = served.checkpoint.generation_config | sampled | overrides
         video = served.prompt_settings
         video_defaults = {"fps": video.video_fps or 1, "max_frames": video.video_max_frames or 180}
+        name = data.get("model")
         request = ChatRequest(
             sampling=SamplingParams(),  # until the prompt is known, which `max_length` counts too
             is_streamed=True,
@@ -69,6 +70,7 @@ class SocketServer:
             chat_template_kwargs={"add_system_prompt": True},
             mm_processor_kwargs=video_defaults if "video" in served.prompts.modalities else None,
             is_raw=True,
+            adapters=served.adapters.choose(name) if self.registry.has_several and isinstance(name, str) else None,
         )
         with served.preparing():
             prepared = await served.prepare(request)
@@ -172,8 +174,11 @@ class _Connection:
 
     async def _answer(self, request_id: int | str, data: Any) -> None:
         received_at, status, completion = time.monotonic(), 499, None
+        lease = None
         try:
-            completion = await self._server.submit(data)
+            name = data.get("model") if isinstance(data, dict) and self._server.registry.has_several else None
+            lease = await self._server.registry.acquire(name if isinstance(name, str) else None)
+            completion = await self._server.submit(lease.served, data)
             async with aclosing(completion.updates()) as updates:
                 async for update in updates:
                     if text := update.text():
@@ -191,6 +196,8 @@ class _Connection:
             del self._answers[request_id]
             if completion:
                 completion.abort()
+            if lease:
+                lease.release()
             self._server.registry.access_log.record("socket", status, received_at, completion, is_streamed=True)
 
     def _error_frames(self, request_id: object, error: Exception) -> bytes:

@@ -4,9 +4,9 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from whimbrel.core.errors import RequestError
 from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import Endpoint, registry_of
+from whimbrel.serving.listing import ModelListing, ModelState
 from whimbrel.serving.registry import ModelRegistry
 
 
@@ -15,7 +15,11 @@ class Model(Struct, tag_field="object", tag="model"):
     created: int
     owned_by: str
     parent: str | None  # of an adapter
-    max_model_len: int
+    max_model_len: int | None  # None if its files cannot be read
+    tasks: list[str]
+    modalities: list[str]
+    size_bytes: int
+    state: ModelState
 
 
 class Models(Struct, tag_field="object", tag="list"):
@@ -24,23 +28,32 @@ class Models(Struct, tag_field="object", tag="list"):
 
 async def list_models(request: Request) -> Response:
     registry = registry_of(request)
-    return JsonResponse(Models([_describe(registry, name) for name in registry.find().names]))
+    return JsonResponse(Models([_describe(registry, entry) for entry in registry.listing()]))
 
 
 async def get_model(request: Request) -> Response:
     registry, name = registry_of(request), request.path_params["name"]
-    if name not in registry.find().names:
-        raise RequestError(f"No model is named {name!r:.100}; /v1/models lists the names.", "model", 404)
-    return JsonResponse(_describe(registry, name))
+    for entry in registry.listing():
+        if entry.name == name:
+            return JsonResponse(_describe(registry, entry))
+    raise registry.unknown_name(name)
 
 
-def _describe(registry: ModelRegistry, name: str) -> Model:
-    served = registry.find(name)
-    parent = None if name in served.settings.names else served.names[0]
-    return Model(name, registry.created, "whimbrel", parent, served.info.context_tokens)
+def _describe(registry: ModelRegistry, entry: ModelListing) -> Model:
+    return Model(
+        id=entry.name,
+        created=registry.created,
+        owned_by="whimbrel",
+        parent=entry.parent,
+        max_model_len=entry.context_tokens,
+        tasks=list(entry.tasks),
+        modalities=["text", *entry.modalities],
+        size_bytes=entry.size_bytes,
+        state=entry.state,
+    )
 
 
 ENDPOINTS = [
-    Endpoint("GET", "/v1/models", list_models, "list_models", "The names of the model and its adapters", gives=Models),
+    Endpoint("GET", "/v1/models", list_models, "list_models", "The models and their adapters", gives=Models),
     Endpoint("GET", "/v1/models/{name:path}", get_model, "get_model", "One of those names", gives=Model),
 ]

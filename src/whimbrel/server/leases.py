@@ -1,0 +1,47 @@
+"""A request keeps its model loaded until the last of its reply has gone out."""
+
+from contextlib import ExitStack
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from whimbrel.core.tasks import Task
+from whimbrel.server.disconnect import while_connected
+from whimbrel.server.endpoint import registry_of
+from whimbrel.serving.served_model import ServedModel
+
+
+async def lease_model(request: Request, name: object, task: Task | None = "generate") -> ServedModel:
+    """The model that `name` chooses, loaded. Call it once a request, after the body has been read.
+
+    Without a name, it is the first model that does `task`. Raises RequestError.
+    """
+    registry = registry_of(request)
+    name = name if isinstance(name, str) else None
+    releases: ExitStack = request.state.releases
+
+    async def acquire() -> ServedModel:
+        lease = await registry.acquire(name, task)
+        releases.callback(lease.release)
+        return lease.served
+
+    if registry.resolve(name, task).is_ready:
+        return await acquire()
+    return await while_connected(request.receive, acquire())
+
+
+async def lease_queried(request: Request) -> ServedModel:
+    """For a route whose body has no place for a name: `?model=` chooses."""
+    return await lease_model(request, request.query_params.get("model"))
+
+
+class LeaseKeeper:
+    """Middleware that releases a request's lease, however the request ends."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as releases:
+            scope.setdefault("state", {})["releases"] = releases
+            await self._app(scope, receive, send)
