@@ -5,6 +5,7 @@ from PIL import Image
 from skimage import data
 from tokenizers import Tokenizer
 
+from tests.server.scripted import PROGRAM, Script
 from tests.server.servers import serving, warmed
 
 
@@ -38,6 +39,20 @@ def thinker(smollm2, tmp_path_factory):
     with serving(
         warmed(folder), "--prefill-assistant", "--api-key", "none"
     ) as running:  # the key that `Server.client` sends
+        yield running
+
+
+@pytest.fixture(scope="package")
+def script(smolvlm, tmp_path_factory):
+    return Script.beside(smolvlm, tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="package")
+def scripted(script):
+    """The server that follows `script`."""
+    flags = ["--served-model-name", "tiny", "--api-key", "none", "--max-model-len", 2048, "--threads", 1]
+    with serving(script.folder, "--load-format", "dummy", *flags, program=PROGRAM) as running:
+        running.http.headers["authorization"] = "Bearer none"
         yield running
 
 

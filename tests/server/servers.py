@@ -104,11 +104,9 @@ class Server:
 
 
 @contextmanager
-def launched(*arguments, command="serve", **process_options):
+def launched(*arguments, command="serve", program=WHIMBREL, **process_options):
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
-        process = subprocess.Popen(
-            [*WHIMBREL, command, *map(str, arguments)], stdout=log, stderr=log, **process_options
-        )
+        process = subprocess.Popen([*program, command, *map(str, arguments)], stdout=log, stderr=log, **process_options)
         server = Server(process, Path(log.name))
         try:
             yield server

@@ -71,7 +71,7 @@ WRONG = {
     "do_sample": ["no"],
     "response_format": [{"type": "xml"}, {"type": "json_schema"}, "json"],
     "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "truncate_prompt_tokens": [2],
+    "truncate_prompt_tokens": [0, -2, "left"],
 }
 
 

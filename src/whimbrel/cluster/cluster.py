@@ -191,6 +191,9 @@ class Cluster:
                 self._router.note_token(piece.request_id)
                 if piece.finish_reason:
                     self._end(generation)
+        for progress in report.prefills:
+            if generation := requests.running.get(progress.request_id):
+                generation.note_progress(progress)
         for refusal in report.refusals:
             if generation := requests.running.get(refusal.request_id):
                 self._end(generation, RequestError(refusal.cause, refusal.param, refusal.status))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
+from whimbrel.core.events import PrefillProgress
 from whimbrel.core.request import MediaTensors, NewTokens, Request
 
 
@@ -26,6 +27,7 @@ class Generation:
         self._on_abort = on_abort
         self._token_ids = list(request.output_token_ids)
         self._pieces: deque[NewTokens] = deque()
+        self._progress: PrefillProgress | None = None  # the latest
         self._arrival = asyncio.Event()
         self._is_over = False
         self._error: Exception | None = None
@@ -42,6 +44,16 @@ class Generation:
             self._arrival.clear()
             await self._arrival.wait()
         return self._pieces.popleft()
+
+    async def next_progress(self) -> PrefillProgress | None:
+        """Wait until more of the prompt is computed. None once the answer has started, or is over."""
+        known = self._progress
+        while not (self._token_ids or self._pieces or self._is_over):
+            if self._progress != known:
+                return self._progress
+            self._arrival.clear()
+            await self._arrival.wait()
+        return None
 
     def abort(self) -> None:
         """Free the work and end the iteration. Does nothing once the answer is over."""
@@ -61,6 +73,10 @@ class Generation:
         self.has_advanced = True
         self._token_ids += piece.token_ids
         self._pieces.append(piece)
+        self._arrival.set()
+
+    def note_progress(self, progress: PrefillProgress) -> None:
+        self._progress = progress
         self._arrival.set()
 
     def end(self, error: Exception | None = None) -> None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster.pin import Pin
 from whimbrel.core.arrays import ArrayLayout, decode_array, encode_array
-from whimbrel.core.events import CacheEvent, EngineLoad
+from whimbrel.core.events import CacheEvent, EngineLoad, PrefillProgress
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Request
 from whimbrel.core.settings import EngineSettings
 
@@ -72,6 +72,7 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     refusals: list[Refusal] = []
     wanted_media: list[str] = []
     events: list[CacheEvent] = []
+    prefills: list[PrefillProgress] = []
 
 
 Command: TypeAlias = Start | Add | Abort | Media | Ping

@@ -99,8 +99,10 @@ class StepLoop:
 
     def _report(self, wanted_media: list[str]) -> None:
         events: list[CacheEvent] = self._engine.take_events()  # taken even if unwanted, or they would pile up
+        load = self._engine.load()
+        prefills = self._engine.prefills() if load.num_pending_tokens else []
         report = Report(
-            self._engine.load(), self._tokens, self._refusals, wanted_media, events if self._wants_events else []
+            load, self._tokens, self._refusals, wanted_media, events if self._wants_events else [], prefills
         )
         self._socket.send(messages.encode(report))
         self._tokens, self._refusals = [], []

@@ -1,7 +1,10 @@
 """What the clients of llama.cpp's server read: /props, /lora-adapters, and the timings of a reply."""
 
+import time
+
 from msgspec import Struct
 
+from whimbrel.core.events import PrefillProgress
 from whimbrel.serving.completion import Completion
 from whimbrel.serving.served_model import ServedModel
 
@@ -16,6 +19,13 @@ class Timings(Struct):
     predicted_ms: float
     predicted_per_token_ms: float
     predicted_per_second: float
+
+
+class PromptProgress(Struct):
+    total: int
+    cache: int
+    processed: int  # with the cached tokens
+    time_ms: int
 
 
 class GenerationParams(Struct):
@@ -58,6 +68,15 @@ class Adapter(AdapterScale):
 
 class Success(Struct):
     success: bool
+
+
+def prompt_progress_of(completion: Completion, progress: PrefillProgress) -> PromptProgress:
+    return PromptProgress(
+        total=len(completion.prompt_of(0).prompt.token_ids),
+        cache=progress.num_cached_tokens,
+        processed=progress.num_computed_tokens,
+        time_ms=round(1000 * (time.monotonic() - completion.started_at)),
+    )
 
 
 def timings_of(completion: Completion) -> Timings:

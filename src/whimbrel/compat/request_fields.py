@@ -65,7 +65,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "tools": ([],),
     "top_a": (0,),
     "top_n_sigma": (-1, 0),
-    "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "web_search_options": (),

@@ -32,6 +32,14 @@ class EncodingRemoved(Struct, frozen=True, tag=True):
 CacheEvent: TypeAlias = BlockStored | BlockRemoved | EncodingStored | EncodingRemoved
 
 
+class PrefillProgress(Struct, frozen=True):
+    """Of a prompt that is being computed."""
+
+    request_id: str
+    num_computed_tokens: int  # the cached ones included
+    num_cached_tokens: int
+
+
 class EngineLoad(Struct, frozen=True):
     num_running: int
     num_waiting: int

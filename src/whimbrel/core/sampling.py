@@ -32,8 +32,9 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 0.01, 100),
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+    "truncate_prompt_tokens": (int, -1, _MAX_COUNT),
 }
-_OPTIONAL = {"max_tokens", "seed", "logprobs", "prompt_logprobs"}
+_OPTIONAL = {"max_tokens", "seed", "logprobs", "prompt_logprobs", "truncate_prompt_tokens"}
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: OutputConstraint | None = None  # given as a dict, such as {"json": schema} or {"regex": "a+"}
+    truncate_prompt_tokens: int | None = None  # cut a longer prompt to this many; -1 is as many as the context allows
 
     def __post_init__(self) -> None:
         tidy: dict[str, Any] = {
@@ -124,6 +126,8 @@ class SamplingParams:
             raise RequestError(
                 "max_tokens must be at least 1, unless the prompt's logprobs are asked for.", "max_tokens"
             )
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens must be at least 1, or -1.", "truncate_prompt_tokens")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).", "min_tokens")
         if self.ignore_eos and self.structured_outputs:

@@ -3,7 +3,7 @@
 from whimbrel.checkpoints.adapters import Adapter, read_adapter, read_again
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
-from whimbrel.core.events import CacheEvent, EngineLoad
+from whimbrel.core.events import CacheEvent, EngineLoad, PrefillProgress
 from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewTokens, Prompt, Request
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
@@ -184,6 +184,14 @@ class Engine:
         events = self._events.copy()
         self._events.clear()
         return events
+
+    def prefills(self) -> list[PrefillProgress]:
+        """Of the running prompts that someone watches."""
+        return [
+            PrefillProgress(each.request.request_id, each.num_computed_tokens, each.num_cached_tokens)
+            for each in self.scheduler.running
+            if each.request.is_watched and not each.num_output_tokens
+        ]
 
     def load(self) -> EngineLoad:
         scheduler, totals = self.scheduler, self.scheduler.totals

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from whimbrel.core.request import FinishReason, TokenLogprobs
+from whimbrel.prompts.prepared import Truncation
 from whimbrel.replies.vocabulary import Vocabulary
 from whimbrel.serving.completion import Completion
 from whimbrel.serving.events import Answer, Update
@@ -44,6 +45,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    truncated: Truncation | None = None  # what `truncate_prompt_tokens` has left out
 
     def keys(self) -> tuple[str, ...]:
         return ("text", "token_ids")
@@ -71,6 +73,7 @@ def request_output(completion: Completion, answers: Sequence[Answer], vocabulary
         prompt_logprobs=prompt_logprob_tables(token_ids, answers[0], vocabulary) if is_scored else None,
         outputs=[_completion_output(answer, vocabulary) for answer in answers],
         num_cached_tokens=completion.usage.num_cached_tokens,
+        truncated=completion.truncation,
     )
 
 

@@ -97,6 +97,11 @@ class PromptBuilder:
         """transformers' tokenizer, or None. The first use imports torch, so prefer `backend`."""
         return self._tokenizer.in_transformers if self._tokenizer else None
 
+    @property
+    def bos_ids(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        return self._text.wrapping[0] if self._text else []
+
     async def from_messages(
         self,
         messages: Any,

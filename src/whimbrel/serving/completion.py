@@ -7,9 +7,10 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from whimbrel.cluster.cluster import Generation
+from whimbrel.core.events import PrefillProgress
 from whimbrel.core.request import FinishReason, NewTokens
 from whimbrel.core.sampling import SamplingParams
-from whimbrel.prompts.prepared import PreparedPrompt
+from whimbrel.prompts.prepared import PreparedPrompt, Truncation
 from whimbrel.replies.choice import Choice
 from whimbrel.serving.events import Answer, EventWriter, Update
 from whimbrel.serving.limits import Limits
@@ -71,6 +72,15 @@ class Completion:
         )
 
     @property
+    def truncation(self) -> Truncation | None:
+        """Of all its prompts together."""
+        cuts = [prepared.truncation for prepared in self.prompts if prepared.truncation]
+        if not cuts:
+            return None
+        counts = [cut.tokens for cut in cuts if cut.tokens is not None]
+        return Truncation(sum(cut.messages for cut in cuts), sum(counts) if len(counts) == len(cuts) else None)
+
+    @property
     def prompt_seconds(self) -> float:
         """Until the first token, the wait in the queue included."""
         return min((times[0] for times in self.arrivals if times), default=self.started_at) - self.started_at
@@ -80,6 +90,12 @@ class Completion:
         """From the first token to the latest."""
         known = [times for times in self.arrivals if times]
         return max(times[-1] for times in known) - min(times[0] for times in known) if known else 0.0
+
+    async def prefill(self) -> AsyncGenerator[PrefillProgress, None]:
+        """How far the first prompt has come, until its answer starts. Read it before `updates`, or not at all."""
+        generation = self._children[0][0]
+        while progress := await generation.next_progress():
+            yield progress
 
     def updates(self) -> AsyncGenerator[Update, None]:
         """Each answer's updates come in order; those of different answers interleave."""

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
@@ -28,6 +29,7 @@ from whimbrel.serving.limits import Limits
 from whimbrel.serving.requests import ChatRequest, GenerationRequest, TextRequest
 from whimbrel.serving.settings import ModelSettings
 from whimbrel.serving.system_prompt import SystemPrompt
+from whimbrel.serving.truncation import token_limit, truncate_chat, truncate_text
 
 if TYPE_CHECKING:
     from whimbrel.prompts.builder import PromptBuilder
@@ -144,7 +146,7 @@ class ServedModel:
         )
 
     async def chat_prompt(self, request: ChatRequest) -> PreparedPrompt:
-        """The prompt that the model would get, even if it is too long. The request's sampling plays no part."""
+        """The prompt that the model would get, even if it is too long. It is cut only if the request asks."""
         prompt, _ = await self._render(self._with_adapters(request))
         return prompt
 
@@ -199,15 +201,24 @@ class ServedModel:
     async def _render(self, request: ChatRequest) -> tuple[PreparedPrompt, Tools | None]:
         self.limits.check_messages(request.messages, request.tools)
         style = self.chat_styles.of(request.adapters or ())
-        messages, shown_tools, tools = request.messages, request.tools, None
+        tools = None if request.is_raw else Tools.read(request.tools, request.tool_choice, request.parallel_tool_calls)
+        write = partial(self._write_chat, request, style, tools)
+        if (limit := token_limit(request.sampling, self.info.context_tokens)) is None:
+            return await write(request.messages), tools
+        is_stepwise = request.sampling.truncate_prompt_tokens == -1
+        return await truncate_chat(request.messages, write, limit, is_stepwise), tools
+
+    async def _write_chat(
+        self, request: ChatRequest, style: ChatStyle, tools: Tools | None, messages: Any
+    ) -> PreparedPrompt:
+        shown_tools = request.tools
         if not request.is_raw:
-            tools = Tools.read(request.tools, request.tool_choice, request.parallel_tool_calls)
             messages, shown_tools = style.chat_format.tool_format.for_template(messages, tools)
         continues = self._continues(request)
         opens_turn = not continues if request.add_generation_prompt is None else request.add_generation_prompt
         system_prompt = self.system_prompt if request.uses_system_prompt else None
         with system_prompt.put_before(messages) if system_prompt else nullcontext(messages) as merged:
-            prompt = await style.prompts.from_messages(
+            return await style.prompts.from_messages(
                 merged,
                 add_generation_prompt=opens_turn,
                 continue_final_message=continues,
@@ -216,7 +227,6 @@ class ServedModel:
                 mm_processor_kwargs=request.mm_processor_kwargs,
                 cache_salt=request.cache_salt,
             )
-        return prompt, tools
 
     def _continues(self, request: ChatRequest) -> bool:
         if request.continue_final_message is not None:
@@ -241,19 +251,24 @@ class ServedModel:
 
     async def _text_prompt(self, request: TextRequest, prompt: Any) -> PreparedPrompt:
         """Each is checked at once, so that a list of overlong prompts costs no more than its first."""
+        if (limit := token_limit(request.sampling, self.info.context_tokens)) is not None:
+            prepared = await truncate_text(prompt, partial(self._encode, request), limit, self.prompts.bos_ids)
+        else:
+            if isinstance(prompt, list) and len(prompt) > self.info.context_tokens:  # before they are read one by one
+                self.info.check(Prompt(prompt), request.sampling)
+            prepared = await self._encode(request, prompt)
+        self.info.check(prepared.prompt, request.sampling)
+        return prepared
+
+    async def _encode(self, request: TextRequest, prompt: Any) -> PreparedPrompt:
         media = {
             "multi_modal_data": request.multi_modal_data,
             "mm_processor_kwargs": request.mm_processor_kwargs,
             "cache_salt": request.cache_salt,
         }
         if isinstance(prompt, str):
-            prepared = await self.prompts.from_text(prompt, add_special_tokens=request.add_special_tokens, **media)
-        else:
-            if isinstance(prompt, list) and len(prompt) > self.info.context_tokens:  # before they are read one by one
-                self.info.check(Prompt(prompt), request.sampling)
-            prepared = await self.prompts.from_token_ids(prompt, **media)
-        self.info.check(prepared.prompt, request.sampling)
-        return prepared
+            return await self.prompts.from_text(prompt, add_special_tokens=request.add_special_tokens, **media)
+        return await self.prompts.from_token_ids(prompt, **media)
 
     async def _with_grammar(self, request: GenerationRequest, output_format: OutputFormat | None) -> SamplingParams:
         """Put the request's constraint, and the tools' schemas, into one checked grammar."""

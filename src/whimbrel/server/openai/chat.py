@@ -187,6 +187,9 @@ class ChatExchange(OpenAIExchange):
             self._add_finish(choices[-1], update)
         return choices
 
+    def _empty_choice(self) -> Choice:
+        return ChatChunkChoice(index=0, delta=ReplyMessage())
+
     def _add_calls(self, message: ReplyMessage, calls: list[ToolCall]) -> None:
         if calls and self._has_functions:
             message.function_call = calls[0].function

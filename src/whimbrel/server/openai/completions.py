@@ -98,6 +98,9 @@ class CompletionExchange(OpenAIExchange):
     def _streamed_choices(self, completion: Completion, update: Update) -> list[Choice]:
         return [self._whole_choice(completion, update)]
 
+    def _empty_choice(self) -> Choice:
+        return TextChoice(index=0, text="")
+
     def _top(self, token_id: int, entry: TokenLogprobs | None) -> dict[str, float] | None:
         """The likeliest tokens, best first, and then the chosen one if it is not among them."""
         if entry is None:

@@ -55,6 +55,8 @@ class GenerationBody(Body, kw_only=True):
     include_stop_str_in_output: bool | None = None
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
+    return_progress: bool = False
+    truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     lora: Annotated[list[Any], items_as("AdapterScale")] | None = None
@@ -96,6 +98,7 @@ class GenerationBody(Body, kw_only=True):
             "skip_special_tokens": self.skip_special_tokens,
             "include_stop_str_in_output": self.include_stop_str_in_output,
             "prompt_logprobs": self.prompt_logprobs,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
         }
 
     def constraint(self) -> tuple[str, OutputConstraint | None]:

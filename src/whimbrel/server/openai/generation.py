@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
-from whimbrel.compat.llama_cpp import Timings, timings_of
+from whimbrel.compat.llama_cpp import PromptProgress, Timings, prompt_progress_of, timings_of
 from whimbrel.compat.persona_replies import SystemPromptUse, Timing
 from whimbrel.compat.request_fields import translate_fields
 from whimbrel.core.errors import RequestError
 from whimbrel.offline.outputs import Logprob, prompt_logprob_tables
+from whimbrel.prompts.prepared import Truncation
 from whimbrel.server.encoding import encode, encode_each
 from whimbrel.server.errors import Error, describe_error
 from whimbrel.server.exchange import Exchange
@@ -56,7 +57,9 @@ class Reply(Struct, kw_only=True, tag_field="object"):
     id: str
     created: int
     model: str
+    prompt_progress: PromptProgress | UnsetType = UNSET
     usage: Usage | UnsetType | None = UNSET
+    truncated: Truncation | UnsetType = UNSET
     timings: Timings | UnsetType = UNSET
     timing: Timing | UnsetType = UNSET
     system_prompt: SystemPromptUse | UnsetType = UNSET
@@ -97,6 +100,11 @@ class OpenAIExchange(Exchange):
     async def stream(self, completion: Completion) -> AsyncGenerator[bytes, None]:
         includes_usage = self._body.stream_options.include_usage
         num_unfinished = completion.num_answers
+        if self._body.return_progress:
+            async for progress in completion.prefill():
+                chunk = self._reply(self.chunk_type, completion, [self._empty_choice()])
+                chunk.prompt_progress = prompt_progress_of(completion, progress)
+                yield frame(encode(chunk))
         async with aclosing(completion.updates()) as updates:
             async for update in updates:
                 if not (update.events or update.is_first or update.logprobs or self._body.return_token_ids):
@@ -121,6 +129,10 @@ class OpenAIExchange(Exchange):
     @abstractmethod
     def _streamed_choices(self, completion: Completion, update: Update) -> list[Choice]:
         """Each gets a chunk of its own."""
+
+    @abstractmethod
+    def _empty_choice(self) -> Choice:
+        """For a chunk that adds nothing to the answer."""
 
     def _check_sizes(self, fields: Json) -> None:
         """Count what is long before it is read entry by entry, which would hold up every stream."""
@@ -183,6 +195,7 @@ class OpenAIExchange(Exchange):
         )
 
     def _closed(self, reply: Reply, completion: Completion) -> Reply:
+        reply.truncated = completion.truncation or UNSET
         reply.timings = timings_of(completion)
         reply.timing = Timing(time.monotonic() - self._received_at)
         reply.system_prompt = self._system_prompt
