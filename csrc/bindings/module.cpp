@@ -138,6 +138,15 @@ void define_layouts(nb::module_& module) {
            })
       .def_prop_ro("num_bytes", &Pages::num_bytes)
       .def("attach", attach<Pages, uint8_t>, nb::keep_alive<1, 2>());
+  nb::class_<States>(module, "States")
+      .def("__init__",
+           [](States* self, int32_t num_slots, int32_t num_floats) {
+             require(num_slots > 0 && num_floats > 0, "states have a wrong shape");
+             require_size(4. * num_slots * num_floats);
+             new (self) States{num_slots, num_floats};
+           })
+      .def_prop_ro("num_bytes", &States::num_bytes)
+      .def("attach", attach<States, uint8_t>, nb::keep_alive<1, 2>());
 }
 
 void define_program(nb::module_& module) {
@@ -157,6 +166,7 @@ void define_program(nb::module_& module) {
   OP(embed), OP(embed_grouped), OP(take_rows), OP(put_rows), OP(columns), OP(join), OP(reshape);
   OP(add), OP(multiply), OP(activate), OP(clamp), OP(norm), OP(rotation), OP(rotate);
   OP(write_kv), OP(paged_attention), OP(attention), OP(call_host);
+  OP(convolve), OP(scan);
 }
 
 void define_thread_pool(nb::module_& module) {

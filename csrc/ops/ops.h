@@ -27,6 +27,15 @@ struct Pages {
   }
 };
 
+// One layer's recurrent states. What a slot holds is up to the op that uses it.
+struct States {
+  int64_t num_slots, num_floats;
+  uint8_t* data = nullptr;
+
+  int64_t num_bytes() const { return num_slots * num_floats * 4; }
+  float* operator[](int64_t slot) const { return reinterpret_cast<float*>(data) + slot * num_floats; }
+};
+
 struct SamplingRow {
   double temperature;
   int64_t top_k;
@@ -89,6 +98,12 @@ Tensor paged_attention(ThreadPool&, const Tensor& queries, const Pages* pages, c
                        const Tensor& key_ranges, float scale);
 Tensor attention(ThreadPool&, const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& ranges,
                  int64_t head_dim, float scale, Precision);
+
+// recurrent.cpp. A scan follows the delta rule if it has strengths, else Mamba2's.
+Tensor convolve(ThreadPool&, const Tensor& x, const Tensor& weight, const Tensor& bias, Activation, const States*,
+                const Tensor& links);
+Tensor scan(ThreadPool&, const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& steps,
+            const Tensor& strengths, const Tensor& constants, int64_t key_dim, const States*, const Tensor& links);
 
 // sampling.cpp
 void find_largest(const float* values, int64_t size, int64_t count, std::vector<Candidate>& best_first);

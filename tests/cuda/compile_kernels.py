@@ -12,7 +12,18 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from whimbrel.checkpoints.encodings.blocks import FP4_LEVELS
-from whimbrel.ops.cuda.kernels import attention, codes, experts, norms, products, rotary, rows, sampling, tiles
+from whimbrel.ops.cuda.kernels import (
+    attention,
+    codes,
+    experts,
+    norms,
+    products,
+    recurrent,
+    rotary,
+    rows,
+    sampling,
+    tiles,
+)
 from whimbrel.ops.cuda.kernels.codes import Coding
 
 HALF = torch.bfloat16
@@ -94,6 +105,10 @@ def launch_each_kernel():
     for are_filtered in (False, True):
         sampling.choose(blank(8, 151936), floats(8, 7), indices(8, 1), are_filtered)
     rows.finish(blank(1024, 4304), floats(1, 4304), "gelu_tanh")
+    # Qwen3.5-9B
+    mixed = recurrent.convolve(blank(8, 8192), floats(4, 8192), None, "silu", floats(4, 3 * 8192), indices(8, 2))
+    heads = mixed.split([2048, 2048, 4096], 1)
+    recurrent.scan(*heads, blank(8, 32), blank(8, 32), floats(2, 32), 128, floats(4, 2**19), indices(8, 2))
 
 
 def launch_each_variant():
@@ -120,6 +135,10 @@ def launch_each_variant():
     # Llama 3.2 Vision's cross-attention
     rotary.write_kv(rotary.Pages(*blank(2, 4096, 1024), 32, 128), blank(8, 1024), indices(8, 1), blank(8, 1024))
     rows.take_rows(floats(6405, 1), indices(8, 1))
+    # LFM2's convolution, and Nemotron-H's Mamba2
+    recurrent.convolve(blank(8, 2048), floats(3, 2048), floats(1, 2048), None, floats(4, 4096), indices(8, 2))
+    heads = floats(8, 1024), floats(8, 1024), floats(8, 4096)
+    recurrent.scan(*heads, blank(8, 64), None, floats(3, 64), 128, floats(4, 2**19), indices(8, 2))
     # SigLIP
     patches = norms.norm(blank(1024, 1152), floats(1, 1152), floats(1, 1152), 1e-6, HALF)
     attention.attention(patches, patches, patches, indices(1024, 2), 72, 0.1, HALF)

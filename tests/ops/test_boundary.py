@@ -11,6 +11,7 @@ from tests.ops.quantized import ENCODINGS
 from whimbrel.checkpoints.matrix import Quantized
 from whimbrel.ops.cpu.grouped import core_encoding
 from whimbrel.ops.cpu.native import load_core
+from whimbrel.ops.interface import scan_state_floats
 
 pytestmark = every_instruction_set
 SIZES = (1, 2, 3, 7, 16, 17, 32, 33, 48, 70)
@@ -57,6 +58,13 @@ class Calls:
         pages = self.filled(core.Pages(kv_precision, 4, 32, heads, head_dim))
         key_ranges = np.hstack([indices(3, rows, 1), np.sort(indices(32 * 10 + 1, rows, 2))])
         slots = self.rng.permutation(128)[:rows, None].astype(np.int32)
+        # Each sequence starts from zeros, so a call can be repeated.
+        links = np.hstack([indices(2, rows, 1) - 2, np.full((rows, 1), -1, np.int32)])
+        links[-1, 1] = 1
+        tails = self.filled(core.States(2, 3 * width))
+        matrices = self.filled(core.States(2, scan_state_floats(2 * heads, head_dim, width)))
+        steps = floats(rows, 2 * heads)
+        rule = pick(([steps, floats(2, 2 * heads)], [None, floats(3, 2 * heads)]))
         return {
             "linear": [x, up, floats(1, outputs * (1 + is_gated)), activation, *norm, floats(rows, outputs)],
             "rescore": [floats(rows, outputs), x, table, 4],
@@ -88,6 +96,8 @@ class Calls:
             "norm": [x, *norm],
             "rotation": [indices(99, rows, 3), floats(3, head_dim), 1.0],
             "rotate": [keys, floats(rows, 2 * head_dim), head_dim // 2, floats(1, head_dim), None, 1e-6],
+            "convolve": [x, floats(4, width), floats(1, width), core.Activation.silu, tails, links],
+            "scan": [keys, keys, floats(rows, 2 * heads * width), steps, *rule, head_dim, matrices, links],
             "write_kv": [pages, keys, keys, slots],
             "paged_attention": [floats(rows, 2 * heads * head_dim), pages, indices(4, 12, 1), key_ranges, 0.1],
             "attention": [keys, keys, keys, np.sort(indices(rows + 1, rows, 2)), head_dim, 0.1, kv_precision],
@@ -118,7 +128,7 @@ class Calls:
             )
         if isinstance(argument, list):
             return pick([[], argument[:1], [*argument[:1], self.core.Weight(self.core.Precision.int8, 3, 3, False)]])
-        if isinstance(argument, self.core.Weight | self.core.Table | self.core.Pages):
+        if isinstance(argument, self.core.Weight | self.core.Table | self.core.Pages | self.core.States):
             others = [other for call in self.fitting().values() for other in call if type(other) is type(argument)]
             return pick([None, *others])
         return {int: pick(WILD_NUMBERS), float: pick(WILD_FLOATS)}.get(type(argument), argument)

@@ -1,7 +1,8 @@
 """The ops that models compute with. Host data is numpy; what lives on the device is opaque.
 
-Every op works on rows that do not affect each other (attention reads other rows only through its keys), and
-gives a row the same bits whatever rows stand beside it. That is where "same request, same bits" comes from.
+Every op works on rows that do not affect each other (attention reads other rows only through its keys, and a
+recurrent op through its state), and gives a row the same bits whatever rows stand beside it. That is where
+"same request, same bits" comes from.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,9 +24,15 @@ Tensor: TypeAlias = Any
 The right side of `+` or `*` is a number, or a tensor of the same shape, of one row, or of one column.
 """
 Handle: TypeAlias = Any
-"""Weights or KV pages in a backend's own layout."""
+"""Weights, KV pages or recurrent states in a backend's own layout."""
 
 LOGPROB_FLOOR = -9999.0
+STRIP_WIDTH = 16  # a scan works on this many of a head's values at a time
+
+
+def scan_state_floats(num_heads: int, key_dim: int, value_dim: int) -> int:
+    """The size of a slot for `Ops.delta_rule` or `Ops.selective_scan`."""
+    return num_heads * key_dim * -(-value_dim // STRIP_WIDTH) * STRIP_WIDTH
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,9 @@ class Ops(Protocol):
 
     def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
         """One layer's pages. Slot s is token s % block_size of block s // block_size."""
+
+    def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
+        """One layer's recurrent states, in float32. A slot must be stored to before it is read."""
 
     # Running
 
@@ -182,6 +192,59 @@ class Ops(Protocol):
         self, queries: Tensor, keys: Tensor, values: Tensor, ranges: Tensor, head_dim: int, scale: float
     ) -> Tensor:
         """For towers: query r sees the rows [ranges[r, 0], ranges[r, 1]) of keys and values."""
+
+    # Recurrent layers. `links` is int32 [rows, 2]. Its first column says where a row's state comes from: a slot, -1 for
+    # the row before, or -2 for zeros. The second is the slot to which the state after the row is stored, or -1.
+    # A sequence may store to the slot that it started from, but to none that another sequence of the step uses.
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: Literal["silu"] | None,
+        states: Handle,
+        links: Tensor,
+    ) -> Tensor:
+        """Each channel alone, over a row and those before it. `weight` is [taps, width], the oldest row's first.
+
+        There are 2 to 16 taps, and a slot has (taps - 1) * width floats.
+        """
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        strengths: Tensor,
+        constants: Tensor,
+        key_dim: int,
+        states: Handle,
+        links: Tensor,
+    ) -> Tensor:
+        """Gated DeltaNet. A head has a column of `steps` and of `strengths`, and a state S of [key_dim, value_dim].
+        Neighbouring heads share queries and keys, if those have fewer. `constants` is [2, heads]: rate and bias.
+
+        With q and k scaled to length 1: S *= exp(rate * softplus(step + bias)), then
+        S += outer(k, sigmoid(strength) * (v - k @ S)), and the result is q @ S / sqrt(key_dim).
+        """
+
+    def selective_scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        constants: Tensor,
+        key_dim: int,
+        states: Handle,
+        links: Tensor,
+    ) -> Tensor:
+        """Mamba2, whose C, B and x are queries, keys and values. `constants` is [3, heads]: rate, bias and skip.
+
+        With dt = softplus(step + bias): S = exp(rate * dt) * S + outer(k, dt * v), and the result is q @ S + skip * v.
+        """
 
     # Choosing tokens
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -69,6 +70,9 @@ class ReferenceOps:
 
     def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
         return torch.empty(num_blocks, block_size, 2, num_heads, head_dim)
+
+    def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
+        return torch.empty(num_slots, num_floats)
 
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.array(array))
@@ -180,6 +184,68 @@ class ReferenceOps:
         shares = scores.softmax(-1).masked_fill(~seen, 0)
         return (shares @ v.repeat_interleave(group, 0)).transpose(0, 1).flatten(1)
 
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: Literal["silu"] | None,
+        states: Handle,
+        links: Tensor,
+    ) -> Tensor:
+        def advance(row: int, tail: Tensor) -> tuple[Tensor, Tensor]:
+            window = torch.cat([tail, x[row, None]])
+            return (window * weight).sum(0), window[1:]
+
+        y = _row_by_row(advance, (len(weight) - 1, x.shape[1]), states, links)
+        y = y if bias is None else y + bias
+        return self.activate(y, activation) if activation else y
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        strengths: Tensor,
+        constants: Tensor,
+        key_dim: int,
+        states: Handle,
+        links: Tensor,
+    ) -> Tensor:
+        q, k, v = _by_head(queries, keys, values, steps.shape[1], key_dim)
+        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+        rate, bias = constants
+        decays = (rate * functional.softplus(steps + bias)).exp()[..., None, None]
+
+        def advance(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
+            state = decays[row] * state
+            state = state + k[row].mT @ (strengths[row, :, None, None].sigmoid() * (v[row] - k[row] @ state))
+            return q[row] @ state / key_dim**0.5, state
+
+        return _row_by_row(advance, (steps.shape[1], key_dim, v.shape[-1]), states, links)
+
+    def selective_scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        steps: Tensor,
+        constants: Tensor,
+        key_dim: int,
+        states: Handle,
+        links: Tensor,
+    ) -> Tensor:
+        q, k, v = _by_head(queries, keys, values, steps.shape[1], key_dim)
+        rate, bias, skip = constants[..., None, None]
+        dt = functional.softplus(steps[..., None, None] + bias)
+
+        def advance(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
+            state = (rate * dt[row]).exp() * state + k[row].mT @ (dt[row] * v[row])
+            return q[row] @ state + skip * v[row], state
+
+        return _row_by_row(advance, (steps.shape[1], key_dim, v.shape[-1]), states, links)
+
     def sample(self, logits: Tensor, rows: Sequence[int], draws: Sequence[SamplingRow]) -> list[int]:
         return [_choose(_edited(logits[row].clone(), draw), draw) for row, draw in zip(rows, draws, strict=True)]
 
@@ -187,6 +253,31 @@ class ReferenceOps:
         logprobs = logits[list(rows)].log_softmax(-1).nan_to_num(LOGPROB_FLOOR).clamp(min=LOGPROB_FLOOR)
         top, top_ids = logprobs.topk(num_top)
         return Scores(logprobs[range(len(rows)), list(token_ids)].numpy(), top_ids.numpy(), top.numpy())
+
+
+def _by_head(queries: Tensor, keys: Tensor, values: Tensor, num_heads: int, key_dim: int) -> list[Tensor]:
+    """Each as [rows, heads, 1, its size]."""
+    group = num_heads * key_dim // keys.shape[1]
+    shared = [x.unflatten(1, (-1, 1, key_dim)).repeat_interleave(group, 1) for x in (queries, keys)]
+    return [*shared, values.unflatten(1, (num_heads, 1, -1))]
+
+
+def _row_by_row(
+    advance: Callable[[int, Tensor], tuple[Tensor, Tensor]], shape: tuple[int, ...], states: Tensor, links: Tensor
+) -> Tensor:
+    """`advance` gives a row's result, and the state after it."""
+    state, results = torch.zeros(shape), []
+    size = state.numel()
+    for row, (source, target) in enumerate(links.tolist()):
+        if source >= 0:
+            state = states[source, :size].view(shape)
+        elif source == -2:
+            state = torch.zeros(shape)
+        result, state = advance(row, state)
+        results.append(result.flatten())
+        if target >= 0:
+            states[target, :size] = state.flatten()
+    return torch.stack(results)
 
 
 def _edited(logits: Tensor, draw: SamplingRow) -> Tensor:

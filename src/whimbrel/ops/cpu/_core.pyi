@@ -73,6 +73,9 @@ class Pages(_Layout):
         self, precision: Precision, num_blocks: int, block_size: int, num_heads: int, head_dim: int, /
     ) -> None: ...
 
+class States(_Layout):
+    def __init__(self, num_slots: int, num_floats: int, /) -> None: ...
+
 class ThreadPool:
     def __init__(self, num_threads: int, /) -> None: ...
     def sample(self, logits: np.ndarray, rows: Sequence[int], draws: Sequence[SamplingRow], /) -> list[int]: ...
@@ -100,5 +103,6 @@ class Core(Protocol):
     Table: type[Table]
     Weight: type[Weight]
     Pages: type[Pages]
+    States: type[States]
     ThreadPool: type[ThreadPool]
     Program: type[Program]

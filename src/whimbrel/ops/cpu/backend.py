@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from numbers import Real
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -138,6 +138,11 @@ class CpuOps:
         self.num_kv_bytes_to_touch -= num_touched
         pages.attach(memory)
         return pages
+
+    def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
+        states = self.core.States(num_slots, num_floats)
+        states.attach(fresh_memory(states.num_bytes))
+        return states
 
     def _enter(self, entry: Entry) -> Handle:
         known = self.entries.setdefault(entry.name, entry)
@@ -306,6 +311,48 @@ class CpuOps:
             scale=scale,
             precision=self.kv_precision,
         )
+
+    # Recurrent layers
+
+    def convolve(
+        self,
+        x: TracedTensor,
+        weight: TracedTensor,
+        bias: TracedTensor | None,
+        activation: Literal["silu"] | None,
+        states: Handle,
+        links: TracedTensor,
+    ) -> TracedTensor:
+        kind = self.core.Activation[activation or "none"]
+        return self._op("convolve", x=x, weight=weight, bias=bias, activation=kind, states=states, links=links)
+
+    def delta_rule(
+        self,
+        queries: TracedTensor,
+        keys: TracedTensor,
+        values: TracedTensor,
+        steps: TracedTensor,
+        strengths: TracedTensor | None,
+        constants: TracedTensor,
+        key_dim: int,
+        states: Handle,
+        links: TracedTensor,
+    ) -> TracedTensor:
+        operands = {"queries": queries, "keys": keys, "values": values, "steps": steps, "strengths": strengths}
+        return self._op("scan", None, **operands, constants=constants, key_dim=key_dim, states=states, links=links)
+
+    def selective_scan(
+        self,
+        queries: TracedTensor,
+        keys: TracedTensor,
+        values: TracedTensor,
+        steps: TracedTensor,
+        constants: TracedTensor,
+        key_dim: int,
+        states: Handle,
+        links: TracedTensor,
+    ) -> TracedTensor:
+        return self.delta_rule(queries, keys, values, steps, None, constants, key_dim, states, links)
 
     # Choosing tokens
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from whimbrel.core.settings import EngineSettings
 from whimbrel.ops.cuda import driver, sampler
 from whimbrel.ops.cuda.device import Device, explaining_shortage
 from whimbrel.ops.cuda.graphs import Graphs, bucket_sizes
-from whimbrel.ops.cuda.kernels import attention, codes, experts, norms, products, rotary
+from whimbrel.ops.cuda.kernels import attention, codes, experts, norms, products, recurrent, rotary
 from whimbrel.ops.cuda.kernels.rows import finish, put_rows, take_rows
 from whimbrel.ops.cuda.recording import Recording, launch
 from whimbrel.ops.cuda.weights import Weight, are_alike, choose_offloaded
@@ -118,6 +118,10 @@ class CudaOps:
             shape = (2, num_blocks * block_size, num_heads * head_dim)
             keys, values = torch.zeros(shape, dtype=self.dtype, device=self.gpu.device)
         return rotary.Pages(keys, values, block_size, head_dim)
+
+    def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
+        with explaining_shortage("for recurrent states", "Lower --kv-cache-memory or --gpu-memory-utilization."):
+            return torch.zeros((num_slots, num_floats), dtype=torch.float32, device=self.gpu.device)
 
     # Running
 
@@ -275,6 +279,46 @@ class CudaOps:
         scale: float,
     ) -> TracedTensor:
         return self._op(attention.attention, queries, keys, values, ranges, int(head_dim), float(scale), self.dtype)
+
+    # Recurrent layers
+
+    def convolve(
+        self,
+        x: TracedTensor,
+        weight: TracedTensor,
+        bias: TracedTensor | None,
+        activation: Literal["silu"] | None,
+        states: Handle,
+        links: TracedTensor,
+    ) -> TracedTensor:
+        return self._op(recurrent.convolve, x, weight, bias, activation, states, links)
+
+    def delta_rule(
+        self,
+        queries: TracedTensor,
+        keys: TracedTensor,
+        values: TracedTensor,
+        steps: TracedTensor,
+        strengths: TracedTensor,
+        constants: TracedTensor,
+        key_dim: int,
+        states: Handle,
+        links: TracedTensor,
+    ) -> TracedTensor:
+        return self._op(recurrent.scan, queries, keys, values, steps, strengths, constants, key_dim, states, links)
+
+    def selective_scan(
+        self,
+        queries: TracedTensor,
+        keys: TracedTensor,
+        values: TracedTensor,
+        steps: TracedTensor,
+        constants: TracedTensor,
+        key_dim: int,
+        states: Handle,
+        links: TracedTensor,
+    ) -> TracedTensor:
+        return self._op(recurrent.scan, queries, keys, values, steps, None, constants, key_dim, states, links)
 
     # Choosing tokens
 
