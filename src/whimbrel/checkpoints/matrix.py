@@ -130,6 +130,14 @@ class Matrix:
             quantized=source and replace(source, read=read_blocks),
         )
 
+    def runs_of_rows(self, indices: np.ndarray) -> "Matrix":
+        """As `take_rows`, for a few runs of neighbours that may lie far apart."""
+        runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+        parts = [self.rows(int(run[0]), int(run[-1]) + 1) for run in runs]
+        if len(parts) == 1:
+            return parts[0]
+        return replace(Matrix.stack(parts), name=f"{self.name}[rows {_digest(indices)}]")
+
     def columns(self, first: int, stop: int) -> "Matrix":
         if (first, stop) == (0, self.num_inputs):
             return self

@@ -11,6 +11,8 @@ from whimbrel.models.layers.rope import Rotation
 from whimbrel.ops.interface import Activation, Tensor
 
 FeedForward: TypeAlias = Callable[[Tensor], Tensor]
+Mixer: TypeAlias = Callable[[Tensor, Rotation, Batch], Tensor]
+"""What lets a token learn of earlier ones: attention, or a recurrent layer."""
 
 
 class SelfAttention:
@@ -61,9 +63,7 @@ class GatedMLP:
 
 
 class DecoderLayer:
-    def __init__(
-        self, builder: LayerBuilder, config: DecoderConfig, self_attn: SelfAttention, mlp: FeedForward
-    ) -> None:
+    def __init__(self, builder: LayerBuilder, config: DecoderConfig, self_attn: Mixer, mlp: FeedForward) -> None:
         self.self_attn, self.mlp = self_attn, mlp
         self.input_layernorm = builder.rms_norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = builder.rms_norm(

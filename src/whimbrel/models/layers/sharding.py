@@ -1,8 +1,10 @@
 """Cut a model's matrices among the ranks of tensor parallelism."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
+
+import numpy as np
 
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.errors import StartupError
@@ -34,8 +36,35 @@ class Shard:
         return self.end - self.start
 
     @property
-    def span(self) -> slice:
+    def span(self) -> slice | np.ndarray:
         return slice(self.start, self.end)
+
+    def times(self, size: int) -> "Shard":
+        """From a shard of heads to the shard of their elements."""
+        return replace(self, start=self.start * size, end=self.end * size, total=self.total * size)
+
+
+@dataclass(frozen=True, eq=False)
+class Selection(Shard):
+    """Any outputs of a layer, in any order: for a module that holds several projections."""
+
+    indices: np.ndarray = field(kw_only=True)
+
+    @staticmethod
+    def of(total: int, *parts: np.ndarray) -> "Selection":
+        indices = np.concatenate(parts, axis=None)
+        return Selection(0, len(indices), total, indices=indices)
+
+    @staticmethod
+    def side_by_side(*shards: Shard) -> "Selection":
+        """Of a module that has the outputs of one projection after those of the other."""
+        firsts = np.cumsum([0, *(shard.total for shard in shards)])
+        parts = (firsts[index] + np.arange(shard.total)[shard.span] for index, shard in enumerate(shards))
+        return Selection.of(int(firsts[-1]), *parts)
+
+    @property
+    def span(self) -> np.ndarray:
+        return self.indices
 
 
 def as_shard(width: int | Shard) -> Shard:
@@ -72,4 +101,5 @@ def head_shards(num_heads: int, num_kv_heads: int, head_dim: int, process_group:
 
 def shard_matrix(matrix: Matrix, inputs: int | Shard, outputs: int | Shard) -> Matrix:
     columns, rows = as_shard(inputs), as_shard(outputs)
-    return matrix.rows(rows.start, rows.end).columns(columns.start, columns.end)
+    own = matrix.runs_of_rows(rows.indices) if isinstance(rows, Selection) else matrix.rows(rows.start, rows.end)
+    return own.columns(columns.start, columns.end)
