@@ -24,8 +24,9 @@ install(TARGETS _cpu_features LIBRARY DESTINATION whimbrel/ops/cpu)
 set_property(TARGET nanobind-static PROPERTY SOURCES ${NB_DIR}/src/nb_combined.cpp)
 target_compile_options(nanobind-static PRIVATE -O1)
 set_source_files_properties(csrc/bindings/module.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(csrc/matmul/superblocks.cpp PROPERTIES COMPILE_OPTIONS -O2)  # as fast, and built sooner
 set(small_sources ${sources})
-list(FILTER small_sources EXCLUDE REGEX "(module|matmul/products|matmul/grouped|attention).cpp$")
+list(FILTER small_sources EXCLUDE REGEX "(module|matmul/products|matmul/grouped|superblocks|attention).cpp$")
 set_source_files_properties(${small_sources} PROPERTIES UNITY_GROUP small)
 
 function(add_core name width dot needs)

@@ -70,16 +70,8 @@ void round_groups(const float* x, int64_t num_groups, int centre, RowInput<Forma
 // Inputs lie chunk by chunk, and within a chunk row by row.
 template <class Format, int kGroup>
 void prepare_row(const Weight& weight, const float* x, float* buffer, RowInput<Format, kGroup>* out, int64_t num_rows) {
-  const int64_t size = weight.padded_inputs(), num_inputs = weight.num_inputs;
-  if (weight.encoding.has_input_order || size > num_inputs) {
-    float* ordered = buffer + size;
-    const uint32_t* order = weight.encoding.has_input_order ? reinterpret_cast<const uint32_t*>(weight.data) : nullptr;
-    for (int64_t i = 0; i < size; ++i) {
-      const int64_t source = order ? order[i] : i;
-      ordered[i] = source < num_inputs ? x[source] : 0;
-    }
-    x = ordered;
-  }
+  const int64_t size = weight.padded_inputs();
+  x = in_column_order(weight, x, buffer + size);
   for (int64_t first = 0; first < size; first += Encoding::kChunkInputs, out += num_rows) {
     const int64_t num_groups = std::min<int64_t>(Encoding::kChunkInputs, size - first) / kGroup;
     if constexpr (kIsInteger<Format>) {
@@ -245,12 +237,7 @@ void multiply_block(const ProductJob& job, const Product& block, const Input* in
     const int64_t num_bytes = chunk.num_inputs == kWhole ? distance : encoding.chunk_bytes(chunk.num_inputs);
     multiply_chunk<Format, kGroup>(chunk, inputs + block.first, block.count, sums, packed + distance, num_bytes);
   }
-  constexpr int64_t kRowsAhead = 8;
-  for (int64_t row = 0; row < block.count; row += kRowsAhead) {
-    const int64_t next = std::min(row + kRowsAhead, block.count);
-    prefetch_tile(job, weight, block.first + next, std::min(kRowsAhead, block.count - next), tile);
-    finish_tile(job, weight, sums + row, block.first + row, next - row, tile);
-  }
+  finish_block(job, block, sums, tile);
 }
 
 template <class Format, int kGroup> void run(ThreadPool& pool, const ProductJob& job) {
@@ -277,6 +264,7 @@ template <class Format, int kGroup> void run(ThreadPool& pool, const ProductJob&
 }  // namespace
 
 void run_grouped_products(ThreadPool& pool, const ProductJob& job) {
+  if (run_superblock_products(pool, job)) return;
   const Encoding& encoding = job.products[0].weight->encoding;
   if (encoding.is_float8) return run<Float8, 32>(pool, job);
   if (encoding.is_small())

@@ -13,6 +13,26 @@ std::vector<Product> row_blocks(const ProductJob& job) {
   return blocks;
 }
 
+const float* in_column_order(const Weight& weight, const float* x, float* buffer) {
+  const int64_t size = weight.padded_inputs(), num_inputs = weight.num_inputs;
+  if (!weight.encoding.has_input_order && size == num_inputs) return x;
+  const uint32_t* order = weight.encoding.has_input_order ? reinterpret_cast<const uint32_t*>(weight.data) : nullptr;
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t source = order ? order[i] : i;
+    buffer[i] = source < num_inputs ? x[source] : 0;
+  }
+  return buffer;
+}
+
+void finish_block(const ProductJob& job, const Product& block, const TileRow* sums, int64_t tile) {
+  constexpr int64_t kRowsAhead = 8;
+  for (int64_t row = 0; row < block.count; row += kRowsAhead) {
+    const int64_t next = std::min(row + kRowsAhead, block.count);
+    prefetch_tile(job, *block.weight, block.first + next, std::min(kRowsAhead, block.count - next), tile);
+    finish_tile(job, *block.weight, sums + row, block.first + row, next - row, tile);
+  }
+}
+
 void finish_tile(const ProductJob& job, const Weight& weight, const TileRow* sums, int64_t row, int64_t num_rows,
                  int64_t tile) {
   const int64_t first = tile * weight.outputs_per_tile(),

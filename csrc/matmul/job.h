@@ -24,6 +24,10 @@ struct ProductJob {
 
 void run_products(ThreadPool& pool, const ProductJob& job);
 void run_grouped_products(ThreadPool& pool, const ProductJob& job);
+bool run_superblock_products(ThreadPool& pool, const ProductJob& job);  // false if the weights are of another type
+
+// A grouped weight's inputs as its columns meet them, with padding: in `buffer`, unless they are so already.
+const float* in_column_order(const Weight& weight, const float* x, float* buffer);
 
 // The inputs of this many rows stay in the cache while the weights pass by. Passes of 6 rows or of 4 fill a unit.
 constexpr int64_t kRowUnit = 12, kBlockRows = 11 * kRowUnit;
@@ -57,5 +61,6 @@ INLINE void prefetch_tile(const ProductJob& job, const Weight& weight, int64_t r
 using TileRow = float[kTileLanes];
 void finish_tile(const ProductJob& job, const Weight& weight, const TileRow* sums, int64_t row, int64_t num_rows,
                  int64_t tile);
+void finish_block(const ProductJob& job, const Product& block, const TileRow* sums, int64_t tile);
 
 }  // namespace whimbrel

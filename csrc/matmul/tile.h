@@ -142,6 +142,14 @@ struct SmallInt : AnyFormat {
   static INLINE Words add_product(Words sum, Words weights, const uint8_t* word) {
     EACH_PART(Words, reg::dot_small(sum.part[i], weights.part[i], splat_word(word)));
   }
+  // What a run starts from, to take `zero` off its weights. `inputs` are its rounded inputs, added up 16 apart.
+  static INLINE int32_t start(Vec inputs, int zero) {
+    // Of every four inputs, two go to each of a lane's narrow sums.
+    inputs = inputs + swap_lanes<8>(inputs), inputs = inputs + swap_lanes<4>(inputs);
+    inputs = inputs + swap_lanes<1>(inputs);
+    const uint32_t low = -zero * int32_t(first_lane(inputs)), high = -zero * int32_t(first_lane(swap_lanes<2>(inputs)));
+    return int32_t(reg::kHasNarrowSums ? (low & 0xFFFF) | high << 16 : low + high);
+  }
   static INLINE Words widened(Words run) { EACH_PART(Words, reg::widen_sums(run.part[i])); }
   static INLINE Words widened(Words sum, Words run) {
     EACH_PART(Words, reg::held(reg::add(sum.part[i], reg::widen_sums(run.part[i]))));
@@ -187,6 +195,7 @@ struct ReadAhead {
       UNROLLED(int s = 1; s < kStrips; ++s) prefetch(next + s * pace);
     next += kStrips * pace;
   }
+  INLINE void step_one() { prefetch(next), next += pace; }
 };
 
 // Adds `num_steps` steps to the sums. `strip_at(s)` is where strip s starts, and its steps are `step_stride`

@@ -72,6 +72,9 @@ inline Int held(Int sum) {
 
 // For dot_pairs.h and dot_vnni.h.
 inline Int odd_bytes(Int x) { return _mm256_srli_epi16(x, 8); }
+inline Int shuffle_bytes(Int x, const void* indices) {
+  return _mm256_shuffle_epi8(x, _mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(indices))));
+}
 inline Int dot_half_pairs(Int a, Int b) { return _mm256_madd_epi16(a, b); }
 inline Int dot_byte_pairs(Int a, Int b) { return _mm256_maddubs_epi16(a, b); }
 #define WHIMBREL_VNNI_ENCODING "%{vex%} "

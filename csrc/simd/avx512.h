@@ -63,6 +63,9 @@ inline Int held(Int sum) {
   return sum;
 }
 inline Int odd_bytes(Int x) { return _mm512_srli_epi16(x, 8); }
+inline Int shuffle_bytes(Int x, const void* indices) {
+  return _mm512_shuffle_epi8(x, _mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(indices))));
+}
 inline Int dot_half_pairs(Int a, Int b) { return _mm512_madd_epi16(a, b); }
 inline Int dot_byte_pairs(Int a, Int b) { return _mm512_maddubs_epi16(a, b); }
 #define WHIMBREL_VNNI_ENCODING ""

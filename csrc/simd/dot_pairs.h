@@ -13,6 +13,13 @@ inline Int dot_small(Int sums, Int weights, Int inputs) {
   return held(add_halves(sums, dot_byte_pairs(weights, inputs)));
 }
 inline Int widen_sums(Int sums) { return dot_half_pairs(sums, splat(0x00010001)); }
+struct NarrowSums {
+  static Int in_both_halves(Int x) {
+    constexpr uint8_t kLowHalves[16] = {0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13};
+    return shuffle_bytes(x, kLowHalves);
+  }
+  static Int add_scaled(Int total, Int sums, Int scales) { return add(total, dot_half_pairs(sums, scales)); }
+};
 
 using Bf16Dot = void;
 

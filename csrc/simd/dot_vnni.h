@@ -14,6 +14,7 @@ inline Int dot_bytes(Int sum, Int weights, Int inputs) {
 constexpr bool kHasNarrowSums = false;
 inline Int dot_small(Int sums, Int weights, Int inputs) { return dot_bytes(sums, weights, inputs); }
 inline Int widen_sums(Int sums) { return sums; }
+using NarrowSums = void;
 
 #ifdef __AVX512BF16__
 struct Bf16Dot {

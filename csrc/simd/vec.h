@@ -75,6 +75,7 @@ INLINE Vec power_of_two(Vec exponent_bits) {
   EACH_PART(Vec, reg::as_float(reg::shift_left(reg::as_int(exponent_bits.part[i]), 23)));
 }
 INLINE Vec as_floats(Words x) { EACH_PART(Vec, reg::as_float(x.part[i])); }
+INLINE Words as_words(Vec x) { EACH_PART(Words, reg::as_int(x.part[i])); }
 INLINE Words to_words(Vec x) { EACH_PART(Words, reg::to_int(x.part[i])); }
 INLINE Vec to_float(Words x) { EACH_PART(Vec, reg::to_float(x.part[i])); }
 template <int kDistance> INLINE Vec swap_lanes(Vec x) {

@@ -37,7 +37,8 @@ def error(got, expected):
 def test_ggml_types_multiply_and_embed_as_the_gguf_package_decodes_them(isa, name):
     weights, values = random_matrix(name, 70, 512)
     x = np.random.default_rng(0).standard_normal((9, 512), np.float32)
-    assert error(product(isa, x, weights), x @ values.T) < 0.007  # steps of a 127th of 2.3 sigma give 0.0053
+    # The largest of 32 inputs is 2.3 sigma, and of a K type's 256 it is 3. Steps of a 127th give 0.0053 and 0.0069.
+    assert error(product(isa, x, weights), x @ values.T) < (0.009 if name.endswith("_K") else 0.007)
     ops = CpuOps(1, instruction_set=isa)
     table = ops.load_embedding(weights, "stored")
     assert ops.load_head(weights, "stored").matrix is table
@@ -72,18 +73,21 @@ def test_the_largest_weights_and_inputs_overflow_no_sum(isa, encoding, code):
 
 
 @every_encoding
-def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(isa, encoding):
-    x, weights = np.random.default_rng(0).standard_normal((140, 520), np.float32), encoded_matrix(encoding, 130, 520)
+@pytest.mark.parametrize("width", [512, 520])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(isa, encoding, width):
+    x = np.random.default_rng(0).standard_normal((140, width), np.float32)
+    weights = encoded_matrix(encoding, 130, width)
     whole = product(isa, x, weights, threads=3)
-    for count in (1, 2, 3, 4, 5, 6, 7, 9, 30):
+    for count in (1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 30):
         assert np.array_equal(product(isa, x[50 : 50 + count], weights, threads=1), whole[50 : 50 + count])
 
 
 @every_encoding
-def test_rows_of_zeros_stay_zero_and_nan_stays_in_its_row(isa, encoding):
-    x = normal(3, 600)
+@pytest.mark.parametrize("width", [512, 600])
+def test_rows_of_zeros_stay_zero_and_nan_stays_in_its_row(isa, encoding, width):
+    x = normal(3, width)
     x[0], x[1, 500] = 0, np.nan
-    y = product(isa, x, encoded_matrix(encoding, 70, 600))
+    y = product(isa, x, encoded_matrix(encoding, 70, width))
     assert not y[0].any() and np.isnan(y[1]).all() and np.isfinite(y[2]).all()
 
 

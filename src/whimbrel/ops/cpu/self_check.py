@@ -8,7 +8,8 @@ from typing import TypeAlias, get_args
 
 import numpy as np
 
-from whimbrel.checkpoints.encodings.blocks import BYTES, FP4_LEVELS, NIBBLES, Blocks, Encoding, Plane
+from whimbrel.checkpoints.encodings.blocks import BYTES, FP4_LEVELS, NIBBLES, SCALE_DTYPES, Blocks, Encoding, Plane
+from whimbrel.checkpoints.encodings.ggml import GGML_TYPES
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.errors import StartupError
 from whimbrel.ops.interface import Format, Ops, Precision, SamplingRow
@@ -17,7 +18,7 @@ Check: TypeAlias = tuple[str, np.ndarray, np.ndarray, float]  # its name, the re
 
 # Errors are root mean squares, relative to the right result's. Rounding to int8 gives 0.011, and to int4 0.1.
 _ROUNDING, _INT4_ROUNDING = 0.02, 0.13
-_ROW_COUNTS = 1, 2, 3, 4, 5, 6, 7, 30  # every size of a tile, and past each point where a product changes its path
+_ROW_COUNTS = 1, 2, 3, 4, 5, 6, 7, 10, 30  # every size of a tile, and past each point where a product changes its path
 _VALUES = np.random.default_rng(0).standard_normal((72, 288), np.float32)
 _ENCODINGS = (
     Encoding("4-bit groups", (NIBBLES,), 32, "float16", has_offsets=True),
@@ -26,6 +27,7 @@ _ENCODINGS = (
     Encoding("8-bit groups", (BYTES,), 32, "float16", zero=128),
     Encoding("FP4 groups", (NIBBLES,), 32, "float16", levels=FP4_LEVELS),
     Encoding("FP8 groups", (BYTES,), 32, "float16", is_float8=True),
+    *(kind.encoding for kind in GGML_TYPES.values() if kind.encoding and kind.name.endswith("_K")),
 )
 
 
@@ -50,7 +52,7 @@ def _softmax(x: np.ndarray) -> np.ndarray:
 
 
 def _quantized(encoding: Encoding) -> Matrix:
-    num_rows, width = _VALUES.shape
+    num_rows, width = len(_VALUES), 256 if encoding.block_scale_type else _VALUES.shape[1]
     padded = encoding.padded(width)
     noise = np.resize(_VALUES.view(np.uint8)[:, ::4], (num_rows, padded))
     if encoding.is_float8:
@@ -58,6 +60,11 @@ def _quantized(encoding: Encoding) -> Matrix:
     codes = tuple(noise[:, : padded * plane.bits // 8].copy() for plane in encoding.planes)
     scales = _VALUES[:, : padded // encoding.group_size].astype(np.float16)
     blocks = Blocks(codes, scales, -7 * scales if encoding.has_offsets else None)
+    if encoding.block_scale_type:
+        small = (noise[:, : scales.shape[1]] >> 2).view(SCALE_DTYPES[encoding.scale_type])
+        has_own_offsets = encoding.has_offsets and encoding.scale_type != "nibbles"
+        block_offsets = -scales[:, 1:2] if encoding.has_offsets else None
+        blocks = Blocks(codes, small, small[::-1] if has_own_offsets else None, scales[:, :1], block_offsets)
     return Matrix.of_blocks(encoding.name, num_rows, width, encoding, lambda *rows: blocks.rows(np.arange(*rows)))
 
 
@@ -66,8 +73,8 @@ def _products(ops: Ops) -> Iterator[Check]:
     formats |= {precision: (Matrix.of_array("check", _VALUES), precision) for precision in get_args(Precision)}
     weights = {name: ops.load_linear(*each) for name, each in formats.items()}
     ops.finish_loading(None)
-    x = np.ascontiguousarray(_VALUES[: max(_ROW_COUNTS), ::-1])
     for name, (matrix, _) in formats.items():
+        x = np.ascontiguousarray(_VALUES[: max(_ROW_COUNTS), -1 : -1 - matrix.num_inputs : -1])
         *fewer, most = (ops.download(ops.linear(ops.upload(x[:count]), weights[name])) for count in _ROW_COUNTS)
         expected = _times(x, matrix.read(0, matrix.num_outputs))
         yield f"{name} products", most, expected, _INT4_ROUNDING if name == "int4" else _ROUNDING
