@@ -29,6 +29,19 @@ def values_of(weights):
     return weights.read(0, weights.num_outputs).astype(np.float64)
 
 
+def rounded(x, weights):
+    """The inputs as these weights meet them: in 255 steps, with a scale for each group or each superblock."""
+    if not (quantized := weights.quantized):
+        return x
+    order = slice(None) if quantized.input_order is None else quantized.input_order
+    size = 256 if quantized.encoding.name.endswith("_K") else quantized.encoding.group_size
+    groups = x[:, order].reshape(-1, size)
+    largest = np.abs(groups).max(axis=1, keepdims=True)
+    out = np.empty(x.shape)
+    out[:, order] = (np.rint(groups * (127 / largest)) * largest / 127).reshape(x.shape)
+    return out
+
+
 def error(got, expected):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
@@ -37,8 +50,7 @@ def error(got, expected):
 def test_ggml_types_multiply_and_embed_as_the_gguf_package_decodes_them(isa, name):
     weights, values = random_matrix(name, 70, 512)
     x = np.random.default_rng(0).standard_normal((9, 512), np.float32)
-    # The largest of 32 inputs is 2.3 sigma, and of a K type's 256 it is 3. Steps of a 127th give 0.0053 and 0.0069.
-    assert error(product(isa, x, weights), x @ values.T) < (0.009 if name.endswith("_K") else 0.007)
+    assert error(product(isa, x, weights), rounded(x, weights) @ values.T) < 1e-5
     ops = CpuOps(1, instruction_set=isa)
     table = ops.load_embedding(weights, "stored")
     assert ops.load_head(weights, "stored").matrix is table
@@ -106,8 +118,9 @@ MIXES = [("Q4_K", "Q4_K"), ("Q4_K", "Q6_K"), ("float", "Q8_0"), ("Q4_0 reordered
 def test_a_gate_and_its_matrix_may_be_stored_in_any_two_ways(isa, gate_type, up_type):
     gate, up = stored_as(gate_type, 75, 256, 1), stored_as(up_type, 75, 256, 2)
     x, bias = normal(9, 256), 8 * normal(9, 150)
-    expected = np.maximum(x @ values_of(gate).T + bias[:, :75], 0) * (x @ values_of(up).T + bias[:, 75:])
-    assert error(product(isa, x, up, gate, [bias], "relu"), expected) < 0.012
+    gates, ups = (rounded(x, each) @ values_of(each).T for each in (gate, up))
+    expected = np.maximum(gates + bias[:, :75], 0) * (ups + bias[:, 75:])
+    assert error(product(isa, x, up, gate, [bias], "relu"), expected) < 1e-5
 
 
 @pytest.mark.parametrize(("gate_type", "up_type"), MIXES)
