@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 import whimbrel
-from whimbrel.cli.flags import Parser
+from whimbrel.cli.flags import LogSettings, Parser, add_settings
 from whimbrel.cli.main import COMMANDS
 from whimbrel.compat import dynamo_router as router
 from whimbrel.offline import llm
@@ -44,6 +44,7 @@ def flags():
     for command in COMMANDS:
         parser = Parser(add_help=False)
         import_module(f"whimbrel.cli.{command.replace('-', '_')}").add_arguments(parser)
+        add_settings(parser, LogSettings, "log")
         for action in parser._actions:
             usages = [flag + VALUES[action.nargs] for flag in action.option_strings]
             for usage in usages or [f"[{action.metavar or '|'.join(action.choices)}]"]:

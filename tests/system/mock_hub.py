@@ -15,6 +15,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits = {}  # (repository, branch or commit): (commit, files)
         self.refused = {}  # a file's path: the error code that it is refused with
+        self.sizes = {}  # a file's path: the size that the hub gives for it, in place of the true one
         self.requests = []
         self.downloads = []
 
@@ -45,7 +46,10 @@ class _Handler(BaseHTTPRequestHandler):
             tree = [dict(type="file", path=path, size=len(text), oid=_blob_id(text)) for path, text in files.items()]
             return self._send(200, json.dumps(tree))
         if action != "resolve":
-            siblings = [{"rfilename": path} for path in files]
+            siblings = [
+                dict(rfilename=path, size=hub.sizes.get(path, len(text)), blobId=_blob_id(text))
+                for path, text in files.items()
+            ]
             return self._send(200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}))
         if path in hub.refused:
             return self._send(403, "", {"X-Error-Code": hub.refused[path]})

@@ -1,5 +1,6 @@
 """Find a model by hub name or folder, and read what describes it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from whimbrel.checkpoints.configs.section import SectionT, read_section
 from whimbrel.checkpoints.families import FAMILIES, Family, family_of
 from whimbrel.checkpoints.files import fault_in, listed, read_json, read_optional_json
 from whimbrel.checkpoints.gguf.tokenizer import read_vocabulary
+from whimbrel.checkpoints.hub import Check, Download
 from whimbrel.checkpoints.names import find_model
 from whimbrel.checkpoints.stop_tokens import template_text, turn_end_ids
 from whimbrel.checkpoints.tokenizer.folder import TokenizerSource, has_tokenizer, read_tokenizer
@@ -110,9 +112,10 @@ def open_checkpoint(
     with_weights: bool = True,
     mmproj: str | None = None,
     tokenizer: str | None = None,
+    check_size: Check | None = None,
 ) -> Checkpoint:
     """Download the model unless it is on this disk. No code of the checkpoint's is fetched or run."""
-    files = find_model(model, revision, with_weights, mmproj, _check_before_download)
+    files = find_model(model, revision, with_weights, mmproj, partial(_check_before_download, check_size))
     if files.gguf:
         from whimbrel.checkpoints.gguf.source import open_gguf
 
@@ -130,9 +133,12 @@ def open_checkpoint(
     return replace(checkpoint, turn_end_ids=turn_end_ids(checkpoint.read_tokenizer(), template))
 
 
-def _check_before_download(folder: Path) -> None:
-    family_of(read_json(folder / "config.json"))
-    read_quantization(folder)
+def _check_before_download(check_size: Check | None, download: Download) -> None:
+    if download.folder:
+        family_of(read_json(download.folder / "config.json"))
+        read_quantization(download.folder)
+    if check_size:
+        check_size(download)
 
 
 def _find_tokenizer(name: str) -> str:

@@ -6,25 +6,40 @@ import logging
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection, Sequence
+import shutil
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from whimbrel.checkpoints.hub_cache import CachedRepository, cache_root, is_commit, origin_of
 from whimbrel.checkpoints.selection import Selection
 from whimbrel.core.errors import StartupError
+from whimbrel.core.settings import size_text
 
 logger = logging.getLogger(__name__)
 
+
+@dataclass(frozen=True)
+class Download:
+    """A model whose weights are about to be fetched."""
+
+    name: str
+    selection: Selection
+    sizes: Mapping[str, int]  # of every file in the repository; 0 where the hub does not say
+    folder: Path | None  # a checkpoint's, which has all but its weights by now
+
+
 Select: TypeAlias = Callable[[Collection[str]], Selection]  # from a listing; raises StartupError
+Check: TypeAlias = Callable[[Download], object]  # raises StartupError
 
 # A copy without one of these is not whole. Other programs leave out the rest, since they have no use for them.
 _ESSENTIAL = re.compile(r"[^/]*(config\.json|\.safetensors)|tokenizer\.json|chat_template\.\w+")
 
 
-def fetch(name: str, revision: str | None, select: Select, check: Callable[[Path], object]) -> tuple[Path, Selection]:
-    """The folder that holds what `select` chose. `check` sees a checkpoint's folder before its weights are fetched.
+def fetch(name: str, revision: str | None, select: Select, check: Check) -> tuple[Path, Selection]:
+    """The folder that holds what `select` chose. `check` sees the model before any weights are fetched.
 
     The hub is asked only for files that the cache lacks, or where `revision` names a branch or a tag.
     """
@@ -62,20 +77,29 @@ def _whole_selection(snapshot: Path, listing: Collection[str], select: Select) -
     return None
 
 
-def _download(
-    name: str, revision: str | None, select: Select, check: Callable[[Path], object]
-) -> tuple[Path, Selection]:
+def _download(name: str, revision: str | None, select: Select, check: Check) -> tuple[Path, Selection]:
     from huggingface_hub import HfApi, constants
 
-    info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    commit = str(info.sha)
-    listing = [sibling.rfilename for sibling in info.siblings or ()]
-    selection = select(listing)
-    if selection.descriptions:
-        check(_download_files(name, commit, selection.descriptions))
+    info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT, files_metadata=True)
+    cache, commit = CachedRepository(name), str(info.sha)
+    files = {file.rfilename: file for file in info.siblings or ()}
+    sizes = {path: file.size or 0 for path, file in files.items()}
+    selection = select(list(files))
+    folder = _download_files(name, commit, selection.descriptions) if selection.descriptions else None
+    blob_ids = {path: file.lfs.sha256 if file.lfs else file.blob_id for path, file in files.items()}
+    if missing := [path for path in selection.weights if not cache.has(commit, path, blob_ids.get(path))]:
+        check(Download(name, selection, sizes, folder))
+        _check_disk(sum(sizes.get(path, 0) for path in missing))
     snapshot = _download_files(name, commit, selection.files)
-    CachedRepository(name).move_ref(revision, commit)  # only now, so that a failed update leaves the old copy in use
+    cache.move_ref(revision, commit)  # only now, so that a failed update leaves the old copy in use
     return snapshot, selection
+
+
+def _check_disk(num_bytes: int) -> None:
+    existing = next(folder for folder in (cache_root(), *cache_root().parents) if folder.exists())
+    usage = shutil.disk_usage(existing)
+    if usage.total and num_bytes > usage.free:  # some network file systems report no size
+        raise OSError(errno.ENOSPC, f"it takes {size_text(num_bytes)}, and the disk has {size_text(usage.free)} free")
 
 
 def _download_files(name: str, commit: str, paths: Sequence[str]) -> Path:
@@ -130,8 +154,9 @@ def _advice(name: str, revision: str | None, error: Exception) -> str:
         return f"{cache_root()} lacks the files of {name} that were asked for, and HF_HUB_OFFLINE forbids a download."
     code = _error_number(error)
     if code in (errno.ENOSPC, errno.EDQUOT):
+        cause = getattr(error, "strerror", None) or os.strerror(code)
         return (
-            f"There is no room to download {name} into {cache_root()} ({os.strerror(code)}); "
+            f"There is no room to download {name} into {cache_root()} ({cause}); "
             "free some, or set HF_HOME to a folder on another disk."
         )
     if code in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR):

@@ -57,6 +57,11 @@ class CachedRepository:
                 return list(tree["files"])
         return None
 
+    def has(self, commit: str, path: str, blob_id: str | None) -> bool:
+        """Whether a file needs no download. Its bytes may have come with another commit."""
+        is_blob_there = bool(blob_id) and os.path.isfile(f"{self.folder}/blobs/{blob_id}")
+        return is_blob_there or os.path.isfile(self.folder / "snapshots" / commit / path)
+
     def move_ref(self, revision: str | None, commit: str) -> None:
         ref = self._ref(revision)
         if is_commit(revision) or self._commit_of(ref) == commit:

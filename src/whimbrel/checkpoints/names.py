@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,9 +36,9 @@ def find_model(
     revision: str | None = None,
     with_weights: bool = True,
     mmproj: str | None = None,
-    check: Callable[[Path], object] = lambda folder: None,
+    check: hub.Check = lambda download: None,
 ) -> ModelFiles:
-    """Download what is missing. `check` sees the folder of a checkpoint on the hub before its weights are fetched.
+    """Download what is missing. `check` sees a model on the hub before its weights are fetched.
 
     `mmproj` is a file on this disk or in the model's repository, or NO_MMPROJ. By default one is looked for.
     """
@@ -56,9 +56,13 @@ def find_model(
     return replace(files, mmproj=own_mmproj or files.mmproj)
 
 
-def _find(
-    name: str, revision: str | None, with_weights: bool, mmproj: str | None, check: Callable[[Path], object]
-) -> ModelFiles:
+def is_on_disk(name: str) -> bool:
+    """Whether the name is that of a file or a folder, with or without a tag."""
+    folder = name.rpartition(":")[0]
+    return os.path.lexists(_absolute(name)) or bool(folder and os.path.isdir(_absolute(folder)))
+
+
+def _find(name: str, revision: str | None, with_weights: bool, mmproj: str | None, check: hub.Check) -> ModelFiles:
     if os.path.lexists(_absolute(name)):
         return _on_disk(_absolute(name), None, mmproj)
     if name.startswith("ollama:"):
@@ -69,7 +73,7 @@ def _find(
     folder, _, tag = name.rpartition(":")
     if folder and os.path.isdir(_absolute(folder)):
         return _on_disk(_absolute(folder), tag, mmproj)
-    repository, tag_on_hub = _hub_name(name)
+    repository, tag_on_hub = hub_name(name)
 
     def select(listing: Collection[str]) -> Selection:
         if tag_on_hub is None and not selection.is_gguf_source(listing):
@@ -82,7 +86,7 @@ def _find(
     return _model_files(snapshot, chosen)
 
 
-def _hub_name(name: str) -> tuple[str, str | None]:
+def hub_name(name: str) -> tuple[str, str | None]:
     """The repository and the tag. A name that looks like a path is refused, so that it never leaves the machine."""
     prefix = _HUB_PREFIX.match(name)
     repository, _, tag = name[prefix.end() if prefix else 0 :].partition(":")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,7 @@ _STORES = (
     "/var/snap/ollama/common/models",
 )
 _DEFAULT_PREFIX = ("registry.ollama.ai", "library")  # the host and the namespace of a short name
+_HOW_TO_PULL = "Only `ollama pull` fetches from its library; `whimbrel pull OWNER/REPO:Q4_K_M` fetches from the hub."
 _UNUSED_LAYERS = {"system": "system prompt", "messages": "messages", "params": "parameters", "template": "template"}
 
 
@@ -37,7 +39,17 @@ class _Manifest(msgspec.Struct):
     layers: list[_Layer] | None = None  # a model that runs in Ollama's cloud has none
 
 
-def find_ollama_model(name: str) -> tuple[Path, Path | None]:
+def pulled_models() -> dict[str, list[Path]]:
+    """The files of each model that can be started, its GGUF first."""
+    models = {}
+    for manifest in (manifest for store in _stores() for manifest in _manifests(store)):
+        name = _short_name(manifest.parts[-4:])
+        with suppress(StartupError):
+            models[name] = list(filter(None, find_ollama_model(name, is_quiet=True)))
+    return models
+
+
+def find_ollama_model(name: str, is_quiet: bool = False) -> tuple[Path, Path | None]:
     """The model's GGUF and its projector. `name` is as `ollama list` prints it."""
     store, manifest = _find_manifest(name)
     try:
@@ -52,14 +64,19 @@ def find_ollama_model(name: str) -> tuple[Path, Path | None]:
     for kind in ("model", "projector"):
         if kind in blobs and not os.path.isfile(blobs[kind]):
             raise StartupError(f"{blobs[kind]} is missing or may not be read; run `ollama pull {name}`.")
-    if unused := [words for kind, words in _UNUSED_LAYERS.items() if kind in blobs]:
+    unused = [words for kind, words in _UNUSED_LAYERS.items() if kind in blobs]
+    if unused and not is_quiet:
         logger.warning(f"Only the GGUF of {name} is read, and not what its Modelfile adds: {', '.join(unused)}.")
     return blobs["model"], blobs.get("projector")
 
 
-def _find_manifest(name: str) -> tuple[Path, Path]:
+def _stores() -> list[Path]:
     chosen = os.environ.get("OLLAMA_MODELS")
-    stores = [Path(os.path.expanduser(store)).absolute() for store in ([chosen] if chosen else _STORES)]
+    return [Path(os.path.expanduser(store)).absolute() for store in ([chosen] if chosen else _STORES)]
+
+
+def _find_manifest(name: str) -> tuple[Path, Path]:
+    stores = _stores()
     pulled = []
     for store in stores:
         for manifest in _manifests(store):
@@ -68,10 +85,10 @@ def _find_manifest(name: str) -> tuple[Path, Path]:
                 return store, manifest
             pulled.append(_short_name(parts))
     if pulled:
-        raise StartupError(f"Ollama has no {name} on this disk. It has {enumerated(pulled)}.")
+        raise StartupError(f"Ollama has no {name} on this disk. It has {enumerated(pulled)}. {_HOW_TO_PULL}")
     raise StartupError(
         f"No model of Ollama's can be read in {', '.join(map(str, stores))}; set OLLAMA_MODELS to its folder, "
-        "and check that you may read it."
+        f"and check that you may read it. {_HOW_TO_PULL}"
     )
 
 

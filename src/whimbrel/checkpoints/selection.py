@@ -25,8 +25,12 @@ class Selection:
     mmproj: str | None = None
 
     @property
+    def weights(self) -> list[str]:
+        return [*self.safetensors, *self.gguf, *filter(None, [self.mmproj])]
+
+    @property
     def files(self) -> list[str]:
-        return [*self.descriptions, *self.safetensors, *self.gguf, *filter(None, [self.mmproj])]
+        return [*self.descriptions, *self.weights]
 
 
 def is_gguf_source(listing: Collection[str]) -> bool:
@@ -73,6 +77,13 @@ def select_gguf(source: str, listing: Collection[str], tag: str | None) -> str:
     if not matches:
         raise StartupError(f"{source} has no {tag}. It has {enumerated(models)}.")
     return matches[0]
+
+
+def tag_of(listing: Collection[str], model: str) -> str:
+    """What `select_gguf` finds this model by: its type, or its path if the type would find another."""
+    tags = [found[0].upper() for found in _TYPE.finditer(_without_suffix(model))]
+    is_found = tags and _with_tag(gguf_models(listing), tags[-1])[:1] == [model]
+    return tags[-1] if is_found else model
 
 
 def files_named(listing: Collection[str], name: str) -> list[str]:

@@ -6,17 +6,23 @@ import os
 import re
 import shlex
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import Field, fields
+from dataclasses import Field, dataclass, fields
 from difflib import get_close_matches
 from typing import Any, NoReturn, TypeVar
 
 from whimbrel.core.errors import StartupError
-from whimbrel.core.settings import Settings, byte_size, flag_name, switch
+from whimbrel.core.settings import Settings, byte_size, flag_name, one_of, option, switch
+from whimbrel.system.logs import LEVELS
 
 S = TypeVar("S", bound=Settings)
 
 _PREFIX = "WHIMBREL_"
 _VARIABLES_WITHOUT_FLAGS = ("WHIMBREL_CACHE_DIR", "WHIMBREL_CACHE_SIZE", "WHIMBREL_ISA", "WHIMBREL_WORKER_KEY")
+
+
+@dataclass(frozen=True)
+class LogSettings(Settings):
+    log_level: str = option("info", "debug, info, warning, error or critical", one_of(*LEVELS))
 
 
 class Parser(argparse.ArgumentParser):
@@ -72,6 +78,13 @@ def read_settings(args: argparse.Namespace, kind: type[S], defaults: Mapping[str
         if value is not None:
             values[entry.name] = value
     return kind(**values)
+
+
+def read_log_level(prog: str, arguments: list[str]) -> str:
+    """Ahead of the other flags, since parsing those may log a notice."""
+    parser = Parser(prog=prog, add_help=False)
+    parser.add_argument("--log-level", "--log_level")
+    return read_settings(parser.parse_known_args(arguments)[0], LogSettings).log_level
 
 
 def add_unneeded(parser: argparse.ArgumentParser, takes_value: Mapping[str, bool]) -> None:

@@ -1,6 +1,5 @@
 """Find the command, and turn an error into a sentence."""
 
-import logging
 import os
 import sys
 import threading
@@ -8,30 +7,40 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import whimbrel
-from whimbrel.cli.flags import Parser, warn_of_unknown_variables
+from whimbrel.cli.flags import LogSettings, Parser, add_settings, read_log_level, warn_of_unknown_variables
 from whimbrel.core.errors import WhimbrelError
+from whimbrel.system.logs import start_logging
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`, imported only when chosen.
 COMMANDS = {
     "serve": "Serve a model over OpenAI's HTTP API.",
     "chat": "Talk to a model in the terminal.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
+    "pull": "Download a model, or bring it up to date.",
+    "list": "List the models on this disk, with their sizes.",
+    "rm": "Remove a model's download and its packed weights.",
     "socket": "Serve a model over PenguinVL's socket protocol.",
     "bench": "Measure offline throughput.",
     "cache": "List or clear the packed weights on disk.",
     "router": "Run the KV-aware router alone.",
 }
+_LAST_STEPS_SECONDS = 0.5  # for a thread that has handed over its result to end
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("whimbrel").setLevel(logging.INFO)
     status = _run(list(sys.argv[1:] if argv is None else argv))
-    if any(thread.name == "whimbrel-load" for thread in threading.enumerate()):
+    if _is_still_loading():
         # A start was given up. A normal exit would wait for its download, or crash in the middle of its import.
         sys.stdout.flush()
         os._exit(status)
     return status
+
+
+def _is_still_loading() -> bool:
+    loaders = [thread for thread in threading.enumerate() if thread.name == "whimbrel-load"]
+    for thread in loaders:
+        thread.join(_LAST_STEPS_SECONDS)
+    return any(thread.is_alive() for thread in loaders)
 
 
 def _run(arguments: list[str]) -> int:
@@ -42,6 +51,8 @@ def _run(arguments: list[str]) -> int:
         command = import_module(f"whimbrel.cli.{name.replace('-', '_')}")
         parser = Parser(prog=f"whimbrel {name}", description=COMMANDS[name])
         command.add_arguments(parser)
+        add_settings(parser, LogSettings, "log")
+        start_logging(read_log_level(parser.prog, arguments[1:]))
         args = parser.parse_args(arguments[1:])
         warn_of_unknown_variables(parser)
         return command.run(args)

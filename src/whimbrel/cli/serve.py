@@ -112,7 +112,7 @@ def launch(
 
 def exposure_warning(settings: ServerSettings, workers: ClusterSettings, has_http: bool) -> str | None:
     """For a server that listens beyond loopback."""
-    opening = f"Warning: anyone who can reach {settings.host or 'this machine'} can use"
+    opening = f"Anyone who can reach {settings.host or 'this machine'} can use"
     if not has_http:
         return f"{opening} this server, since the socket protocol has no API key; leave out --host to keep it local."
     if not settings.api_key:

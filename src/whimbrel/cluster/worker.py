@@ -2,11 +2,11 @@
 
 import argparse
 import faulthandler
+import logging
 import os
 import signal
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +21,7 @@ from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.core.events import CacheEvent
 from whimbrel.core.request import NewTokens
 from whimbrel.core.settings import EngineSettings
+from whimbrel.system.logs import start_worker_logging
 from whimbrel.system.processes import wait_until_orphaned
 
 if TYPE_CHECKING:
@@ -134,6 +135,7 @@ def main(make_engine: MakeEngine) -> None:
     parser.add_argument("cores", type=int, nargs="*")
     args = parser.parse_args()
 
+    start_worker_logging()
     faulthandler.enable()  # a crash in native code then says where it was
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the front end to decide
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it comes, with SIGCONT, to a paused orphan, which must still tidy up
@@ -165,5 +167,5 @@ if __name__ == "__main__":
     try:
         main(open_engine)
     except Exception:
-        traceback.print_exc()
+        logging.getLogger("whimbrel").exception("The worker failed.")
         os._exit(1)  # the socket and the process end together, so the front end can name the exit status

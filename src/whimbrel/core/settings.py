@@ -86,6 +86,13 @@ def byte_size(value: Any) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def size_text(num_bytes: int) -> str:
+    for unit in ("GiB", "MiB", "KiB"):
+        if (count := num_bytes / _UNITS[unit[:2].lower()]) >= 1:
+            return f"{count:,.{int(count < 100)}f} {unit}"
+    return f"{num_bytes} B"
+
+
 def absolute_path(value: Any) -> str:
     """A worker that restarts finds the same place, even if the working folder has changed since."""
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):

@@ -51,7 +51,7 @@ class LLM:
         self._finalizer = weakref.finalize(self, self._runtime.close)
         try:
             settings = ModelSettings(model=os.fspath(model), revision=revision)
-            checkpoint = find_checkpoint(settings, engine)
+            checkpoint = find_checkpoint(settings, engine, must_fit=workers.ray_address is None)
             cluster = self._runtime.cluster
             self._runtime.start(start_model(settings, checkpoint, cluster, prompts, limits, trusted=True))
         except BaseException:

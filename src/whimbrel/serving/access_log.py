@@ -30,7 +30,7 @@ class AccessLog:
             self.metrics[completion.model_name].observe(completion, received_at, is_streamed)
         if self._is_quiet:
             return
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {route} {status} {time.monotonic() - received_at:.3f}s"
+        line = f"{route} {status} {time.monotonic() - received_at:.3f}s"
         line += f" id={completion.id if completion else request_id or uuid.uuid4().hex}"
         if completion:
             usage = completion.usage

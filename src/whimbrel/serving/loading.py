@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,6 +17,7 @@ from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.prompts.settings import PromptSettings
+from whimbrel.serving.fit import check_memory, warn_of_cut_context
 from whimbrel.serving.limits import Limits
 from whimbrel.serving.requests import ChatRequest
 from whimbrel.serving.served_model import PreparedRequest, ServedModel
@@ -71,6 +73,7 @@ async def start_model(
     finally:
         starting.cancel()
         loading.cancel()
+    warn_of_cut_context(str(settings.model), info, cluster.engine_settings)
     if prompts.backend is None:
         logging.getLogger("whimbrel").warning(
             "%s has no tokenizer: prompts must be token ids, and answers have no text.", checkpoint.folder
@@ -78,10 +81,14 @@ async def start_model(
     return ServedModel(settings, checkpoint, cluster, info, prompts, prompt_settings, limits)
 
 
-def find_checkpoint(settings: ModelSettings, engine: EngineSettings) -> Checkpoint:
+def find_checkpoint(settings: ModelSettings, engine: EngineSettings, must_fit: bool = True) -> Checkpoint:
+    """With `must_fit`, weights that are too large for this machine's memory are refused before their download."""
     _refuse_adapter(str(settings.model))
     with_weights = engine.load_format != "dummy"
-    checkpoint = open_checkpoint(str(settings.model), settings.revision, with_weights, engine.mmproj, engine.tokenizer)
+    check_size = partial(check_memory, engine) if must_fit else None
+    checkpoint = open_checkpoint(
+        str(settings.model), settings.revision, with_weights, engine.mmproj, engine.tokenizer, check_size
+    )
     model_type = checkpoint.config.get("model_type")
     if settings.model_type not in (None, model_type):
         raise StartupError(

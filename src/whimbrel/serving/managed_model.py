@@ -110,7 +110,8 @@ class ManagedModel:
     async def open(self) -> Checkpoint:
         """Find its files, which may mean a download. Raises StartupError."""
         spec = self.spec
-        checkpoint = await in_background(lambda: find_checkpoint(spec.settings, spec.engine))
+        must_fit = spec.workers.ray_address is None
+        checkpoint = await in_background(lambda: find_checkpoint(spec.settings, spec.engine, must_fit))
         self.facts = replace(ModelFacts.of(checkpoint, spec.engine), precision=self.facts.precision)
         return checkpoint
 

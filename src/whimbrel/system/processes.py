@@ -4,11 +4,14 @@ import os
 import time
 from pathlib import Path
 
+from whimbrel.system.logs import LEVEL_VARIABLE, current_level
+
 _PARENT_CHECK_SECONDS = 0.5
 
 
 def child_environment() -> dict[str, str]:
-    environment, package_root = dict(os.environ), Path(__file__).parents[2]
+    environment = os.environ | {LEVEL_VARIABLE: current_level()}
+    package_root = Path(__file__).parents[2]
     if package_root.name not in ("site-packages", "dist-packages"):  # found by a change to sys.path, perhaps
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(package_root)]))
     return environment

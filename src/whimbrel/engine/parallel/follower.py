@@ -15,6 +15,7 @@ from whimbrel.engine.parallel import messages
 from whimbrel.engine.parallel.groups import open_group
 from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend
+from whimbrel.system.logs import start_worker_logging
 from whimbrel.system.processes import wait_until_orphaned
 
 
@@ -53,6 +54,7 @@ def _exit_with_leader(leader_pid: int) -> None:
 
 
 if __name__ == "__main__":
+    start_worker_logging()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_leader, args=(int(sys.argv[1]),), daemon=True).start()
     replies = os.fdopen(os.dup(1), "wb")

@@ -132,10 +132,10 @@ def make_space(num_bytes: int) -> None:
     The default cap gives way to the packs that are in use. A cap that the user has set does not.
     """
     for draft in pack_folder().glob("*.partial"):  # of a start that was killed
-        _remove_unless_written(draft)
+        remove_unless_written(draft)
     files = sorted([*stored_packs(), *_stored(notes_folder(), "*")])
     num_stored = sum(file.num_bytes for file in [*files, *_stored(pack_folder(), "*.partial")])
-    unused = [file for file in files if not _is_held(file.path)]
+    unused = [file for file in files if not is_held(file.path)]
     num_removable = sum(file.num_bytes for file in unused)
     over_cap = num_stored + num_bytes - cap_bytes()
     if over_cap > num_removable and chosen_cache_bytes() is not None:
@@ -159,7 +159,7 @@ def check_disk(folder: Path, num_bytes: int, num_removable_bytes: int = 0) -> No
 
 def remove_packs() -> int:
     """Returns the bytes freed. A server that has a pack mapped keeps running, and one being written is left."""
-    return sum(map(_remove_unless_written, [*pack_folder().glob("*.pack"), *pack_folder().glob("*.partial")]))
+    return sum(map(remove_unless_written, [*pack_folder().glob("*.pack"), *pack_folder().glob("*.partial")]))
 
 
 def remove_if_damaged(path: Path) -> bool:
@@ -189,7 +189,7 @@ def _header_of(stream: BufferedReader) -> dict[str, object]:
     return {}
 
 
-def _is_held(path: Path) -> bool:
+def is_held(path: Path) -> bool:
     try:
         with path.open("rb") as stream:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -203,7 +203,7 @@ def _remove(path: Path) -> None:
     path.with_suffix(".stamp").unlink(missing_ok=True)
 
 
-def _remove_unless_written(path: Path) -> int:
+def remove_unless_written(path: Path) -> int:
     with suppress(TimeoutError, FileNotFoundError), writer_lock(path, timeout_seconds=0):
         num_bytes = path.stat().st_size
         _remove(path)
