@@ -17,6 +17,7 @@ from tests.engine.toy import (
     FULL,
     ITEM_TOKENS,
     MEDIA,
+    STATE,
     WINDOW,
     AsynchronousToyOps,
     Toy,
@@ -31,6 +32,7 @@ from whimbrel.engine.cache.sizing import size_pools
 
 NUM_SEEDS = int(os.environ.get("NUM_SEEDS", 20))
 KINDS = [(FULL,), (FULL, WINDOW), (WINDOW, FULL), (WINDOW,), (CHUNK, FULL), (MEDIA, FULL), (CHUNK, WINDOW, MEDIA)]
+KINDS += [(STATE,), (FULL, STATE), (WINDOW, FULL, STATE)]
 ADAPTERS = [(), (), (), (AdapterUse("1", 1.0),), (AdapterUse("1", 0.5),), (AdapterUse("2", 1.0),)]
 
 
@@ -42,7 +44,7 @@ class Traffic:
         self.budget, self.num_slots = rng.choice([1, 3, 8, 16, 64]), rng.choice([2, 5, 100, 100])
         sizes = size_pools(
             dict.fromkeys(kinds, 1),
-            len(kinds) * rng.choice([4, 6, 8, 12, 20, 200]),
+            (len(kinds) + (STATE in kinds)) * rng.choice([4, 6, 8, 12, 20, 200]),
             block_size=BLOCK,
             max_model_len=1000,
             max_num_seqs=self.num_slots,
@@ -63,7 +65,7 @@ class Traffic:
         self.engine, self.scheduler = self.toy.engine, self.toy.scheduler
         self.context = self.engine.info.context_tokens
         self.share_with_logprobs = 0.7 if ops is ToyOps else 0.1  # a step with logprobs is not planned past
-        self.share_scored = 0.8 if seed % 4 == 3 else 0.1
+        self.share_scored = 0.8 if seed % 4 in ((1, 2, 3) if STATE in kinds else (3,)) else 0.1
         self.stems = [rng.choices(range(3), k=60) for _ in range(2)]
         self.open, self.owed, self.seen = {}, [], Counter()
         self.announced, self.contents = set(), {}
@@ -187,7 +189,12 @@ class Traffic:
         assert not any(table.ids for each in scheduler.waiting for table in each.tables)
         for group, pool in enumerate(self.toy.pools):
             tables = [each.tables[group] for each in scheduler.running]
-            assert pool.ref_counts == Counter(block for table in tables for block in table.ids[table.first_held :])
+            held = [table.ids[table.first_held :] for table in tables]
+            if self.kinds[group] is STATE:
+                assert self.toy.kv_cache.state.slots.keys() == set(scheduler.running)
+                assert pool.weight_of.keys() == pool.hash_of.keys()
+                held = [slots.held for slots in self.toy.kv_cache.state.slots.values()]
+            assert pool.ref_counts == Counter(block for blocks in held for block in blocks)
             assert sorted([*pool.ref_counts, *pool.evictable, *pool.blank]) == [*range(pool.num_touched)]
             assert pool.num_touched <= pool.num_blocks
             assert pool.block_of == {name: block for block, name in pool.hash_of.items()}
@@ -197,7 +204,8 @@ class Traffic:
         kv_cache, encoder_cache = self.toy.kv_cache, self.toy.encoder_cache
         for group in (index for index, kind in enumerate(self.kinds) if kind is not MEDIA):
             for name, block in self.toy.pools[group].block_of.items():
-                content = [self.toy.slots[group][BLOCK * block + at] for at in range(BLOCK)]
+                size = 1 if self.kinds[group] is STATE else BLOCK
+                content = [self.toy.slots[group][size * block + at] for at in range(size)]
                 assert self.contents.setdefault((group, name), content) == content, "one hash has had two contents"
         while self.toy.events:
             match self.toy.events.pop(0):
@@ -207,13 +215,15 @@ class Traffic:
                 case BlockRemoved(name=name) | EncodingRemoved(digest=name):
                     self.announced.remove(name)
                     self.seen["evicted"] += 1
-        assert self.announced == {*kv_cache.announced_group.pool.block_of, *encoder_cache.entries}
+        blocks = kv_cache.announced_group.pool.block_of if kv_cache.announced_group else ()
+        assert self.announced == {*blocks, *encoder_cache.entries}
         assert encoder_cache.num_bytes == sum(rows.nbytes for rows in encoder_cache.entries.values())
 
 
 @pytest.mark.parametrize("kinds", KINDS, ids=lambda kinds: "+".join(type(kind).__name__ for kind in kinds))
 @pytest.mark.parametrize("ops", [ToyOps, AsynchronousToyOps])
-def test_any_traffic_keeps_every_invariant_and_gives_each_request_its_defined_answer(kinds, ops):
+def test_any_traffic_keeps_every_invariant_and_gives_each_request_its_defined_answer(kinds, ops, monkeypatch):
+    monkeypatch.setattr("whimbrel.engine.cache.state.SNAPSHOT_INTERVAL_TOKENS", 2 * BLOCK)
     seen = Counter()
     for seed in range(NUM_SEEDS):
         try:

@@ -16,17 +16,20 @@ from whimbrel.engine.plan import Chunk
 from whimbrel.engine.sampling.grammar import Grammars
 from whimbrel.engine.scheduler import Budgets
 from whimbrel.engine.step_inputs import StepInputs
-from whimbrel.models.caches import ChunkSpec, CrossSpec, FullSpec, WindowSpec
+from whimbrel.models.batch import FROM_ROW_BEFORE, FROM_ZEROS, NOT_STORED
+from whimbrel.models.caches import ChunkSpec, CrossSpec, FullSpec, StateSpec, WindowSpec
 from whimbrel.models.layers.lora import Adapters
 from whimbrel.ops.interface import QueuedTokens, Scores
 
 BLOCK = 4
 PLACEHOLDER = 99
+TURN_END = 98
 ITEM_TOKENS = 5
 FULL = FullSpec(1, 1)
 WINDOW = WindowSpec(1, 1, 6, sees_spans=True)
 CHUNK = ChunkSpec(1, 1, 10)
 MEDIA = CrossSpec(1, 1, 8)
+STATE = StateSpec((1,))
 TOWER_ADAPTER = "2"
 
 
@@ -65,6 +68,8 @@ def states_by_definition(kinds, request, token_ids):
             if kind is MEDIA:
                 latest = [item for item in media if item.start <= slot][-1:]
                 seen = [tower_row(i.digest, n, uses) + flavour(request) for i in latest for n in range(i.num_rows)]
+            elif kind is STATE:
+                seen = states[-1:]
             elif kind is FULL:
                 seen = keys[: slot + 1]
             else:
@@ -127,7 +132,9 @@ class Toy:
         self.plans, self.encoded, self.outputs, self.cached, self.scores = [], [], {}, {}, {}
         sizes = sizes or [PoolSize(kind, num_blocks, num_blocks) for kind in kinds]
         budgets = dict(max_num_seqs=100, num_tokens=1000, encoder_rows=1000, speculative_rows=0) | budgets
-        info = EngineInfo("toy", "", 1, "", self.vocab_size, (), 1000, 100, BLOCK, longest_sequence(sizes, BLOCK))
+        info = EngineInfo(
+            "toy", "", 1, "", self.vocab_size, (TURN_END,), 1000, 100, BLOCK, longest_sequence(sizes, BLOCK)
+        )
         self.engine = engine = object.__new__(Engine)  # its constructor would load a checkpoint
         vars(engine).update(info=info, executor=self, grammars=Grammars(None, info), _suppressed_ids=[])
         engine._assemble(EngineSettings(enable_prefix_caching=caching), sizes, Budgets(**budgets))
@@ -176,6 +183,9 @@ class Toy:
         inputs = StepInputs.unflatten(arrays, self.specs)
         states = self._embed(inputs)
         for held, group in zip(self.slots, inputs.groups, strict=True):
+            if "links" in group:
+                states = self._recur(held, group["links"].tolist(), states)
+                continue
             slots, table = group["slots"].ravel().tolist(), group["table"].ravel().tolist()
             assert len(set(slots)) == len(slots)
             held.update(zip(slots, states, strict=False))
@@ -185,6 +195,23 @@ class Toy:
             ]
         self.hidden = [states[row] for row in inputs.wanted_rows.ravel()]
         return self.hidden if task == "step" else None
+
+    def _recur(self, held, links, inputs):
+        """It also holds the engine to what `StateBatch` promises."""
+        targets = [target for _, target in links if target != NOT_STORED]
+        sources = [source for source, _ in links if source != FROM_ROW_BEFORE]
+        assert len(set(targets)) == len(targets) and len(sources) == len(self.chunks)
+        states = []
+        for value, (source, target) in zip(inputs, links, strict=True):
+            if source == FROM_ROW_BEFORE:
+                seen = states[-1:]
+            else:
+                own_source, seen = source, [] if source == FROM_ZEROS else [held[source]]
+            states.append(hash((value, *seen)))
+            if target != NOT_STORED:
+                assert sources.count(target) == (target == own_source)
+                held[target] = states[-1]
+        return states
 
     def _note(self, plan):
         self.plan = plan

@@ -37,6 +37,7 @@ class Scheduler:
         self.failed: list[Sequence] = []  # for the engine to take
         self._num_running: Counter[str] = Counter()  # by parent, of those that have any
         self._being_scored: set[bytes] = set()  # hashes of the blocks that the step being planned will score
+        self._deferred: Sequence | None = None  # was last refused only until a snapshot is stored, or has been read
 
     @property
     def num_pending_tokens(self) -> int:
@@ -89,6 +90,7 @@ class Scheduler:
         if not self.waiting:
             num_spent = self.budgets.num_tokens - budget
             add_drafts(plan, min(budget, self.budgets.speculative_rows - num_spent), self.kv_cache)
+        self.kv_cache.finish_plan(plan)
         self.media.finish_plan(self.running)
         return plan
 
@@ -110,6 +112,8 @@ class Scheduler:
                     self._admit(first)  # before any short prompt can pass it
                 return
             if not self._admit(first):
+                if first is self._deferred:
+                    return
                 self._preempt(next(each for each in reversed(self.running) if each.parent_id == richest))
 
     def _let_short_prompts_pass(self, num_tokens: int) -> dict[Sequence, int]:
@@ -149,16 +153,22 @@ class Scheduler:
         return first if first and self._admit(first) else None
 
     def _admit(self, sequence: Sequence) -> bool:
+        self._deferred = None
         has_slot = len(self.running) < min(self.budgets.max_num_seqs, self.budgets.num_tokens)
         if not has_slot or sequence.is_awaiting_token or sequence.refused_at == self.kv_cache.num_releases:
             return False
         num_skipped = self.kv_cache.skip_cached(sequence)
+        if self.kv_cache.should_wait(sequence):
+            self.kv_cache.free(sequence)
+            self._deferred = sequence
+            return False
         prompts = self._running_prompts()
         if not self.kv_cache.can_hold([sequence, *prompts]):
             self.kv_cache.free(sequence)
             # Asking costs as much as its cached prefix is long, and among decodes only a release changes the answer.
             sequence.refused_at = None if prompts else self.kv_cache.num_releases
             return False
+        self.kv_cache.admit(sequence)
         self._count_cached(sequence, num_skipped)
         for key in self.media.unread_keys(sequence):
             self.totals["encoder_hits" if key in self.media.encoder_cache else "encoder_misses"] += 1
@@ -173,6 +183,8 @@ class Scheduler:
         self._count_cached(sequence, self.kv_cache.skip_cached(sequence))
         if sequence.is_being_scored and self.kv_cache.scores.next_hash(sequence) in self._being_scored:
             return 0  # after this step, it can take both the blocks and their scores
+        if self.kv_cache.should_wait(sequence):
+            return 0
         cost = self._token_cost(sequence) if is_awaited else 1
         start = sequence.num_computed_tokens
         end = min(start + -(-budget // cost), len(sequence.token_ids))
@@ -234,6 +246,8 @@ class Scheduler:
         for chunk, result in zip(plan.chunks, sampled.results, strict=True):
             if not chunk.sequence.is_over and (new := self._commit_chunk(chunk, result, plan.is_assumed_done)):
                 news.append(new)
+        if not plan.is_assumed_done:
+            self.kv_cache.finish_step()
         for request_id in [new.request_id for new in news if new.finish_reason]:
             self.remove(request_id)
         return news
@@ -249,6 +263,7 @@ class Scheduler:
         for chunk in plan.chunks:
             if not chunk.sequence.is_over:
                 self._mark_computed(chunk, chunk.end)
+        self.kv_cache.finish_step()
         for place, sequence in enumerate(sampled):
             sequence.awaited_place = place
             sequence.token_ids.append(NO_TOKEN)

@@ -44,6 +44,7 @@ class Sequence:
         wanted = context_tokens if sampling.max_tokens is None else self.num_prompt_tokens + sampling.max_tokens
         self.max_num_tokens = min(wanted, context_tokens)
         self.stop_token_ids = frozenset(sampling.stop_token_ids + (() if sampling.ignore_eos else eos_token_ids))
+        self.turn_end_ids = frozenset(eos_token_ids)
         positions = request.prompt.positions
         self.output_position_shift = max(map(max, positions)) + 1 - self.num_prompt_tokens if positions else 0
 

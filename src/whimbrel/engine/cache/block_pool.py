@@ -27,7 +27,8 @@ class BlockPool:
             block = self.num_touched
             self.num_touched += 1
         else:
-            block, _ = self.evictable.popitem(last=False)
+            block = self._next_to_evict()
+            del self.evictable[block]
             block_hash = self.hash_of.pop(block)
             del self.block_of[block_hash]
             self.on_evict(block_hash)
@@ -58,3 +59,6 @@ class BlockPool:
         self.block_of[block_hash] = block
         self.hash_of[block] = block_hash
         return True
+
+    def _next_to_evict(self) -> int:
+        return next(iter(self.evictable))

@@ -1,11 +1,11 @@
 """One class for each kind of cache: which blocks a sequence holds, and what it can take over from others.
 
-A new kind is a `CacheSpec`, a `Group` and a row of `GROUP_CLASSES`.
+A new kind is a `CacheSpec`, a `Group` and a row of the manager's `GROUP_CLASSES`.
 """
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from whimbrel.engine.cache.block_pool import BlockPool
 from whimbrel.engine.cache.sizing import PoolSize
 from whimbrel.engine.sequence import BlockTable, Sequence
 from whimbrel.engine.step_inputs import Rows, column
-from whimbrel.models.caches import CacheSpec, ChunkSpec, CrossSpec, FullSpec, WindowSpec
+from whimbrel.models.caches import FullSpec, WindowSpec
 
 
 class Group(ABC):
@@ -32,7 +32,7 @@ class Group(ABC):
         self.pool = BlockPool(size.num_blocks)
 
     @abstractmethod
-    def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
+    def longest_hit(self, hashes: list[bytes], first: int, last: int, cached: Container[bytes]) -> int:
         """The most blocks, from `first` to `last`, after which a sequence that has `first` of them could go on."""
 
     @abstractmethod
@@ -51,9 +51,8 @@ class Group(ABC):
         """Hold what a step needs that computes up to `num_tokens`. A decode asks only once a block."""
 
     @abstractmethod
-    def publish_planned(self, sequence: Sequence, num_blocks: int) -> None:
-        """The step that is being planned completes its first `num_blocks`. Others in that step may read what is
-        published now."""
+    def publish_planned(self, sequence: Sequence, num_tokens: int) -> None:
+        """The step that is being planned computes up to `num_tokens`. Others in it may read what is published now."""
 
     @abstractmethod
     def publish_computed(self, sequence: Sequence) -> None:
@@ -62,6 +61,10 @@ class Group(ABC):
     @abstractmethod
     def step_inputs(self, rows: Rows) -> dict[str, np.ndarray]:
         """By the spec's `input_names`."""
+
+    def can_hold(self, sequences: list[Sequence]) -> bool:
+        """Of one that is to be admitted, and the prompts that are under way."""
+        return sum(map(self.num_lacking, sequences)) <= self.pool.num_free
 
     def free(self, sequence: Sequence) -> None:
         table = sequence.tables[self.index]
@@ -92,9 +95,8 @@ class FullGroup(Group):
     spec: FullSpec | WindowSpec
     on_publish: Callable[[Sequence, int], None] | None = None  # is given the block's place in the sequence
 
-    def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
-        block_of = self.pool.block_of
-        return next((index for index in range(first, last) if hashes[index] not in block_of), last)
+    def longest_hit(self, hashes: list[bytes], first: int, last: int, cached: Container[bytes]) -> int:
+        return next((index for index in range(first, last) if hashes[index] not in cached), last)
 
     def adopt(self, sequence: Sequence, first: int, end: int) -> None:
         table = sequence.tables[self.index]
@@ -121,20 +123,20 @@ class FullGroup(Group):
         ids = sequence.tables[self.index].ids
         ids.extend([self.pool.allocate() for _ in range(self._num_blocks(num_tokens) - len(ids))])
 
-    def publish_planned(self, sequence: Sequence, num_blocks: int) -> None:
+    def publish_planned(self, sequence: Sequence, num_tokens: int) -> None:
         """A layer writes all of a step's keys before it reads any, so requests that arrive together compute their
         common prefix once."""
         if not self.shares_prefixes:
             return
         table = sequence.tables[self.index]
-        for index in range(table.num_published, num_blocks):
+        for index in range(table.num_published, num_tokens // self.block_size):
             is_new = self.pool.publish(table.ids[index], sequence.block_hashes[index])
             if is_new and self.on_publish:
                 self.on_publish(sequence, index)
             table.num_published = index + 1
 
     def publish_computed(self, sequence: Sequence) -> None:
-        self.publish_planned(sequence, sequence.num_computed_tokens // self.block_size)
+        self.publish_planned(sequence, sequence.num_computed_tokens)
 
     def step_inputs(self, rows: Rows) -> dict[str, np.ndarray]:
         tables, table, offsets = self._tables(rows)
@@ -161,11 +163,11 @@ class WindowGroup(FullGroup):
 
     spec: WindowSpec
 
-    def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
+    def longest_hit(self, hashes: list[bytes], first: int, last: int, cached: Container[bytes]) -> int:
         end = index = last
         while index > max(first, self._first_block_seen(end * self.block_size)):
             index -= 1
-            if hashes[index] not in self.pool.block_of:
+            if hashes[index] not in cached:
                 end = index  # any end between would see this block too
         return end
 
@@ -215,7 +217,7 @@ class CrossGroup(Group):
             return True
         return all(block_hash in self.pool.block_of for block_hash in self._hashes(sequence, item))
 
-    def longest_hit(self, hashes: list[bytes], first: int, last: int) -> int:
+    def longest_hit(self, hashes: list[bytes], first: int, last: int, cached: Container[bytes]) -> int:
         return last  # an item's rows can be written again from its encoding
 
     def adopt(self, sequence: Sequence, first: int, end: int) -> None:
@@ -250,7 +252,7 @@ class CrossGroup(Group):
                     self.pool.publish(block, block_hash)
         table.item = item
 
-    def publish_planned(self, sequence: Sequence, num_blocks: int) -> None:
+    def publish_planned(self, sequence: Sequence, num_tokens: int) -> None:
         """An item's blocks were published by `grow`."""
 
     def publish_computed(self, sequence: Sequence) -> None:
@@ -271,11 +273,3 @@ def _key_ranges(offsets: list[int], firsts: list[int], ends: list[int]) -> np.nd
     values = [0] * (3 * len(offsets))
     values[0::3], values[1::3], values[2::3] = offsets, firsts, ends
     return column(values, 3)
-
-
-GROUP_CLASSES: dict[type[CacheSpec], type[Group]] = {
-    FullSpec: FullGroup,
-    WindowSpec: WindowGroup,
-    ChunkSpec: WindowGroup,
-    CrossSpec: CrossGroup,
-}

@@ -3,10 +3,21 @@
 from whimbrel.core.events import BlockRemoved, BlockStored, CacheEvent
 from whimbrel.core.hashing import block_hashes
 from whimbrel.core.request import TokenLogprobs
-from whimbrel.engine.cache.groups import GROUP_CLASSES, FullGroup
+from whimbrel.engine.cache.groups import CrossGroup, FullGroup, Group, WindowGroup
 from whimbrel.engine.cache.scores import ScoreCache
 from whimbrel.engine.cache.sizing import PoolSize
+from whimbrel.engine.cache.state import StateGroup
+from whimbrel.engine.plan import Plan
 from whimbrel.engine.sequence import NO_TOKEN, Sequence
+from whimbrel.models.caches import CacheSpec, ChunkSpec, CrossSpec, FullSpec, StateSpec, WindowSpec
+
+GROUP_CLASSES: dict[type[CacheSpec], type[Group]] = {
+    FullSpec: FullGroup,
+    WindowSpec: WindowGroup,
+    ChunkSpec: WindowGroup,
+    CrossSpec: CrossGroup,
+    StateSpec: StateGroup,
+}
 
 
 class KVCacheManager:
@@ -15,6 +26,7 @@ class KVCacheManager:
         self.groups = [
             GROUP_CLASSES[type(size.spec)](index, size, block_size, shares_prefixes) for index, size in enumerate(sizes)
         ]
+        self.state = next((group for group in self.groups if isinstance(group, StateGroup)), None)
         self.scores = ScoreCache(block_size)
         # Routers hear of one group that has a block for each run of tokens: the one whose blocks last longest.
         by_token = [group for group in self.groups if isinstance(group, FullGroup)]
@@ -34,7 +46,15 @@ class KVCacheManager:
 
     def can_hold(self, sequences: list[Sequence]) -> bool:
         """Whether all their present tokens and media would fit. Starting without that only invites a preemption."""
-        return all(sum(map(group.num_lacking, sequences)) <= group.pool.num_free for group in self.groups)
+        return all(group.can_hold(sequences) for group in self.groups)
+
+    def should_wait(self, sequence: Sequence) -> bool:
+        """Whether a sequence that has skipped what is cached had better sit out the step that is being planned."""
+        return self.state is not None and self.state.should_wait(sequence)
+
+    def admit(self, sequence: Sequence) -> None:
+        if self.state:
+            self.state.admit(sequence)
 
     def num_uncached_tokens(self, sequence: Sequence) -> int:
         """Of a sequence that has not started."""
@@ -44,6 +64,8 @@ class KVCacheManager:
         """Move past the tokens that are cached in every group. Returns their number."""
         first = sequence.num_computed_tokens // self.block_size
         end = self._longest_hit(sequence)
+        if self.state and self.shares_prefixes:
+            self.state.note_fork(sequence, self._common_hit(sequence, self.groups[: self.state.index]))
         if end == first:
             return 0
         for group in self.groups:
@@ -65,7 +87,17 @@ class KVCacheManager:
         """The step that is being planned computes up to `num_tokens`."""
         self._hash(sequence)
         for group in self.groups:
-            group.publish_planned(sequence, num_tokens // self.block_size)
+            group.publish_planned(sequence, num_tokens)
+
+    def finish_plan(self, plan: Plan) -> None:
+        """Every row of the step is known. Guesses for whose state there is no slot are taken out."""
+        if self.state:
+            self.state.finish_plan(plan)
+
+    def finish_step(self) -> None:
+        """Every sequence of the step has its new `num_computed_tokens`."""
+        if self.state:
+            self.state.finish_step()
 
     def publish_computed(self, sequence: Sequence) -> None:
         """A step has completed a block."""
@@ -86,18 +118,22 @@ class KVCacheManager:
         sequence.is_decoding = False
 
     def _longest_hit(self, sequence: Sequence) -> int:
-        """In blocks. A group may lower the end to one that another cannot go on from, so ask until all agree."""
-        first = sequence.num_computed_tokens // self.block_size
+        """In blocks."""
         if not self.shares_prefixes:
-            return first
+            return sequence.num_computed_tokens // self.block_size
         self._hash(sequence)
         if sequence.is_being_scored:
             self.scores.recall(sequence)
+        return self._common_hit(sequence, self.groups)
+
+    def _common_hit(self, sequence: Sequence, groups: list[Group]) -> int:
+        """A group may lower the end to one that another cannot go on from, so ask until all agree."""
+        first = sequence.num_computed_tokens // self.block_size
         end = sequence.first_wanted_slot // self.block_size
         while end > first:
             offered = end
-            for group in self.groups:
-                end = group.longest_hit(sequence.block_hashes, first, end)
+            for group in groups:
+                end = group.longest_hit(sequence.block_hashes, first, end, group.pool.block_of)
             if end == offered:
                 return end
         return first

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from whimbrel.core.errors import StartupError
-from whimbrel.models.caches import CacheSpec
+from whimbrel.models.caches import CacheSpec, StateSpec
+
+_SLOTS_FOR_GUESSES = 16
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,22 @@ def size_pools(
     max_num_seqs: int,
     max_step_tokens: int,
 ) -> list[PoolSize]:
-    """Every group gets the same number of blocks, unless that leaves too few for the longest context."""
+    """Every KV group gets the same number of blocks, unless that leaves too few for the longest context."""
     context_blocks = -(-max_model_len // block_size)
     peaks = {spec: spec.peak_blocks(block_size, max_model_len, max_step_tokens) for spec in block_bytes}
-    even_blocks = memory_bytes // sum(block_bytes.values())
-    bounded = [spec for spec in block_bytes if not spec.grows_with_context]
+    counts = {
+        spec: _num_state_slots(spec, block_bytes, peaks, memory_bytes, context_blocks, max_num_seqs)
+        for spec in block_bytes
+        if isinstance(spec, StateSpec)
+    }
+    kv_bytes = memory_bytes - sum(block_bytes[spec] * count for spec, count in counts.items())
+    kv_specs = [spec for spec in block_bytes if spec not in counts]
+    even_blocks = kv_bytes // max(sum(block_bytes[spec] for spec in kv_specs), 1)
+    bounded = [spec for spec in kv_specs if not spec.grows_with_context]
     full_bytes = sum(size for spec, size in block_bytes.items() if spec.grows_with_context)
-    counts = {}
     if bounded:
         # They give way to a long context, but keep a quarter so that short requests can still run side by side.
-        spare_bytes = max(memory_bytes - full_bytes * context_blocks, memory_bytes // 4)
+        spare_bytes = max(kv_bytes - full_bytes * context_blocks, kv_bytes // 4)
         spare_blocks = spare_bytes // sum(block_bytes[spec] for spec in bounded)
         for spec in bounded:
             counts[spec] = min(even_blocks, max(spare_blocks, peaks[spec]), max_num_seqs * peaks[spec])
@@ -44,6 +52,25 @@ def size_pools(
             "Raise --kv-cache-memory, free some memory, or use --quantization."
         )
     return sizes
+
+
+def _num_state_slots(
+    state: StateSpec,
+    block_bytes: dict[CacheSpec, int],
+    peaks: dict[CacheSpec, int],
+    memory_bytes: int,
+    context_blocks: int,
+    max_num_seqs: int,
+) -> int:
+    """State gets half of the memory, down to a quarter if one long context needs that, and what KV has no use for."""
+    sequence_bytes = sum(size * peaks[spec] for spec, size in block_bytes.items() if spec != state)
+    share = min(max(memory_bytes - sequence_bytes, memory_bytes // 4), memory_bytes // 2)
+    share = max(share, memory_bytes - max_num_seqs * sequence_bytes)
+    # There is at most one snapshot a block.
+    num_snapshots = min(memory_bytes // sum(block_bytes.values()), max_num_seqs * context_blocks)
+    num_useful = num_snapshots + 2 * max_num_seqs + _SLOTS_FOR_GUESSES
+    at_least = min(memory_bytes // block_bytes[state], 1)
+    return max(min(share // block_bytes[state], num_useful), at_least)
 
 
 def longest_sequence(sizes: list[PoolSize], block_size: int) -> int:
