@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import resource
+import signal
 import subprocess
 from contextlib import nullcontext
 from unittest.mock import Mock
@@ -58,6 +59,7 @@ def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
     assert "Paris" in openai.types.chat.ChatCompletion.model_validate(chat).choices[0].message.content
     assert (text["choices"][0]["text"], held["choices"][0]["message"]["content"]) == (" 4", "Hello")
     assert "3 answered, 6 failed" in remarks
+    assert "2 whole, 1 cut off at the token limit" in remarks
 
 
 def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_path, capsys):
@@ -77,7 +79,34 @@ def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_pa
     results, _ = run_batch(smollm2, tmp_path)
     assert [each["response"]["body"]["usage"]["completion_tokens"] for each in results] == lengths
     assert all(each in results for each in before)
-    assert run_batch(smollm2, tmp_path)[0] == results
+    again, remarks = run_batch(smollm2, tmp_path)
+    assert (again, "0 whole, 4 cut off" in remarks) == (results, True)
+
+
+def test_ctrl_c_says_what_is_kept_and_how_to_go_on(smollm2, tmp_path):
+    lines = [line(n, messages=user("Hi"), max_tokens=n, ignore_eos=True) for n in (1, 8000)]
+    (tmp_path / "in").write_text("\n".join(lines))
+    out = tmp_path / "out"
+    with subprocess.Popen(command(smollm2, tmp_path), stderr=subprocess.PIPE, text=True) as process:
+        wait_for(lambda: process.poll() is not None or (out.exists() and out.read_bytes()))
+        process.send_signal(signal.SIGINT)
+        remarks = process.communicate(timeout=PATIENCE_SECONDS)[1]
+    assert (process.returncode, "Traceback" in remarks) == (130, False)
+    assert remarks.splitlines()[-1] == f"Stopped. 1 of 2 answers are kept in {out}; run the same command to go on."
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [(line("b", seed=1), "but line 3 of .*in has changed"), (line("c"), "which .*in does not have")],
+)
+def test_an_answer_to_no_line_of_the_input_is_named(tmp_path, second, words):
+    (tmp_path / "in").write_text(f"{line('a')}\n{line('b')}")
+    files = BatchFiles(tmp_path / "in", tmp_path / "out", "model")
+    for each, custom_id in zip(files.lines(), "ab", strict=True):
+        files.add(each, f'{{"id":"{each.id}","custom_id":"{custom_id}","error":null}}'.encode(), is_failure=False)
+    (tmp_path / "in").write_text(f"{line('a')}\n\n{second}")
+    with pytest.raises(StartupError, match=f"Line 2 of .*out answers the request 'b', {words}"):
+        BatchFiles(tmp_path / "in", tmp_path / "out", "model")
 
 
 def test_a_second_run_on_one_output_is_refused_by_any_name(tmp_path, capsys):
@@ -166,6 +195,6 @@ def test_an_untidy_file_reads_like_a_clean_one(tmp_path, encoding):
 def test_a_file_that_is_not_this_batch_s_output_is_left_alone(tmp_path, content):
     (tmp_path / "in").write_text(line("a"))
     (tmp_path / "out").write_text(content)
-    with pytest.raises(StartupError, match="-o"):
+    with pytest.raises(StartupError, match=r"Line 1 of.*-o"):
         BatchFiles(tmp_path / "in", tmp_path / "out", "model")
     assert (tmp_path / "out").read_text() == content

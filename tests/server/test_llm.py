@@ -123,6 +123,25 @@ def test_bad_input_is_named(llm, prompts, params, cause):
         llm.generate(prompts, params)
 
 
+def test_on_request_a_failure_is_a_result_and_costs_no_other(llm):
+    picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    first, too_long, no_key, last = llm.generate(["a", [5] * 9000, {"text": "a"}, "a"], GREEDY, return_exceptions=True)
+    assert first.outputs == last.outputs == llm.generate("a", GREEDY)[0].outputs
+    assert (str(too_long)[:29], str(no_key)[:29]) == ("Prompt 1: The prompt has 9000", "Prompt 2: A prompt has no key")
+    refused, answered = llm.chat([user(picture), user("Hi")], GREEDY, return_exceptions=True)
+    assert (isinstance(refused, WhimbrelError), len(answered["token_ids"])) == (True, 4)
+
+
+def test_results_come_as_they_finish_and_leaving_the_loop_aborts_the_rest(llm):
+    endless = SamplingParams(max_tokens=8000, ignore_eos=True)
+    results = llm.chat_as_completed([user("Hi")] * 2, [endless, GREEDY], add_generation_prompt=True)
+    place, result = next(results)
+    assert (place, result.outputs) == (1, llm.chat(user("Hi"), GREEDY)[0].outputs)
+    results.close()
+    wait_for(lambda: llm._runtime.cluster.workers()[0].load.num_running == 0)
+    assert sorted(dict(llm.generate_as_completed(["a", None, "b"], GREEDY, return_exceptions=True))) == [0, 1, 2]
+
+
 def test_ctrl_c_aborts_the_batch_and_leaves_the_llm_usable(llm):
     def load():
         return llm._runtime.cluster.workers()[0].load

@@ -40,17 +40,28 @@ def run(args: argparse.Namespace) -> int:
     take_model(args)
     if not args.model:
         raise StartupError("Name a model, as in `whimbrel run-batch MODEL -i in.jsonl -o out.jsonl`.")
+    files = None
     try:
         with locked(args.output_file):
             files = BatchFiles(args.input_file, args.output_file, args.model, cache(partial(_provenance, args)))
             num_kept = files.num_answered
             if num_kept < files.num_requests:
                 _answer(args, files)
+    except KeyboardInterrupt:
+        kept = f"{files.num_answered} of {files.num_requests} answers are" if files else "Earlier answers are"
+        print(f"Stopped. {kept} kept in {args.output_file}; run the same command to go on.", file=sys.stderr)
+        raise
     except OSError as error:
         is_lock = str(error.filename).endswith(".lock")
         name = args.output_file if is_lock or not error.filename else error.filename
         advice = "make room, and run this again to go on" if error.errno in _FULL else "mend that, and run this again"
         raise StartupError(f"{name} cannot be used ({error.strerror}); {advice}.") from None
+    if files.num_cut_off:
+        num_whole = files.num_answered - files.num_cut_off
+        print(
+            f'{num_whole} whole, {files.num_cut_off} cut off at the token limit (finish_reason "length")',
+            file=sys.stderr,
+        )
     kept = f" ({num_kept} from an earlier run)" if num_kept else ""
     print(f"{files.num_answered} answered{kept}, {files.num_failed} failed: {args.output_file}", file=sys.stderr)
     return 0

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -18,6 +18,7 @@ from whimbrel.core.errors import StartupError
 from whimbrel.offline.provenance import Provenance, differences
 
 _RESULT_START = b'{"id":"batch_req_'
+_CUT_OFF = b'"finish_reason":"length"'  # no string can hold this, since its quotes would be escaped
 
 
 class Line(NamedTuple):
@@ -55,7 +56,9 @@ class BatchFiles:
         self._requests, self._results, self._model = requests, results.resolve(), model
         self._ids = dict.fromkeys(line.id for line in self.lines())
         self._offsets: dict[str, int] = {}  # of the results, by id
-        self.num_requests, self.num_failed = len(self._ids), 0
+        self.num_requests = len(self._ids)
+        self.num_failed = 0
+        self.num_cut_off = 0  # of the answered, those with a choice that reached its token limit
         self._results.touch()
         self._find_answers()
         self.put_in_order()
@@ -92,6 +95,7 @@ class BatchFiles:
             raise
         self._offsets[line.id] = offset
         self.num_failed += is_failure
+        self.num_cut_off += _CUT_OFF in result
 
     def put_in_order(self) -> None:
         """Write the results anew, in the order of the requests. A kill leaves the old file or the new one."""
@@ -110,33 +114,46 @@ class BatchFiles:
             draft.unlink(missing_ok=True)
 
     def _find_answers(self) -> None:
-        foreign = StartupError(
-            f"{self._results} holds something other than this model's answers to {self._requests}; "
-            "delete it, or choose another with -o."
-        )
         num_unchecked = 0
         with self._results.open("rb") as file:
-            while raw := file.readline():
-                if not _RESULT_START.startswith(raw[: len(_RESULT_START)]):
-                    raise foreign
-                if not raw.endswith(b"\n"):
+            for number, raw in enumerate(iter(file.readline, b""), 1):
+                if not raw.endswith(b"\n") and _RESULT_START.startswith(raw[: len(_RESULT_START)]):
                     break  # a kill cut it short
-                try:
-                    result = json.loads(raw)
-                except ValueError:
-                    raise foreign from None
-                if result.get("error") is None:
-                    if result["id"] not in self._ids:
-                        raise foreign
-                    self._offsets[result["id"]] = file.tell() - len(raw)
-                    if isinstance(made_with := result.get("made_with"), dict):
-                        self._check_provenance(made_with)
-                    else:
-                        num_unchecked += 1
+                result = self._read_result(number, raw)
+                if result.get("error") is not None:
+                    continue
+                if result["id"] not in self._ids:
+                    raise StartupError(self._disagreement(number, result.get("custom_id")))
+                self.num_cut_off += _CUT_OFF in raw and result["id"] not in self._offsets
+                self._offsets[result["id"]] = file.tell() - len(raw)
+                if isinstance(made_with := result.get("made_with"), dict):
+                    self._check_provenance(made_with)
+                else:
+                    num_unchecked += 1
         if num_unchecked and len(self._offsets) < self.num_requests:
             logging.getLogger("whimbrel").warning(
                 "%d answers in %s do not say what they were made with; they are kept.", num_unchecked, self._results
             )
+
+    def _read_result(self, number: int, raw: bytes) -> dict[str, Any]:
+        if raw.startswith(_RESULT_START):
+            with suppress(ValueError):
+                return json.loads(raw)
+        raise StartupError(
+            f"Line {number} of {self._results} is not a result as run-batch writes them; "
+            "delete that line or the file, or choose another with -o."
+        )
+
+    def _disagreement(self, number: int, custom_id: object) -> str:
+        """For an answer to no line of the input."""
+        answer = f"Line {number} of {self._results} answers the request {custom_id!r:.100}"
+        remedy = "Put that back as it was, delete the answer, or choose another file with -o."
+        for line in self.lines():
+            with suppress(ValueError, RecursionError, LookupError, TypeError):
+                if json.loads(line.text, strict=False)["custom_id"] == custom_id:
+                    change = f"line {line.number} of {self._requests} has changed since, or the model's name has"
+                    return f"{answer}, but {change}. {remedy}"
+        return f"{answer}, which {self._requests} does not have. {remedy}"
 
     def _check_provenance(self, made_with: Provenance) -> None:
         if made_with != self.provenance():

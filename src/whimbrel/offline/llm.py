@@ -1,11 +1,13 @@
 """A model as a Python object."""
 
+import copy
 import logging
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from difflib import get_close_matches
+from functools import partial
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
@@ -17,7 +19,7 @@ from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterUse
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, Settings
-from whimbrel.offline.jobs import answer_requests
+from whimbrel.offline.jobs import Item, Result, answer_items
 from whimbrel.offline.outputs import RequestOutput
 from whimbrel.offline.runtime import Runtime
 from whimbrel.prompts.settings import PromptSettings
@@ -30,7 +32,9 @@ from whimbrel.serving.settings import ModelSettings
 S = TypeVar("S", bound=Settings)
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+Outcome = RequestOutput | Any  # an exception, only where the caller has asked for those
 
+_CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "tools", "mm_processor_kwargs", "tool_choice")
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
 
 
@@ -59,17 +63,22 @@ class LLM:
             raise
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, use_tqdm: bool = True, *, lora_request: Adapters = None
-    ) -> list[RequestOutput]:
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        lora_request: Adapters = None,
+        return_exceptions: bool = False,
+    ) -> list[Outcome]:
         """Complete one prompt or a list of them, and return the results in the same order.
 
         A prompt is a string, a list of token ids, or a dict with "prompt" or "prompt_token_ids" and, if wanted,
         "multi_modal_data", "mm_processor_kwargs" and "cache_salt". `lora_request` is one for all, or one each.
+        With `return_exceptions`, a prompt that fails has its error for a result, and the others go on.
         """
-        listed = _list_prompts(prompts)
-        samplings = _one_each(sampling_params, len(listed))
-        requests = [_text_request(prompt, sampling) for prompt, sampling in zip(listed, samplings, strict=True)]
-        return self._run(requests, lora_request, use_tqdm)
+        items = _text_items(prompts, sampling_params)
+        return _in_order(self._results(items, lora_request, use_tqdm, return_exceptions))
 
     def chat(
         self,
@@ -85,33 +94,50 @@ class LLM:
         mm_processor_kwargs: dict[str, Any] | None = None,
         parse: bool = False,
         tool_choice: str | dict[str, Any] | None = None,
-    ) -> list[RequestOutput]:
+        return_exceptions: bool = False,
+    ) -> list[Outcome]:
         """Answer one conversation (a list of messages in OpenAI's form) or a list of them.
 
         With `parse`, thinking and tool calls are told apart from the text, as the server does. `tool_choice` needs it.
         """
-        if tool_choice is not None and not parse:
-            raise RequestError("tool_choice needs parse=True.", "tool_choice")
-        is_batch = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
-        conversations = messages if is_batch else [messages]
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
-        samplings = _one_each(sampling_params, len(conversations))
-        requests = [
-            ChatRequest(
-                sampling=sampling,
-                messages=conversation,
-                tools=tools,
-                tool_choice=tool_choice,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                chat_template_kwargs=chat_template_kwargs or {},
-                mm_processor_kwargs=mm_processor_kwargs,
-                is_raw=not parse,
-            )
-            for conversation, sampling in zip(conversations, samplings, strict=True)
-        ]
-        return self._run(requests, lora_request, use_tqdm)
+        items = _chat_items(
+            messages,
+            sampling_params,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
+            parse=parse,
+            tool_choice=tool_choice,
+        )
+        return _in_order(self._results(items, lora_request, use_tqdm, return_exceptions))
+
+    def generate_as_completed(
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        lora_request: Adapters = None,
+        return_exceptions: bool = False,
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Like `generate`, but yields (place, result) as each finishes. Closing the iterator aborts the rest."""
+        return self._results(_text_items(prompts, sampling_params), lora_request, use_tqdm, return_exceptions)
+
+    def chat_as_completed(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        lora_request: Adapters = None,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Like `chat`, whose keywords it takes, but yields (place, result) as each finishes."""
+        items = _chat_items(messages, sampling_params, **options)
+        return self._results(items, lora_request, use_tqdm, return_exceptions)
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""
@@ -127,20 +153,29 @@ class LLM:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _run(
-        self, requests: Sequence[ChatRequest | TextRequest], lora_request: Adapters, use_tqdm: bool
-    ) -> list[RequestOutput]:
+    def _results(
+        self, items: Sequence[Item], lora_request: Adapters, use_tqdm: bool, return_exceptions: bool
+    ) -> Iterator[Result]:
         served = self._runtime.served
-        loras = lora_request if isinstance(lora_request, list | tuple) else [lora_request] * len(requests)
-        if len(loras) != len(requests):
+        loras = lora_request if isinstance(lora_request, list | tuple) else [lora_request] * len(items)
+        if len(loras) != len(items):
             raise RequestError(
-                f"There are {len(requests)} prompts and {len(loras)} LoRARequests; give one, or one each.", "lora"
+                f"There are {len(items)} prompts and {len(loras)} LoRARequests; give one, or one each.", "lora"
             )
-        requests = [
-            request if lora is None else replace(request, adapters=self._adapters(lora))
-            for request, lora in zip(requests, loras, strict=True)
-        ]
-        return self._runtime.run(answer_requests(served, requests, use_tqdm))
+        items = [self._with_adapter(item, lora) for item, lora in zip(items, loras, strict=True)]
+        faults = [item for item in items if isinstance(item, RequestError)]
+        if faults and not return_exceptions:
+            raise copy.copy(faults[0])  # the original would be in a cycle with this frame, and so with the LLM
+        work = partial(answer_items, served, items, show_progress=use_tqdm, return_exceptions=return_exceptions)
+        yield from self._runtime.stream(work)
+
+    def _with_adapter(self, item: Item, lora: Any) -> Item:
+        if lora is None or isinstance(item, RequestError):
+            return item
+        try:
+            return replace(item, adapters=self._adapters(lora))
+        except RequestError as error:
+            return copy.copy(error)
 
     def _adapters(self, lora: Any) -> tuple[AdapterUse, ...]:
         """The requested adapter, on top of the `lora` option's."""
@@ -154,14 +189,48 @@ class LLM:
         return adapter_uses(scales.items())
 
 
-def _text_request(prompt: Any, sampling: SamplingParams) -> TextRequest:
+def _in_order(results: Iterator[Result]) -> list[Outcome]:
+    return [outcome for _, outcome in sorted(results, key=lambda result: result[0])]
+
+
+def _chat_items(
+    messages: Sequence[Any],
+    sampling_params: Params,
+    *,
+    chat_template_kwargs: dict[str, Any] | None = None,
+    parse: bool = False,
+    **options: Any,
+) -> list[Item]:
+    """`options` are fields of ChatRequest."""
+    if strays := [name for name in options if name not in _CHAT_OPTIONS]:
+        raise TypeError(f"chat has no keyword {strays[0]!r}.")
+    if options.get("tool_choice") is not None and not parse:
+        raise RequestError("tool_choice needs parse=True.", "tool_choice")
+    if not isinstance(chat_template_kwargs, Mapping | None):
+        raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+    is_batch = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
+    conversations = messages if is_batch else [messages]
+    options |= {"chat_template_kwargs": chat_template_kwargs or {}, "is_raw": not parse}
+    return [
+        ChatRequest(sampling=sampling, messages=conversation, **options)
+        for conversation, sampling in zip(conversations, _one_each(sampling_params, len(conversations)), strict=True)
+    ]
+
+
+def _text_items(prompts: Any, sampling_params: Params) -> list[Item]:
+    listed = _list_prompts(prompts)
+    samplings = _one_each(sampling_params, len(listed))
+    return [_text_item(prompt, sampling) for prompt, sampling in zip(listed, samplings, strict=True)]
+
+
+def _text_item(prompt: Any, sampling: SamplingParams) -> Item:
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     if strays := [key for key in prompt if key not in _PROMPT_KEYS]:
-        raise RequestError(f"A prompt has no key {strays[0]!r}; its keys are {', '.join(_PROMPT_KEYS)}.", "prompt")
+        return RequestError(f"A prompt has no key {strays[0]!r}; its keys are {', '.join(_PROMPT_KEYS)}.", "prompt")
     token_ids, text = prompt.get("prompt_token_ids"), prompt.get("prompt")
     if isinstance(token_ids, str) or (token_ids is None and not isinstance(text, str)):
-        raise RequestError('A prompt needs a string under "prompt", or a list under "prompt_token_ids".', "prompt")
+        return RequestError('A prompt needs a string under "prompt", or a list under "prompt_token_ids".', "prompt")
     return TextRequest(
         sampling=sampling,
         prompts=[text if token_ids is None else token_ids],

@@ -4,8 +4,10 @@ import asyncio
 import copy
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import closing
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from whimbrel.cluster.cluster import Cluster
@@ -47,13 +49,21 @@ class Runtime:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
-            if isinstance(error := future.exception(), WhimbrelError):
-                # The original is part of reference cycles, which would keep the caller's LLM alive past its `del`.
-                raise copy.copy(error)
-            return future.result()
+            return _result_of(future)
         finally:
-            if not future.done() and future.cancel():  # Ctrl-C; once the loop has had a turn, the work does no more
-                asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
+            self._give_up(future)
+
+    def stream(self, work: Callable[[Callable[[T], None]], Coroutine[Any, Any, None]]) -> Iterator[T]:
+        """What `work` hands to its argument, as it comes. The work runs ahead, and ends if the iterator is closed."""
+        delivered: SimpleQueue[T | None] = SimpleQueue()
+        future = asyncio.run_coroutine_threadsafe(work(delivered.put), self._loop)
+        future.add_done_callback(lambda _: delivered.put(None))
+        try:
+            while (item := delivered.get()) is not None:
+                yield item
+            _result_of(future)
+        finally:
+            self._give_up(future)
 
     def close(self) -> None:
         if self._pid != os.getpid():
@@ -64,6 +74,11 @@ class Runtime:
             self._thread.join()
         if served:
             served.prompts.close()
+
+    def _give_up(self, future: Future[Any]) -> None:
+        """After Ctrl-C or a `break`. Once the loop has had a turn, the work does no more."""
+        if not future.done() and future.cancel() and threading.current_thread() is not self._thread:
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
 
     def _live(self) -> None:
         async def until_closed() -> None:
@@ -77,3 +92,12 @@ class Runtime:
         # Not asyncio.run, whose clean-up starts a thread, which Python forbids while the program exits.
         with closing(self._loop):
             self._loop.run_until_complete(until_closed())
+
+
+def _result_of(future: Future[T]) -> T:
+    if future.cancelled():
+        raise WorkerError("This LLM has been closed; make another.")
+    if isinstance(error := future.exception(), WhimbrelError):
+        # The original is part of reference cycles, which would keep the caller's LLM alive past its `del`.
+        raise copy.copy(error)
+    return future.result()
