@@ -54,7 +54,7 @@ def test_a_flag_wins_over_its_variable_and_that_over_the_default(monkeypatch):
     [
         (["serv"], "choose from"),
         (["serve"], "Name a model"),
-        (["serve", "a", "b"], "'b' is one argument too many"),
+        (["chat", "a", "b"], "'b' is one argument too many"),
         (["serve", "a", "--model", "b"], "name one model"),
         (["serve", "a", "--max-model-length", "5"], "did you mean --max-model-len?"),
         (["serve", "a", "--port"], "--port"),

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     take_model(args)
     defaults = {"port": _PORT, "num_workers": _num_workers(read_settings(args, EngineSettings))}
-    return launch(args, read_settings(args, ServerSettings, defaults), defaults, takes_paths=True, has_http=False)
+    return launch(args, defaults, takes_paths=True, has_http=False)
 
 
 def _num_workers(engine: EngineSettings) -> int:

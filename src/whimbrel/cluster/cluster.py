@@ -32,9 +32,9 @@ _MAX_FAILED_STARTS = 3  # in a row, of every worker, before requests stop waitin
 _BUSY_CHECK_SECONDS = 0.2
 
 
-def _placement(engine: EngineSettings, settings: ClusterSettings) -> Placement:
+def _placement(engine: EngineSettings, settings: ClusterSettings, turn_file: int | None) -> Placement:
     if settings.ray_address is None:
-        return LocalPlacement(settings.num_workers, engine)
+        return LocalPlacement(settings.num_workers, engine, turn_file)
     from whimbrel.cluster.ray_placement import RayPlacement
 
     return RayPlacement(settings.ray_address, settings.num_workers, engine)
@@ -43,15 +43,20 @@ def _placement(engine: EngineSettings, settings: ClusterSettings) -> Placement:
 class Cluster:
     """Apart from the constructor, `add_adapter` and `kill`, it is used from one event loop."""
 
-    def __init__(self, engine: EngineSettings, settings: ClusterSettings, host: str = "127.0.0.1") -> None:
-        """Spawn the workers, which import while the caller opens the checkpoint. Port flags bind to `host`."""
+    def __init__(
+        self, engine: EngineSettings, settings: ClusterSettings, host: str = "127.0.0.1", turn_file: int | None = None
+    ) -> None:
+        """Spawn the workers, which import while the caller opens the checkpoint. Port flags bind to `host`.
+
+        Clusters that are given one `turn_file` take turns on this machine's cores (see turns.py).
+        """
         self.settings = settings
         self.engine_settings = engine
         self.num_failovers = 0  # requests that were placed again after their worker's loss
         self._added_adapters: dict[str, AdapterInfo] = {}
         self._owner_pid = os.getpid()
         raise_socket_limits(zmq.Context.instance(), 5 * settings.num_workers)
-        self._placement = _placement(engine, settings)
+        self._placement = _placement(engine, settings, turn_file)
         self._workers = [Supervisor(index, self._placement, settings) for index in range(settings.num_workers)]
         self._requests_of = [WorkerRequests() for _ in self._workers]
         self._router = Router(settings.num_workers, engine.block_size, settings.router_policy, WorkModel())

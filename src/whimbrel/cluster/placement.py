@@ -17,6 +17,7 @@ import psutil
 import zmq
 
 from whimbrel.cluster.messages import SECRET_KEY_VARIABLE, Endpoint, Start
+from whimbrel.cluster.turns import TurnShare
 from whimbrel.core.settings import EngineSettings
 from whimbrel.ops.backends import deal_gpus
 from whimbrel.system.machine import physical_cores, usable_threads
@@ -53,7 +54,12 @@ class ProcessEnded(Exception):
 
 class LocalProcess:
     def __init__(
-        self, address: str, cores: Sequence[int] = (), settings: EngineSettings | None = None, gpus: str | None = None
+        self,
+        address: str,
+        cores: Sequence[int] = (),
+        settings: EngineSettings | None = None,
+        gpus: str | None = None,
+        turns: TurnShare | None = None,
     ) -> None:
         self.endpoint, self._settings = Endpoint(address), settings
         environment = child_environment() | {"OPENBLAS_NUM_THREADS": "1"}
@@ -62,8 +68,10 @@ class LocalProcess:
         if address.startswith("tcp://"):
             public_key, secret_key = zmq.curve_keypair()
             self.endpoint, environment[SECRET_KEY_VARIABLE] = Endpoint(address, public_key), secret_key.decode()
+        turn_arguments = ["--turns", *map(str, turns)] if turns else []
         self._popen = subprocess.Popen(
-            [*WORKER_COMMAND, address, str(os.getpid()), *map(str, cores)],
+            [*WORKER_COMMAND, address, str(os.getpid()), *map(str, cores), *turn_arguments],
+            pass_fds=[turns.file_descriptor] if turns else [],
             env=environment,
             stdin=subprocess.DEVNULL,
             process_group=0,  # out of reach of the terminal's Ctrl-C
@@ -94,7 +102,8 @@ class LocalProcess:
 class LocalPlacement:
     """Workers on this machine, reached through sockets in a folder that only this user can enter."""
 
-    def __init__(self, num_workers: int, engine: EngineSettings) -> None:
+    def __init__(self, num_workers: int, engine: EngineSettings, turn_file: int | None = None) -> None:
+        self._turn_file = turn_file
         self._gpus = deal_gpus(engine, num_workers)
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
         self._folder = tempfile.mkdtemp(prefix="whimbrel-", dir=None if is_short else "/tmp")
@@ -113,7 +122,8 @@ class LocalPlacement:
         self._num_spawned += 1
         os.makedirs(self._folder, mode=0o700, exist_ok=True)  # a cleaner of old temporary files may have been here
         address = f"ipc://{self._folder}/{self._num_spawned}"
-        return LocalProcess(address, self._cores[worker_id], self._settings, self._gpus[worker_id])
+        turns = None if self._turn_file is None else TurnShare(self._turn_file, worker_id, len(self._cores))
+        return LocalProcess(address, self._cores[worker_id], self._settings, self._gpus[worker_id], turns)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -17,6 +17,7 @@ import zmq
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cluster import messages
 from whimbrel.cluster.messages import Abort, Add, Media, Ping, Ready, Refusal, Report, Start, StartFailed
+from whimbrel.cluster.turns import Turn, TurnShare
 from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.core.events import CacheEvent
 from whimbrel.core.request import NewTokens
@@ -35,7 +36,8 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on the enums c
 
 
 class StepLoop:
-    def __init__(self, socket: zmq.Socket, engine: "Engine", wants_events: bool) -> None:
+    def __init__(self, socket: zmq.Socket, engine: "Engine", wants_events: bool, turn: Turn | None = None) -> None:
+        self._turn = turn
         self._socket = socket
         self._engine = engine
         self._wants_events = wants_events
@@ -47,16 +49,32 @@ class StepLoop:
     def run(self) -> None:
         engine = self._engine
         while True:
-            is_urgent = False if engine.has_work else self._obey()  # blocks while there is nothing to do
+            is_urgent = False if engine.has_work else self._wait_for_work()
             while self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
                 is_urgent |= self._obey()
             if wanted := engine.take_wanted_media():  # before the step, so that the tensors travel during it
                 self._report(wanted)
-            if engine.has_work:
+            if engine.has_work and (self._turn is None or self._turn.take()):
                 is_urgent |= self._step()
+            elif engine.has_work and not is_urgent:
+                self._wait_for_turn()
             wanted = engine.take_wanted_media()
             if is_urgent or wanted or not engine.has_work or time.monotonic() >= self._report_due:
                 self._report(wanted)
+
+    def _wait_for_work(self) -> bool:
+        """Block until a command comes, and carry it out."""
+        if turn := self._turn:
+            turn.give_up()
+            while turn.is_awaited and not self._socket.poll(0):  # its last request was aborted while it was in line
+                self._wait_for_turn()
+                turn.give_up()
+        return self._obey()
+
+    def _wait_for_turn(self) -> None:
+        """Or for a command."""
+        assert self._turn
+        zmq.select([self._socket, self._turn.wake_descriptor], [], [])
 
     def _obey(self) -> bool:
         """Carry out the next command, and say whether the front end waits for a report."""
@@ -133,6 +151,7 @@ def main(make_engine: MakeEngine) -> None:
     parser.add_argument("address")
     parser.add_argument("parent_pid", type=int)
     parser.add_argument("cores", type=int, nargs="*")
+    parser.add_argument("--turns", type=int, nargs=3)
     args = parser.parse_args()
 
     start_worker_logging()
@@ -158,7 +177,8 @@ def main(make_engine: MakeEngine) -> None:
         threading.Event().wait()  # the front end ends this process once it has read the cause
         return
     socket.send(messages.encode(Ready(engine.info, engine.load())))
-    StepLoop(socket, engine, start.wants_events).run()
+    turn = Turn(TurnShare(*args.turns)) if args.turns and engine.info.device != "cuda" else None
+    StepLoop(socket, engine, start.wants_events, turn).run()
 
 
 if __name__ == "__main__":

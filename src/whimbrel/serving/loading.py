@@ -42,7 +42,7 @@ async def load_model(
     served = await start_model(settings, checkpoint, cluster, prompt_settings, limits)
     served.sampling_defaults = defaults
     served.system_prompt = system_prompt
-    if system_prompt:
+    if system_prompt and checkpoint.task == "generate":
         try:
             await _compute_system_prompt(served)
         except RequestError as error:

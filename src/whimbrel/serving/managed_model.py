@@ -112,6 +112,8 @@ class ManagedModel:
         spec = self.spec
         must_fit = spec.workers.ray_address is None
         checkpoint = await in_background(lambda: find_checkpoint(spec.settings, spec.engine, must_fit))
+        if spec.is_context_a_cap and (spec.engine.max_model_len or 0) > checkpoint.text_config.max_position_embeddings:
+            spec = self.spec = replace(spec, engine=replace(spec.engine, max_model_len=None))
         self.facts = replace(ModelFacts.of(checkpoint, spec.engine), precision=self.facts.precision)
         return checkpoint
 

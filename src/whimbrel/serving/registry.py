@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import tempfile
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -15,6 +16,7 @@ from whimbrel.serving.managed_model import Lease, ManagedModel
 from whimbrel.serving.residency import Residency
 from whimbrel.serving.served_model import ServedModel
 from whimbrel.serving.settings import ModelSpec, ServerSettings, check_names
+from whimbrel.system.machine import usable_threads
 
 _DEFAULT_IDLE_SECONDS = 300.0
 _RETRY_SECONDS = 5.0  # after a failed load, so that a client that tries again at once does not start worker upon worker
@@ -44,6 +46,8 @@ class ModelRegistry:
         self.created = int(time.time())
         self.load_seconds = 0.0  # from the launch until it took requests
         self._by_name = {name: model for model in self.models for name in model.names}
+        # It has no name, so nothing is left of it however the server ends.
+        self._turn_file = tempfile.TemporaryFile() if _share_cores(specs) else None  # noqa: SIM115
         self._launched_at = launched_at or time.monotonic()
 
     async def start(self) -> None:
@@ -70,6 +74,8 @@ class ModelRegistry:
     async def close(self) -> None:
         self.is_draining = True
         await self.residency.close()
+        if self._turn_file:
+            self._turn_file.close()
 
     def check_open(self) -> None:
         """Raises RequestError, with 503, while the server takes no requests."""
@@ -170,7 +176,15 @@ class ModelRegistry:
         return ManagedModel(spec, idle_seconds or None, is_on_demand=self.has_several or bool(idle_seconds))
 
     def _spawn(self, model: ManagedModel) -> Cluster:
-        return Cluster(model.spec.engine, model.spec.workers, self.settings.host)
+        turn_file = self._turn_file.fileno() if self._turn_file else None
+        return Cluster(model.spec.engine, model.spec.workers, self.settings.host, turn_file)
+
+
+def _share_cores(specs: Sequence[ModelSpec]) -> bool:
+    """Models whose --threads add up to no more than the cores need not take turns."""
+    num_cores = usable_threads()
+    num_threads = sum((spec.engine.threads or num_cores) * spec.workers.num_workers for spec in specs)
+    return len(specs) > 1 and num_threads > num_cores
 
 
 def _load_failure(model: ManagedModel, cause: str) -> RequestError:

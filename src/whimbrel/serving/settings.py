@@ -138,6 +138,7 @@ class ServerSettings(ModelSettings):
         300.0, "seconds for which a client may stall in sending or reading", number(0.01, 86400)
     )
     shutdown_timeout: float = option(60.0, "seconds that requests get to finish after SIGTERM", number(0, 86400))
+    config: str | None = option(None, "TOML file of settings, with a table for each model", absolute_path)
     max_loaded_models: int | None = option(None, "models in memory at once (default: as many as fit)", whole_number(1))
     max_loaded_size: int | None = option(
         None, "size of the files of the models in memory at once, such as 12GiB (default: what fits)", byte_size
@@ -153,6 +154,7 @@ class ModelSpec:
     prompts: PromptSettings = field(default_factory=PromptSettings)
     workers: ClusterSettings = field(default_factory=ClusterSettings)
     limits: Limits = field(default_factory=Limits)
+    is_context_a_cap: bool = False  # its max_model_len is that of all models, so this one may have fewer positions
 
     @property
     def adapter_names(self) -> tuple[str, ...]:
