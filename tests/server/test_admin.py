@@ -99,6 +99,7 @@ def test_a_request_logs_one_line_with_its_id_and_without_its_content(server, mor
     (line,) = wait_for(lambda: [line for line in server.log.splitlines() if request_id in line])
     assert f"POST /v1/chat/completions {status}" in line
     assert "secret" not in server.log
+    assert line.endswith('cause="top_p must be a number, not ..."') == (status == 400)
 
 
 def test_the_openapi_document_has_every_route_but_its_own_and_the_page_s(server):

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import islice
@@ -95,13 +95,21 @@ def translate_fields(content: Mapping[str, Any], own: Collection[str]) -> tuple[
     for name, idle_values in _UNSUPPORTED.items():
         if name not in own and (value := fields.pop(name, None)) is not None and value not in idle_values:
             raise RequestError(f"{name} is not supported; leave it out.", name)
-    unknown = (
-        name for name, value in fields.items() if value is not None and name not in own and name not in _WITHOUT_EFFECT
-    )
-    ignored = [_printable(name) for name in islice(unknown, _MAX_NAMED_FIELDS)]
+    return fields, note_ignored(unknown_fields(fields, own, _WITHOUT_EFFECT), own)
+
+
+def unknown_fields(content: Mapping[str, Any], own: Collection[str], without_effect: Collection[str]) -> list[str]:
+    """The first few."""
+    given = (name for name, value in content.items() if value is not None)
+    return list(islice((name for name in given if name not in own and name not in without_effect), _MAX_NAMED_FIELDS))
+
+
+def note_ignored(names: Iterable[str], own: Collection[str]) -> list[str]:
+    """Log what a request has that is left out, and give the first few names in a form that a header can carry."""
+    ignored = [_printable(name) for name in islice(dict.fromkeys(names), _MAX_NAMED_FIELDS)]
     if ignored:
         _warn_once(tuple(ignored), tuple(own))
-    return fields, ignored
+    return ignored
 
 
 def _read_sampling_habits(fields: dict[str, Any]) -> None:

@@ -74,23 +74,23 @@ def _routes(registry: ModelRegistry) -> Starlette:
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, WhimbrelError):
         _let_go(error)
-    return error_response(error)
+    return error_response(request.scope, error)
 
 
 async def _on_wrong_method(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     methods = sorted({each.method for each in ENDPOINTS if each.path == path} or {"GET"})
     message = f"{path:.100} takes {' or '.join(methods)}, not {request.method:.20}."
-    return error_response(HTTPException(405, message, {"allow": ", ".join(methods)}))
+    return error_response(request.scope, HTTPException(405, message, {"allow": ", ".join(methods)}))
 
 
 async def _on_unknown_route(request: Request, error: Exception) -> Response:
-    advice = "use /v1/chat/completions, /v1/completions, /v1/models or /health"
+    advice = "/openapi.json lists the routes, such as /v1/chat/completions and /v1/models"
     path = request.scope["path"]
     prefix, mark, rest = path.partition("/v1/")
     if prefix and any(each.path == mark + rest for each in ENDPOINTS):
         advice = f"leave out {prefix:.100} or, if a proxy adds that, give it to the server with --root-path"
-    return error_response(RequestError(f"There is no route {path:.100}; {advice}.", status=404))
+    return error_response(request.scope, RequestError(f"There is no route {path:.100}; {advice}.", status=404))
 
 
 async def _on_disconnect(request: Request, error: Exception) -> Response:

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from whimbrel.server.sse import EVENTS
 from whimbrel.serving.registry import ModelRegistry
 
 
@@ -21,6 +22,7 @@ class Endpoint:
     takes: Any = None
     gives: Any = None
     streams: Any = None
+    stream_type: str = EVENTS
 
 
 def registry_of(request: Request) -> ModelRegistry:

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from whimbrel.core.errors import RequestError
 from whimbrel.server.errors import error_response
+from whimbrel.server.sse import EVENTS, JSON_LINES
 from whimbrel.serving.access_log import AccessLog
 from whimbrel.serving.settings import ServerSettings, is_loopback
 
@@ -40,7 +41,7 @@ class Recorder:
             nonlocal status, request_id, is_streamed
             if message["type"] == "http.response.start":
                 status, headers = message["status"], dict(message["headers"])
-                is_streamed = headers.get(b"content-type", b"").startswith(b"text/event-stream")
+                is_streamed = headers.get(b"content-type", b"").decode().startswith((EVENTS, JSON_LINES))
                 if b"x-request-id" not in headers:
                     request_id = notes["completion"].id if "completion" in notes else uuid.uuid4().hex
                     message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
@@ -50,7 +51,8 @@ class Recorder:
             return await self._app(scope, receive, watch)
         finally:
             route = f"{scope['method']} {quote(scope['path'][:100])}"
-            self._access_log.record(route, status, received_at, notes.get("completion"), is_streamed, request_id)
+            completion, cause = notes.get("completion"), notes.get("cause")
+            self._access_log.record(route, status, received_at, completion, is_streamed, request_id, cause)
 
 
 class LoopbackGuard:
@@ -74,7 +76,7 @@ class LoopbackGuard:
             advice = f"Pages of {origin!r:.100} may not use this server; if they should, add it to --allowed-origins."
         else:
             return await self._app(scope, receive, send)
-        return await error_response(RequestError(advice, status=403))(scope, receive, send)
+        return await error_response(scope, RequestError(advice, status=403))(scope, receive, send)
 
     def _allows_host(self, name: str) -> bool:
         return (
@@ -108,7 +110,7 @@ class KeyGuard:
             return await self._app(scope, receive, send)
         fault = "The API key is wrong" if any(offered) else "This server needs an API key"
         refusal = RequestError(f"{fault}; send it as `Authorization: Bearer KEY`.", status=401)
-        return await error_response(refusal)(scope, receive, send)
+        return await error_response(scope, refusal)(scope, receive, send)
 
 
 def _host_name(url: str) -> str:

@@ -8,7 +8,7 @@ import msgspec
 import whimbrel
 from whimbrel.core.sampling import RANGES
 from whimbrel.server.endpoint import Endpoint
-from whimbrel.server.errors import Error
+from whimbrel.server.errors import AnthropicError, Error, OllamaError, error_shape
 from whimbrel.server.health import Health, Status, Unhealthy
 from whimbrel.server.openai.messages import Message, Tool
 from whimbrel.serving.limits import Limits
@@ -30,7 +30,7 @@ _ERRORS = {
 def document(endpoints: Sequence[Endpoint], limits: Limits, has_key: bool) -> Schema:
     described = [endpoint for endpoint in endpoints if endpoint.operation_id]
     kinds = [kind for each in described for kind in (each.takes, each.gives, each.streams) if kind]
-    kinds += [Error, Status, Unhealthy, Message, Tool]
+    kinds += [Error, AnthropicError, OllamaError, Status, Unhealthy, Message, Tool]
     references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(kinds, references, strict=True)).__getitem__
     paths: Schema = {}
@@ -57,12 +57,13 @@ def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Schema]) -> Schema
     content = _json(schema_of(endpoint.gives)) if endpoint.gives else {"text/plain": {"schema": _TEXT}}
     description = endpoint.summary
     if endpoint.streams:
-        content["text/event-stream"] = {"schema": schema_of(endpoint.streams)}
-        description += ". With `stream`, each event holds a chunk or an Error, and the last one [DONE]."
+        content[endpoint.stream_type] = {"schema": schema_of(endpoint.streams)}
+        description += ". With `stream`, each event holds a piece of the reply, or an error."
+        description += " The last one holds [DONE]." if endpoint.path.endswith("completions") else ""
     responses: Schema = {"200": {"description": description, "content": content}}
     for status, meaning in _ERRORS.items():
         if endpoint.takes or status not in (400, 413, 429):
-            responses[str(status)] = {"description": meaning, "content": _json(schema_of(Error))}
+            responses[str(status)] = {"description": meaning, "content": _json(schema_of(error_shape(endpoint.path)))}
     if endpoint.gives is Health:
         responses["200"]["content"] = _json({"anyOf": [schema_of(Health), schema_of(Status)]})
         responses["503"]["content"] = _json(schema_of(Unhealthy))

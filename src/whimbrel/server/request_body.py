@@ -36,10 +36,17 @@ class Body(msgspec.Struct, kw_only=True):
         values = {}
         for field in _fields(cls):
             if (value := content.get(field.name)) is not None:
-                values[field.name] = _convert(field.name, value, field.type)
+                values[field.name] = convert(field.name, value, field.type)
             elif field.required:
                 raise RequestError(f"{field.name} is required.", field.name)
         return cls(**values)
+
+
+class ModelBody(Body, kw_only=True):
+    """What must be known of a request before its model is loaded."""
+
+    model: str | None = None
+    stream: bool | None = None
 
 
 def items_as(name: str) -> msgspec.Meta:
@@ -104,7 +111,8 @@ def _fields(kind: type[Body]) -> tuple[msgspec.structs.FieldInfo, ...]:
     return msgspec.structs.fields(kind)
 
 
-def _convert(name: str, value: Any, kind: Any) -> Any:
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a `kind`, or a RequestError that blames `name`."""
     if isinstance(value, str) and kind in (bool, bool | None):
         value = _BOOLEAN_WORDS.get(value.lower(), value)
     try:

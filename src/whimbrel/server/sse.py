@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Streamed replies: server-sent events, or lines of JSON."""
 
 import asyncio
 import logging
@@ -13,6 +13,8 @@ from starlette.types import Receive, Scope, Send
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.server.disconnect import while_connected
 
+EVENTS = "text/event-stream"
+JSON_LINES = "application/x-ndjson"
 HEARTBEAT_SECONDS = 3.0
 COMMENT = b": keep-alive\n\n"
 # A stream with a backlog never has to wait, so it must give way. asyncio warns of five writes to a lost connection.
@@ -31,8 +33,6 @@ class EventStream(Response):
     stream ends.
     """
 
-    media_type = "text/event-stream"
-
     def __init__(
         self,
         frames: AsyncGenerator[bytes, None],
@@ -41,8 +41,10 @@ class EventStream(Response):
         heartbeat: Callable[[], bytes],
         on_error: Callable[[Exception], bytes],
         on_close: Callable[[], None],
+        media_type: str = EVENTS,
     ) -> None:
         self.status_code = 200
+        self.media_type = media_type
         self.background = None
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no", **headers})
         self._frames = frames

@@ -130,7 +130,7 @@ async def _prepare(registry: ModelRegistry, served: ServedModel, body: TokenizeB
         return await served.prompts.from_text(body.content, add_special_tokens=body.add_special)
     given = {name: content[name] for name in TokenizeBody.__struct_fields__ if content.get(name) is not None}
     given.setdefault("model", served.names[0])
-    return await served.chat_prompt(ChatExchange(registry, given).request)
+    return await served.chat_prompt(ChatExchange.for_loaded_model(registry, given).request)
 
 
 def _backend(served: ServedModel) -> Any:

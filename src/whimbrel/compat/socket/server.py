@@ -149,7 +149,7 @@ class _Connection:
                 request_id, content = await self._parse(frame)
             except RequestError as error:
                 salvaged = _salvage_id(frame.content)
-                self._server.registry.access_log.record("socket", error.status, time.monotonic())
+                self._server.registry.access_log.record("socket", error.status, time.monotonic(), cause=str(error))
                 # The id of an open request would end that one's answer.
                 await self._send(self._error_frames(None if salvaged in self._answers else salvaged, error))
             else:
@@ -174,7 +174,7 @@ class _Connection:
 
     async def _answer(self, request_id: int | str, data: Any) -> None:
         received_at, status, completion = time.monotonic(), 499, None
-        lease = None
+        lease = cause = None
         try:
             name = data.get("model") if isinstance(data, dict) and self._server.registry.has_several else None
             lease = await self._server.registry.acquire(name if isinstance(name, str) else None)
@@ -190,7 +190,8 @@ class _Connection:
         except Exception as error:
             if not isinstance(error, WhimbrelError):
                 _logger.exception("A socket request failed.")
-            status = as_request_error(error).status
+            refusal = as_request_error(error)
+            status, cause = refusal.status, str(refusal)
             self._writer.write(self._error_frames(request_id, error))
         finally:
             del self._answers[request_id]
@@ -198,7 +199,9 @@ class _Connection:
                 completion.abort()
             if lease:
                 lease.release()
-            self._server.registry.access_log.record("socket", status, received_at, completion, is_streamed=True)
+            self._server.registry.access_log.record(
+                "socket", status, received_at, completion, is_streamed=True, cause=cause
+            )
 
     def _error_frames(self, request_id: object, error: Exception) -> bytes:
         """Old clients show the text, and new ones see the key."""

@@ -64,7 +64,7 @@ def _open_jobs(registry: ModelRegistry, files: BatchFiles, bar: tqdm) -> Iterato
             if first != line.number:
                 raise RequestError(f"custom_id is the same as in line {first}; give each line its own.", "custom_id")
             exchange_type, body = _route(request)
-            job.exchange = exchange_type(registry, body | {"stream": False})
+            job.exchange = exchange_type.for_loaded_model(registry, body | {"stream": False})
         except Exception as error:
             job.fail(error)
         else:

@@ -10,14 +10,15 @@ from whimbrel.compat.persona_replies import SystemPromptUse
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import MAX_LOGPROBS
 from whimbrel.server.endpoint import Endpoint
+from whimbrel.server.logprobs import TokenLogprob, token_logprobs
 from whimbrel.server.openai.fields import GenerationBody
 from whimbrel.server.openai.generation import Choice, OpenAIExchange, Reply
 from whimbrel.server.openai.messages import FunctionCall, ToolCall
-from whimbrel.server.request_body import Json, items_as
+from whimbrel.server.request_body import items_as
 from whimbrel.serving.completion import Completion
 from whimbrel.serving.events import Answer, BlockDelta, BlockStart, Update
-from whimbrel.serving.registry import ModelRegistry
 from whimbrel.serving.requests import ChatRequest
+from whimbrel.serving.served_model import ServedModel
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -76,17 +77,6 @@ class ChatBody(GenerationBody, kw_only=True):
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
 
-# Without the collector's bookkeeping, since a reply may have millions.
-class TopLogprob(Struct, gc=False):
-    token: str
-    logprob: float
-    bytes: tuple[int, ...]
-
-
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
-
-
 class ChatLogprobs(Struct):
     content: list[TokenLogprob]
     refusal: None = None
@@ -123,13 +113,17 @@ class ChatCompletionChunk(Reply, kw_only=True, tag="chat.completion.chunk"):
 
 class ChatExchange(OpenAIExchange):
     id_prefix = "chatcmpl"
+    body_type = ChatBody
     whole_type = ChatCompletion
     chunk_type = ChatCompletionChunk
     request: ChatRequest
 
-    def __init__(self, registry: ModelRegistry, content: Json) -> None:
-        body = self._read_body(registry, ChatBody, content)
-        self.request = ChatRequest(
+    def read(self, served: ServedModel) -> ChatRequest:
+        body = self._read_body(ChatBody)
+        self._system_prompt = SystemPromptUse.of(served.system_prompt if body.use_default_system_prompt else None)
+        self._has_functions = bool(body.functions)
+        self._num_calls: Counter[int] = Counter()  # that have been streamed, by answer
+        return ChatRequest(
             **self._request_fields(None, logprobs=body.num_top_logprobs()),
             logprobs_param="top_logprobs",
             echo_param="return_token_ids" if body.return_token_ids else None,
@@ -145,9 +139,6 @@ class ChatExchange(OpenAIExchange):
             mm_processor_kwargs=body.mm_processor_kwargs,
             uses_system_prompt=body.use_default_system_prompt,
         )
-        self._system_prompt = SystemPromptUse.of(self.served.system_prompt if body.use_default_system_prompt else None)
-        self._has_functions = bool(body.functions)
-        self._num_calls: Counter[int] = Counter()  # that have been streamed, by answer
 
     def _whole_choice(self, completion: Completion, answer: Answer) -> ChatChoice:
         calls = [
@@ -220,13 +211,7 @@ class ChatExchange(OpenAIExchange):
     def _logprobs(self, update: Update) -> ChatLogprobs | None:
         if update.logprobs is None:
             return None
-        name, spell = self.served.vocabulary.name, self.served.vocabulary.spell
-        content = []
-        for token_id, entry in zip(update.token_ids, update.logprobs, strict=True):
-            likeliest = zip(entry.top_token_ids, entry.top_logprobs, strict=True)
-            top = [TopLogprob(name(top_id), logprob, tuple(spell(top_id))) for top_id, logprob in likeliest]
-            content.append(TokenLogprob(name(token_id), entry.logprob, tuple(spell(token_id)), top))
-        return ChatLogprobs(content)
+        return ChatLogprobs(token_logprobs(update, self.served.vocabulary))
 
 
 def _check_boolean(name: str, value: object) -> None:

@@ -10,11 +10,10 @@ from whimbrel.replies.detokenizer import locate_tokens
 from whimbrel.server.endpoint import Endpoint
 from whimbrel.server.openai.fields import GenerationBody
 from whimbrel.server.openai.generation import Choice, OpenAIExchange, Reply
-from whimbrel.server.request_body import Json
 from whimbrel.serving.completion import Completion
 from whimbrel.serving.events import Update
-from whimbrel.serving.registry import ModelRegistry
 from whimbrel.serving.requests import TextRequest
+from whimbrel.serving.served_model import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -57,18 +56,19 @@ class TextCompletion(Reply, kw_only=True, tag="text_completion"):
 
 class CompletionExchange(OpenAIExchange):
     id_prefix = "cmpl"
+    body_type = CompletionBody
     whole_type = chunk_type = TextCompletion
 
-    def __init__(self, registry: ModelRegistry, content: Json) -> None:
-        body = self._read_body(registry, CompletionBody, content)
-        self.request = TextRequest(
+    def read(self, served: ServedModel) -> TextRequest:
+        body = self._read_body(CompletionBody)
+        self._echoes = body.echo
+        self._echo_lengths: dict[int, int] = {}  # characters, by answer
+        return TextRequest(
             **self._request_fields(_DEFAULT_MAX_TOKENS, **body.logprob_counts()),
             echo_param="echo" if body.echo else "return_token_ids" if body.return_token_ids else None,
             prompts=body.prompts,
             add_special_tokens=body.add_special_tokens,
         )
-        self._echoes = body.echo
-        self._echo_lengths: dict[int, int] = {}  # characters, by answer
 
     def _whole_choice(self, completion: Completion, answer: Update) -> TextChoice:
         vocabulary = self.served.vocabulary

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import OutputConstraint
-from whimbrel.server.request_body import Body, items_as
+from whimbrel.server.request_body import ModelBody, items_as
 
 # Older vLLM's and llama.cpp's fields, and the key of `structured_outputs` that each stands for.
 _CONSTRAINT_ALIASES = {
@@ -25,11 +25,9 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class GenerationBody(Body, kw_only=True):
+class GenerationBody(ModelBody, kw_only=True):
     """Types are read here; SamplingParams checks the ranges."""
 
-    model: str | None = None
-    stream: bool | None = None
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     # Of the next four, the first that is given counts. llama.cpp's -1 and Ollama's -2 ask for no limit.
     max_completion_tokens: int | None = None
@@ -108,7 +106,7 @@ class GenerationBody(Body, kw_only=True):
             if (value := getattr(self, name)) not in (None, ""):
                 asked[name] = {kind: value}
         asked["structured_outputs"] = self.structured_outputs
-        asked["response_format"] = _read_response_format(self.response_format)
+        asked["response_format"] = read_response_format(self.response_format)
         found = {
             name: constraint for name, value in asked.items() if (constraint := OutputConstraint.read(value, name))
         }
@@ -127,7 +125,7 @@ def _unwrapped(wrapper: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in wrapper.items() if key not in _WRAPPER_KEYS}
 
 
-def _read_response_format(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
+def read_response_format(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
     """As the fields of `structured_outputs`."""
     match response_format:
         case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:

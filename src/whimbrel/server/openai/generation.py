@@ -16,10 +16,10 @@ from whimbrel.core.errors import RequestError
 from whimbrel.offline.outputs import Logprob, prompt_logprob_tables
 from whimbrel.prompts.prepared import Truncation
 from whimbrel.server.encoding import encode, encode_each
-from whimbrel.server.errors import Error, describe_error
+from whimbrel.server.errors import Error
 from whimbrel.server.exchange import Exchange
 from whimbrel.server.openai.fields import CONSTRAINT_FIELDS, GenerationBody
-from whimbrel.server.request_body import Json
+from whimbrel.server.request_body import Json, ModelBody
 from whimbrel.server.sse import frame
 from whimbrel.serving.completion import Completion
 from whimbrel.serving.events import Answer, Update
@@ -67,22 +67,25 @@ class Reply(Struct, kw_only=True, tag_field="object"):
 
 class OpenAIExchange(Exchange):
     id_prefix: ClassVar[str]
+    body_type: ClassVar[type[GenerationBody]]
     whole_type: ClassVar[Any]  # subclasses of Reply, with `choices`
     chunk_type: ClassVar[Any]
 
-    def _read_body(self, registry: ModelRegistry, kind: type[BodyT], content: Json) -> BodyT:
-        """The first step of a subclass's constructor."""
-        fields, self.ignored_fields = translate_fields(content, kind.__struct_fields__)
-        model = fields.get("model")
-        self.served = registry.find(model if isinstance(model, str) else None)
-        self._check_sizes(fields)
-        body = kind.read(fields)
-        self._body: GenerationBody = body
-        self._is_streamed = registry.settings.stream_by_default if body.stream is None else body.stream
+    def __init__(self, registry: ModelRegistry, content: Json) -> None:
+        self._fields, self.ignored_fields = translate_fields(content, self.body_type.__struct_fields__)
+        head = ModelBody.read(self._fields)
+        self.model = head.model
+        self.is_streamed = registry.settings.stream_by_default if head.stream is None else head.stream
         self._received_at = time.monotonic()
         self._created = int(time.time())
-        self._model_name = self.served.reply_name(body.model)
         self._system_prompt: SystemPromptUse | UnsetType = UNSET
+
+    def _read_body(self, kind: type[BodyT]) -> BodyT:
+        """The first step of a subclass's `read`."""
+        self._check_sizes(self._fields)
+        body = kind.read(self._fields)
+        self._body: GenerationBody = body
+        self._model_name = self.served.reply_name(body.model)
         return body
 
     async def whole(self, completion: Completion) -> bytes:
@@ -121,7 +124,7 @@ class OpenAIExchange(Exchange):
         yield _DONE
 
     def stream_error(self, error: Exception) -> bytes:
-        return frame(encode(Error(describe_error(error)))) + _DONE
+        return frame(encode(Error.of(error))) + _DONE
 
     @abstractmethod
     def _whole_choice(self, completion: Completion, answer: Answer) -> Choice: ...
@@ -157,7 +160,7 @@ class OpenAIExchange(Exchange):
             ),
             "adapters": served.adapters.choose(body.model, body.lora),
             "cache_salt": body.cache_salt,
-            "is_streamed": self._is_streamed,
+            "is_streamed": self.is_streamed,
             "constraint_param": constraint_param,
         }
 
