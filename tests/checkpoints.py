@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from tests.models.hybrids import HYBRIDS, seed_recurrence
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -23,6 +25,7 @@ TINY = {
     "qwen3_yarn": ("qwen3", TEXT | dict(rope_parameters=YARN_ROPE)),
     "qwen3_moe": ("qwen3_moe", TEXT | dict(num_hidden_layers=3, mlp_only_layers=[1], num_experts=8,
                                            num_experts_per_tok=3, moe_intermediate_size=72, norm_topk_prob=True)),
+    "qwen3_5": ("qwen3_5_text", HYBRIDS["qwen3_5"][1] | dict(vocab_size=49152)),
     "idefics3": ("idefics3", dict(text_config=TEXT | dict(model_type="llama", vocab_size=49280, pad_token_id=2),
                                   vision_config=VISION, scale_factor=4, image_token_id=49190, pad_token_id=2)),
 }  # fmt: skip
@@ -62,7 +65,7 @@ def write_tiny(name, folder, dtype="bfloat16", **save_options):
     model_type, values = TINY[name]
     has_vision = "vision_config" in values
     maker = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
-    model = seed_weights(maker.from_config(AutoConfig.for_model(model_type, **values)))
+    model = seed_recurrence(seed_weights(maker.from_config(AutoConfig.for_model(model_type, **values))))
     model.to(getattr(torch, dtype)).save_pretrained(folder, **save_options)
     copy_preprocessing(download(SMOLVLM if has_vision else SMOLLM2), folder)
     return folder

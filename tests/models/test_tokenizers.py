@@ -21,6 +21,7 @@ TEXTS = [
     "The whimbrel is a wader.",
     " the  1234 is\n\n  5 he'LL 日本語 cafe\u0301 🐦  ",
     "<s> a</s>the <bos> is<eos>\n<|im_start|>user\nthe<|im_end|> <new> a <NEW>is <mask> <tool><|endoftext|>",
+    "x\u0301y हिन्दी",  # marks that no normalization joins to their letters
     "",
 ]
 FLAGS = dict(lstrip=False, rstrip=False, single_word=False, normalized=False, special=True)
@@ -63,6 +64,7 @@ CLASSES = [
     ("qwen2", "LlamaTokenizerFast", "bytes"),
     ("qwen3", "Qwen2Tokenizer", "bytes"),
     ("qwen3", None, "bytes"),
+    ("qwen3_5_text", None, "bytes"),
     ("smolvlm", "GPT2Tokenizer", "bytes"),
     ("gemma4", "GemmaTokenizer", "pieces"),
 ]

@@ -42,6 +42,7 @@ FAMILIES = {
     "qwen2": Family("qwen:Qwen2", "qwen:Qwen2Config"),
     "qwen3": Family("qwen:Qwen3", "qwen:Qwen3Config"),
     "qwen3_moe": Family("qwen:Qwen3Moe", "qwen:Qwen3MoeConfig"),
+    "qwen3_5_text": Family("qwen3_5:Qwen35", "qwen3_5:Qwen35TextConfig"),
     "idefics3": Family("idefics3:Idefics3", "idefics3:Idefics3Config", "idefics3:Idefics3Processor", _IMAGES),
     "smolvlm": Family("idefics3:Idefics3", "idefics3:Idefics3Config", "smolvlm:SmolVLMProcessor", _PICTURES),
     "qwen2_vl": Family("qwen2_vl:Qwen2VL", "qwen2_vl:Qwen2VLConfig", "qwen2_vl:Qwen2VLProcessor", _PICTURES),

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 Values: TypeAlias = dict[str, Any]
@@ -11,6 +12,8 @@ _END = "<|endoftext|>"
 _QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Combining marks count as letters.
+_QWEN35_SPLIT = _QWEN2_SPLIT.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True}
 _PIECE_DECODERS = [
     {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
@@ -20,6 +23,8 @@ _PIECE_DECODERS = [
 
 # For these types the class that a checkpoint names is often wrong, and transformers passes over it.
 _CLASS_OF_TYPE = {"qwen2": "Qwen2Tokenizer", "smolvlm": None, "minicpmv": None}
+
+_CLASS_OF_TYPE |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer")
 
 
 class TokenizerClass(NamedTuple):
@@ -36,6 +41,8 @@ def class_name_for(config: Values, values: Values) -> str | None:
         return _CLASS_OF_TYPE[model_type]
     if name := values.get("tokenizer_class") or config.get("tokenizer_class"):
         return str(name).removesuffix("Fast")
+    if model_type == "qwen3_5_text":
+        return "Qwen3_5Tokenizer"
     return "Qwen2Tokenizer" if model_type.startswith(("qwen2", "qwen3")) else None
 
 
@@ -55,9 +62,9 @@ def _gpt2(values: Values) -> Values:
     }
 
 
-def _qwen2(values: Values) -> Values:
+def _qwen2(values: Values, pattern: str = _QWEN2_SPLIT) -> Values:
     parts = _gpt2(values)
-    split = {"type": "Split", "pattern": {"Regex": _QWEN2_SPLIT}, "behavior": "Isolated", "invert": False}
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     steps = [split, parts["pre_tokenizer"] | {"use_regex": False}]
     return parts | {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
 
@@ -87,6 +94,9 @@ def _gemma(values: Values) -> Values:
 _CLASSES = {
     "GPT2Tokenizer": TokenizerClass(True, {"bos_token": _END, "eos_token": _END, "unk_token": _END}, _gpt2),
     "Qwen2Tokenizer": TokenizerClass(True, {"eos_token": _END, "unk_token": _END, "pad_token": _END}, _qwen2, True),
+    "Qwen3_5Tokenizer": TokenizerClass(
+        True, {"eos_token": _END, "unk_token": _END, "pad_token": _END}, partial(_qwen2, pattern=_QWEN35_SPLIT)
+    ),
     "LlamaTokenizer": TokenizerClass(False, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}, _llama),
     "GemmaTokenizer": TokenizerClass(
         False, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}, _gemma
