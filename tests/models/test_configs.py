@@ -26,6 +26,7 @@ FLAT_QWEN2_VL = dict(model_type="qwen2_vl", hidden_size=1536, num_attention_head
 CONFIGS = {
     **{name: {"model_type": name} for name in ("llama", "qwen2", "qwen3", "qwen3_moe")},
     **{name: {"model_type": name} | SECTIONS for name in ("qwen2_vl", "qwen2_5_vl", "llama4", "mllama")},
+    **{name: {"model_type": name} | SECTIONS for name in ("qwen3_vl", "qwen3_vl_moe")},
     **{name: {"model_type": name, "audio_config": {}} | SECTIONS for name in ("gemma4", "gemma4_unified")},
     **{
         name: dict(model_type=name, text_config=dict(model_type="llama"), vision_config={}, scale_factor=1)
@@ -82,7 +83,7 @@ def test_a_config_reads_as_in_transformers(name):
             elif hasattr(text, "window"):
                 kinds = getattr(their_text, "layer_types", None)
                 is_sliding = not kinds or kinds[index] == "sliding_attention"
-                assert text.window(index) == (their_text.sliding_window if is_sliding else None)
+                assert text.window(index) == (getattr(their_text, "sliding_window", None) if is_sliding else None)
 
 
 def test_every_family_that_transformers_has_is_compared():

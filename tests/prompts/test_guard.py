@@ -7,7 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from tests.models import gemma4_checkpoints, tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_qwen2_vl
+from tests.models import (
+    gemma4_checkpoints,
+    tiny_llama4,
+    tiny_minicpm,
+    tiny_mllama,
+    tiny_penguinvl,
+    tiny_qwen2_vl,
+    tiny_qwen3_vl,
+)
 from tests.prompts.factories import (
     STRINGS,
     TURN,
@@ -165,6 +173,7 @@ WRITERS = {
     "mllama": tiny_mllama.write,
     "penguinvl": tiny_penguinvl.write,
     "qwen2_vl": lambda folder: tiny_qwen2_vl.write("qwen2_vl", folder),
+    "qwen3_vl": lambda folder: tiny_qwen3_vl.write("qwen3_vl", folder),
 }
 
 

@@ -47,6 +47,8 @@ FAMILIES = {
     "smolvlm": Family("idefics3:Idefics3", "idefics3:Idefics3Config", "smolvlm:SmolVLMProcessor", _PICTURES),
     "qwen2_vl": Family("qwen2_vl:Qwen2VL", "qwen2_vl:Qwen2VLConfig", "qwen2_vl:Qwen2VLProcessor", _PICTURES),
     "qwen2_5_vl": Family("qwen2_vl:Qwen25VL", "qwen2_vl:Qwen25VLConfig", "qwen2_vl:Qwen2VLProcessor", _PICTURES),
+    "qwen3_vl": Family("qwen3_vl:Qwen3VL", "qwen3_vl:Qwen3VLConfig", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
+    "qwen3_vl_moe": Family("qwen3_vl:Qwen3VLMoe", "qwen3_vl:Qwen3VLMoeConfig", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
     "gemma4": Family("gemma4.model:Gemma4", "gemma4:Gemma4Config", "gemma4:Gemma4Processor", _ALL_MEDIA),
     "gemma4_unified": Family(
         "gemma4.model:Gemma4Unified", "gemma4:Gemma4UnifiedConfig", "gemma4:Gemma4UnifiedProcessor", _ALL_MEDIA
@@ -62,7 +64,7 @@ FAMILIES = {
 # The decoder of a multimodal family, saved alone.
 FAMILIES |= {
     f"{name}_text_model" if name == "mllama" else f"{name}_text": FAMILIES[name].without_towers()
-    for name in ("qwen2_vl", "qwen2_5_vl", "gemma4", "gemma4_unified", "llama4", "mllama")
+    for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "gemma4", "gemma4_unified", "llama4", "mllama")
 }
 _TOWER_KEYS = ("vision_config", "audio_config", "vision_encoder_config", "vision_encoder")
 

@@ -35,6 +35,10 @@ class Weights(Protocol):
     def claim(self, name: str, shape: tuple[int, ...]) -> str:
         """Check that the tensor is there and count it as used. Returns the name of its type."""
 
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that tools save in several layouts. Empty where there is no choice."""
+        return ()
+
     def num_rows(self, name: str) -> int | None:
         """Of a matrix whose size the config may have wrong. None where the config has to be believed."""
         return None
@@ -74,8 +78,11 @@ class SafetensorsWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self.tensors or self._codes_name(name) is not None
 
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        return self.tensors.peek(name).shape if name in self.tensors else ()
+
     def num_rows(self, name: str) -> int | None:
-        shape = self.tensors.peek(name).shape if name in self.tensors else ()
+        shape = self.stored_shape(name)
         return shape[0] if shape else None
 
     def claim(self, name: str, shape: tuple[int, ...]) -> str:

@@ -64,9 +64,14 @@ class Qwen25VLVisionConfig(Qwen2VLVisionConfig, frozen=True):
         self.require(self.window_size >= side, "window_size", f"is less than the {side} pixels of a token")
 
 
-class Qwen2VLConfig(MultimodalConfig, frozen=True):
-    text_config: Qwen2VLTextConfig = Qwen2VLTextConfig()
+class QwenVLConfig(MultimodalConfig, frozen=True):
+    """Any decoder under this tower or one of its successors."""
+
     vision_config: Qwen2VLVisionConfig | None = None
+
+
+class Qwen2VLConfig(QwenVLConfig, frozen=True):
+    text_config: Qwen2VLTextConfig = Qwen2VLTextConfig()
 
 
 class Qwen25VLConfig(Qwen2VLConfig, frozen=True):

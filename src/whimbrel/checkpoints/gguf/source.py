@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from whimbrel.checkpoints.checkpoint import Checkpoint, GgufFiles
-from whimbrel.checkpoints.gguf.architectures import architecture_of, with_projector
+from whimbrel.checkpoints.gguf.architectures import OWN_TOWERS, architecture_of, with_projector
 from whimbrel.checkpoints.gguf.architectures.decoder import TOWER_TENSORS, Conversion, Decoder
-from whimbrel.checkpoints.gguf.architectures.projector import ForeignProjectorError, Projector
+from whimbrel.checkpoints.gguf.architectures.projector import ForeignProjectorError, OwnTowers, Projector
 from whimbrel.checkpoints.gguf.reader import GgufFile, read_gguf
 from whimbrel.checkpoints.gguf.tokenizer import read_vocabulary
 from whimbrel.core.errors import StartupError
@@ -20,7 +20,10 @@ _SAMPLING_KEYS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "pe
 
 
 def open_gguf(model: Path, mmproj: Path | None, is_mmproj_asked_for: bool) -> Checkpoint:
-    """A projector that was only found beside the model may be another model's, and is then left out."""
+    """A projector that was only found beside the model may be another model's, and is then left out.
+
+    A file with towers of its own is its own projector, unless `--mmproj` says otherwise.
+    """
     source = GgufSource(GgufFiles(str(model)))
     checkpoint = source.checkpoint()
     if mmproj:
@@ -30,7 +33,9 @@ def open_gguf(model: Path, mmproj: Path | None, is_mmproj_asked_for: bool) -> Ch
             if is_mmproj_asked_for:
                 raise
             logger.warning(f"The model takes text only: {error}")
-    elif any(re.fullmatch(TOWER_TENSORS, name) for name in source.model.tensors):
+    elif not is_mmproj_asked_for and any(re.fullmatch(TOWER_TENSORS, name) for name in source.model.tensors):
+        if source.model.metadata.text("general.architecture") in OWN_TOWERS:
+            return GgufSource(GgufFiles(str(model), str(model))).checkpoint()
         logger.warning(
             f"The model takes text only: {model} has towers in Ollama's form; give a projector with --mmproj."
         )
@@ -41,7 +46,7 @@ class GgufSource:
     def __init__(self, files: GgufFiles) -> None:
         self.names = files
         self.model = read_gguf(Path(files.model))
-        self.mmproj = read_gguf(Path(files.mmproj)) if files.mmproj else None
+        self.mmproj = read_gguf(Path(files.mmproj)) if files.mmproj and files.mmproj != files.model else None
         self.vocabulary = read_vocabulary(self.model.path)
 
     @property
@@ -54,6 +59,10 @@ class GgufSource:
         architecture = architecture_of(self.model.metadata)
         decoder = Decoder(self.model, self.vocabulary)
         text = architecture.convert(decoder)
+        if self.names.mmproj == self.names.model:
+            if decoder.architecture not in OWN_TOWERS:
+                raise ForeignProjectorError(f"{self.model.path} is not the projector of a vision model")
+            return OWN_TOWERS[decoder.architecture](decoder, text, OwnTowers(self.model))
         return with_projector(decoder, text, Projector(self.mmproj)) if self.mmproj else text
 
     def checkpoint(self) -> Checkpoint:

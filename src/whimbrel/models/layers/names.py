@@ -76,12 +76,27 @@ def find_experts(builder: LayerBuilder, count: int, width: int, inner_width: int
             stacks = (builder.expert_matrices(f"{module}.{name}.weight", count, *shapes[name]) for name in shapes)
             return ExpertMatrices(*stacks)
     if builder.has("experts.gate_up_proj"):
-        fused = builder.expert_matrices("experts.gate_up_proj", count, 2 * inner_width, width)
+        fused, downs = _packed_experts(builder / "experts", count, width, inner_width)
         return ExpertMatrices(
             [matrix.rows(0, inner_width) for matrix in fused],
             [matrix.rows(inner_width, 2 * inner_width) for matrix in fused],
-            builder.expert_matrices("experts.down_proj", count, width, inner_width),
+            downs,
         )
     return ExpertMatrices(
         *([builder.matrix(f"experts.{i}.{name}.weight", *shapes[name]) for i in range(count)] for name in shapes)
     )
+
+
+def _packed_experts(builder: LayerBuilder, count: int, width: int, inner_width: int) -> list[list[Matrix]]:
+    """Each expert's gate above its up, and its down. Qwen3-VL's are published with their inputs first."""
+    shapes = {"gate_up_proj": (2 * inner_width, width), "down_proj": (width, inner_width)}
+    stored = {name: builder.weights.stored_shape(builder.prefix + name)[1:] for name in shapes}
+    if any(stored[name] != shape[::-1] for name, shape in shapes.items()):  # one of the two may be square
+        return [builder.expert_matrices(name, count, *shape) for name, shape in shapes.items()]
+    stacks = [builder.expert_matrices(name, count, *stored[name]) for name in shapes]
+    if stacks[0][0].quantized:
+        raise StartupError(
+            f"The weight {builder.prefix}gate_up_proj is quantized with its inputs first, which is not supported. "
+            "Choose a copy with a tensor for each expert, a GGUF, or the original with --quantization."
+        )
+    return [[matrix.transposed() for matrix in stack] for stack in stacks]

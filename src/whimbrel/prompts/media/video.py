@@ -55,7 +55,8 @@ class _EncodedClip(Clip):
         with open_stream(content, "video", max_pixels) as stream:
             if stream.width:
                 check_pixels(stream.width, stream.height, max_pixels)
-            tick = float(stream.time_base or 1)
+            time_base = stream.time_base or 1
+            tick = float(time_base)
             usual_gap = 1 / float(stream.guessed_rate or stream.average_rate or 25)
             last_stamp, last_gap = -np.inf, 0.0
             # Without stamps, frames are told apart by counting. AVI stores none, so FFmpeg's are guesses.
@@ -78,7 +79,8 @@ class _EncodedClip(Clip):
             raise _no_frames(max_pixels)
         self._stamps = np.sort(stamps)
         self._key_stamps = sorted(self._keys) if self._is_stamped else []
-        self.times = (self._stamps - self._stamps[0]) * tick
+        # Rounded once, as number / fps is: a model that is told times in words would show the last bit.
+        self.times = (self._stamps - self._stamps[0]) * time_base.numerator / time_base.denominator
         check_seconds(self.times[-1], max_seconds)
         self.duration = float(self.times[-1]) + min(last_gap if last_gap > 0 else usual_gap, max_seconds)
 

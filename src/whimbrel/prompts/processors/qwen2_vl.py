@@ -14,7 +14,7 @@ from msgspec import structs
 from PIL.Image import Image
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
-from whimbrel.checkpoints.configs.qwen2_vl import Qwen2VLConfig, Qwen25VLVisionConfig
+from whimbrel.checkpoints.configs.qwen2_vl import Qwen25VLVisionConfig, QwenVLConfig
 from whimbrel.checkpoints.configs.section import Count, Section
 from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
@@ -22,6 +22,7 @@ from whimbrel.core.settings import whole_number
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Options, ProcessedItem, Processor
 from whimbrel.prompts.tokens import TextEncoder
+from whimbrel.prompts.transforms.areas import capped, grid_within
 from whimbrel.prompts.transforms.normalize import CLIP_MEAN, CLIP_STD, Deviation, Mean, PixelConfig
 from whimbrel.prompts.transforms.resize import Size, resize, to_pixels
 
@@ -29,12 +30,12 @@ if TYPE_CHECKING:
     from whimbrel.prompts.media.clips import Clip
 
 _MAX_ASPECT_RATIO = 200
-_MAX_TOKENS = 16384  # of an image, and of a clip unless a request sets max_pixels
-_FRAME_TOKENS = 768  # the authors' cap on a frame, which the published preprocessor_config.json lacks
+MAX_TOKENS = 16384  # of an image, and of a clip unless a request sets max_pixels
+FRAME_TOKENS = 768  # the authors' cap on a frame, which the published preprocessor_config.json lacks
 _LOW_DETAIL_TOKENS = 256  # the model takes as few as 4, but then makes out nothing
 _MIN_FRAMES = 4
 _MAX_TIME_POSITION = 2**24  # float32 counts no further
-_PIXELS = whole_number(1, _MAX_TOKENS * 28 * 28)
+_PIXELS = whole_number(1, MAX_TOKENS * 28 * 28)
 
 
 class Areas(Section, frozen=True):
@@ -75,19 +76,20 @@ class Qwen2VLProcessor(Processor):
     }
     default_fps = 2.0
     default_max_frames = 256
+    video_config_class: type[Qwen2VLImageConfig] = Qwen2VLVideoConfig
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:
         super().__init__(checkpoint, text)
-        vision = checkpoint.config_as(Qwen2VLConfig).vision_config
+        vision = checkpoint.config_as(QwenVLConfig).vision_config
         if vision is None:
             self.placeholders = {}
             return
         self._configs: dict[Modality, Qwen2VLImageConfig] = {
             "image": self.config_for("image", Qwen2VLImageConfig),
-            "video": self.config_for("video", Qwen2VLVideoConfig),
+            "video": self.config_for("video", self.video_config_class),
         }
         self._levels = {modality: config.levels() for modality, config in self._configs.items()}
-        self._ids = {modality: text.token_id(mark) for modality, mark in self.placeholders.items()}
+        self._ids = {modality: text.token_id(f"<|{modality}_pad|>") for modality in self.placeholders}
         self.side = vision.patch_size * vision.spatial_merge_size  # of a token, in pixels
         self.frames_per_step = vision.temporal_patch_size
         self.positions_per_second = vision.tokens_per_second if isinstance(vision, Qwen25VLVisionConfig) else 0
@@ -97,7 +99,7 @@ class Qwen2VLProcessor(Processor):
         most = options.get("max_image_tokens", math.inf)
         if "detail" in options:
             most = min(most, _LOW_DETAIL_TOKENS)
-        return self._item("image", [self._resized(image, "image", options, most)], [0])
+        return self.item("image", [self._resized(image, "image", options, most)], [0])
 
     def frame_times(self, clip: "Clip", options: Options) -> Sequence[float]:
         """Whole steps of frames at even gaps, or every frame if the clip has no more than that."""
@@ -113,7 +115,7 @@ class Qwen2VLProcessor(Processor):
         num_steps = math.ceil(len(times) / self.frames_per_step)
         most = int(0.9 * self.context_tokens) // num_steps  # the rest is for text
         if "max_pixels" not in options:
-            most = min(most, _FRAME_TOKENS, _MAX_TOKENS // num_steps)
+            most = min(most, FRAME_TOKENS, MAX_TOKENS // num_steps)
         frames, seconds = [], []
         for frame in clip.frames_at(times):
             frames.append(self._resized(frame.image, "video", options, max(most, 1)))
@@ -122,11 +124,11 @@ class Qwen2VLProcessor(Processor):
             seconds.append(times[at] if at < len(times) else frame.seconds)
         steps = seconds[:: self.frames_per_step]
         if not self.positions_per_second:
-            return self._item("video", frames, range(len(steps)))
+            return self.item("video", frames, range(len(steps)))
         ticks = [int(time * self.positions_per_second + 1e-4) for time in steps]
         if ticks[-1] > _MAX_TIME_POSITION:
             raise RequestError(f"The video lasts {clip.duration:.0f} seconds, more than this model can count.")
-        return self._item("video", frames, ticks)
+        return self.item("video", frames, ticks)
 
     def finish(self, prepared: PreparedPrompt, items: Sequence[ProcessedItem]) -> PreparedPrompt:
         """M-RoPE: an item's tokens count time, rows and columns from where it stands; text follows the highest."""
@@ -135,29 +137,25 @@ class Qwen2VLProcessor(Processor):
         prompt = prepared.prompt
         pieces, slot, position = [], 0, 0
         for media, item in zip(prompt.media, items, strict=True):
-            text = np.tile(position + np.arange(media.start - slot), (3, 1))
-            grid = np.stack(np.meshgrid(*item.notes["axes"], indexing="ij")).reshape(3, -1) + position + text.shape[1]
-            pieces += [text, grid]
-            slot, position = media.end, int(grid.max()) + 1
+            grid = np.stack(np.meshgrid(*item.notes["axes"], indexing="ij")).reshape(3, -1)
+            for _ in range(item.num_rows // grid.shape[1]):  # text may stand between the pictures of one item
+                start = prompt.token_ids.index(item.placeholder_id, max(slot, media.start))
+                pieces.append(np.tile(position + np.arange(start - slot), (3, 1)))
+                pieces.append(position + start - slot + grid)
+                slot, position = start + grid.shape[1], int(pieces[-1].max()) + 1
         pieces.append(np.tile(position + np.arange(len(prompt.token_ids) - slot), (3, 1)))
         return replace(prepared, prompt=structs.replace(prompt, positions=np.concatenate(pieces, axis=1).tolist()))
 
     def _resized(self, image: Image, modality: Modality, options: Options, most_tokens: float) -> np.ndarray:
-        if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
-            raise RequestError(
-                f"The {modality} is {image.width}x{image.height}, but this model takes an aspect ratio of at most "
-                f"{_MAX_ASPECT_RATIO}. Crop or pad it."
-            )
+        check_aspect_ratio(image.size, modality)
         config, side = self._configs[modality], self.side
         usual_least, usual_most = config.areas()
         most = min(options.get("max_pixels", usual_most), most_tokens * side**2)
         least = min(options.get("min_pixels", usual_least), most)
-        columns, rows = _count_tokens(image.size, side, least, most)
-        while rows * columns > most_tokens:  # rounding up, above all of a thin picture, can pass the cap
-            rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
+        columns, rows = capped(grid_within(image.size, side, least, most), most_tokens)
         return resize(to_pixels(image), (columns * side, rows * side), config.resample)
 
-    def _item(self, modality: Modality, frames: list[np.ndarray], ticks: Sequence[int]) -> ProcessedItem:
+    def item(self, modality: Modality, frames: list[np.ndarray], ticks: Sequence[int]) -> ProcessedItem:
         rows, columns = (length // self.side for length in frames[0].shape[1:])
         count, token_id = len(ticks) * rows * columns, self._ids[modality]
         tensors = {"frames": np.stack(frames), "levels": self._levels[modality]}
@@ -165,14 +163,9 @@ class Qwen2VLProcessor(Processor):
         return ProcessedItem([token_id] * count, tensors, token_id, count, notes={"axes": axes})
 
 
-def _count_tokens(size: Size, side: int, min_area: float, max_area: float) -> tuple[int, int]:
-    """Columns and rows of tokens: the nearest to the picture's size whose area is within the bounds."""
-    width, height = size
-    columns, rows = round(width / side), round(height / side)
-    if columns * rows * side**2 > max_area:
-        excess = math.sqrt(height * width / max_area)
-        return max(1, math.floor(width / excess / side)), max(1, math.floor(height / excess / side))
-    if columns * rows * side**2 < min_area:
-        growth = math.sqrt(min_area / (height * width))
-        return math.ceil(width * growth / side), math.ceil(height * growth / side)
-    return columns, rows
+def check_aspect_ratio(size: Size, modality: Modality) -> None:
+    if max(size) > _MAX_ASPECT_RATIO * min(size):
+        raise RequestError(
+            f"The {modality} is {size[0]}x{size[1]}, but this model takes an aspect ratio of at most "
+            f"{_MAX_ASPECT_RATIO}. Crop or pad it."
+        )

@@ -3,7 +3,16 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from whimbrel.checkpoints.gguf.architectures import gemma4, gemma4_towers, idefics3, llama, llama4, minicpm, qwen2_vl
+from whimbrel.checkpoints.gguf.architectures import (
+    gemma4,
+    gemma4_towers,
+    idefics3,
+    llama,
+    llama4,
+    minicpm,
+    qwen2_vl,
+    qwen3_vl,
+)
 from whimbrel.checkpoints.gguf.architectures.decoder import DECODER_NAMES, Conversion, Decoder
 from whimbrel.checkpoints.gguf.architectures.projector import ForeignProjectorError, Projector
 from whimbrel.checkpoints.gguf.metadata import Metadata
@@ -29,6 +38,8 @@ ARCHITECTURES = {
     "qwen3": Architecture(llama.qwen3, DECODER_NAMES),
     "qwen3moe": Architecture(llama.qwen3_moe, DECODER_NAMES),
     "qwen2vl": Architecture(llama.qwen2, DECODER_NAMES),  # on text, its three axes of position are one
+    "qwen3vl": Architecture(llama.qwen3, DECODER_NAMES),
+    "qwen3vlmoe": Architecture(llama.qwen3_moe, DECODER_NAMES),
     "gemma4": Architecture(gemma4.text, gemma4.NAMES),
     "llama4": Architecture(llama4.text, llama4.NAMES),
 }
@@ -36,11 +47,14 @@ PROJECTOR_TYPES = {
     "idefics3": ProjectorType(idefics3.with_tower, ("llama",)),
     "qwen2vl_merger": ProjectorType(qwen2_vl.with_qwen2_tower, ("qwen2vl",)),
     "qwen2.5vl_merger": ProjectorType(qwen2_vl.with_qwen25_tower, ("qwen2vl",)),
+    "qwen3vl_merger": ProjectorType(qwen3_vl.with_tower, tuple(qwen3_vl.MODEL_TYPES)),
     "gemma4v": ProjectorType(gemma4_towers.with_towers, ("gemma4",)),
     "gemma4uv": ProjectorType(gemma4_towers.with_embedders, ("gemma4",)),
     "llama4": ProjectorType(llama4.with_tower, ("llama4",)),
     "resampler": ProjectorType(minicpm.with_tower, ("qwen2", "llama", "qwen3")),
 }
+# Ollama keeps a model's towers in its own file. These are read, by the file's architecture.
+OWN_TOWERS = dict.fromkeys(qwen3_vl.MODEL_TYPES, qwen3_vl.with_ollama_tower)
 
 
 def architecture_of(metadata: Metadata) -> Architecture:

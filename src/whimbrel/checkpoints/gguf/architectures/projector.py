@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from whimbrel.checkpoints.gguf.architectures.decoder import MAX_LAYERS
+from whimbrel.checkpoints.gguf.architectures.decoder import MAX_LAYERS, TOWER_TENSORS
 from whimbrel.checkpoints.gguf.reader import GgufFile
 from whimbrel.checkpoints.gguf.tensors import Tensors, within
 from whimbrel.core.errors import StartupError
@@ -90,3 +90,15 @@ class Projector:
         if not (np.isfinite(deviation) & (deviation > 0)).all():
             raise self.vision.wrong("image_std", "above zero")
         return {"image_mean": mean.tolist(), "image_std": deviation.tolist()}
+
+
+class OwnTowers(Projector):
+    """The towers in a model's own file, whose keys stand under its architecture."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self.path = file.path
+        self.type = file.metadata.text("general.architecture")
+        self.keys = file.metadata / self.type
+        self.vision = self.keys / "vision"
+        self.tensors = Tensors(file)
+        self.tensors.drop(f"(?!{TOWER_TENSORS}).*")

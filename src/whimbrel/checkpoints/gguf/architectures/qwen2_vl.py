@@ -6,15 +6,18 @@ import numpy as np
 
 from whimbrel.checkpoints.gguf.architectures.decoder import Conversion, Decoder
 from whimbrel.checkpoints.gguf.architectures.projector import Projector
-from whimbrel.checkpoints.gguf.tensors import Tensor, within
+from whimbrel.checkpoints.gguf.tensors import Tensor, Tensors, within
 
+BLOCK_NAMES = {
+    **within("v.blk.{}.", "visual.blocks.{}.", {"ln1": "norm1", "ln2": "norm2"}),
+    **within("v.blk.{}.", "visual.blocks.{}.attn.", {"attn_qkv": "qkv", "attn_out": "proj"}),
+}
 _NAMES = {
     "v.patch_embd": "visual.patch_embed.proj",
     "v.post_ln": "visual.merger.ln_q",
     "mm.0": "visual.merger.mlp.0",
     "mm.2": "visual.merger.mlp.2",
-    **within("v.blk.{}.", "visual.blocks.{}.", {"ln1": "norm1", "ln2": "norm2"}),
-    **within("v.blk.{}.", "visual.blocks.{}.attn.", {"attn_qkv": "qkv", "attn_out": "proj"}),
+    **BLOCK_NAMES,
 }
 _QWEN2_MLP = {"ffn_up": "fc1", "ffn_down": "fc2"}
 _QWEN25_MLP = {"ffn_gate": "gate_proj", "ffn_up": "up_proj", "ffn_down": "down_proj"}
@@ -63,17 +66,21 @@ def _with_tower(
         "min_pixels": projector.vision.integer("image_min_pixels", _MIN_PIXELS, highest=_MAX_PIXELS),
         "max_pixels": projector.vision.integer("image_max_pixels", _MAX_PIXELS, highest=_MAX_PIXELS),
     }
-    _join_tensors(projector)
+    join_qkv(projector.tensors)
+    join_frames(projector.tensors)
     names = _NAMES | within("v.blk.{}.", "visual.blocks.{}.mlp.", mlp_names)
     return Conversion(config, text.tensors | projector.tensors.renamed(names), {"preprocessor_config.json": settings})
 
 
-def _join_tensors(projector: Projector) -> None:
-    """The converter cut apart the queries, keys and values, and the two frames of the patch convolution."""
-    tensors = projector.tensors
+def join_qkv(tensors: Tensors) -> None:
+    """Where a converter cut apart the queries, keys and values."""
     for query in tensors.matching(r"v\.blk\.\d+\.attn_q\.\w+"):
         parts = [query.replace("attn_q", f"attn_{part}") for part in "qkv"]
         tensors.join(query.replace("attn_q", "attn_qkv"), parts)
+
+
+def join_frames(tensors: Tensors) -> None:
+    """The converter cut apart the two frames of the patch convolution."""
     first, second = tensors.pop("v.patch_embd.weight", 4), tensors.pop("v.patch_embd.weight.1", 4)
     if second.shape != first.shape:
         raise tensors.misshapen(second)
