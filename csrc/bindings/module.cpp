@@ -96,6 +96,7 @@ void define_layouts(nb::module_& module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("quick_gelu", Activation::quick_gelu)
       .value("relu", Activation::relu)
+      .value("relu2", Activation::relu2)
       .value("sigmoid", Activation::sigmoid)
       .value("tanh", Activation::tanh);
   nb::class_<Table>(module, "Table")
@@ -128,13 +129,14 @@ void define_layouts(nb::module_& module) {
   nb::class_<Pages>(module, "Pages")
       .def("__init__",
            [](Pages* self, Precision precision, int32_t num_blocks, int32_t block_size, int32_t num_heads,
-              int32_t head_dim) {
+              int32_t head_dim, int32_t latent_dim) {
              require(num_blocks > 0 && block_size > 0 && block_size % kLanes == 0 && num_heads > 0 && head_dim > 0,
                      "KV pages have a wrong shape");
+             require(0 <= latent_dim && latent_dim <= head_dim, "latent values are a part of the keys");
              require(precision == Precision::float32 || precision == Precision::bfloat16,
                      "KV pages are float32 or bfloat16");
              require_size(8. * num_blocks * block_size * num_heads * (head_dim + 16.));
-             new (self) Pages{precision, num_blocks, block_size, num_heads, head_dim};
+             new (self) Pages{precision, num_blocks, block_size, num_heads, head_dim, latent_dim};
            })
       .def_prop_ro("num_bytes", &Pages::num_bytes)
       .def("attach", attach<Pages, uint8_t>, nb::keep_alive<1, 2>());
@@ -162,7 +164,8 @@ void define_program(nb::module_& module) {
         return array_of(without_gil(pool, [&] { return program.run(pool, views, out); }));
       });
 #define OP(name) def_op(programs, #name, name)
-  OP(linear), OP(rescore), OP(top_ids), OP(softmax_shares), OP(experts);
+  OP(linear), OP(linear_by_head), OP(rescore);
+  OP(top_ids), OP(softmax_shares), OP(sigmoid_ids), OP(sigmoid_shares), OP(experts);
   OP(embed), OP(embed_grouped), OP(take_rows), OP(put_rows), OP(columns), OP(join), OP(reshape);
   OP(add), OP(multiply), OP(activate), OP(clamp), OP(norm), OP(rotation), OP(rotate);
   OP(write_kv), OP(paged_attention), OP(attention), OP(call_host);

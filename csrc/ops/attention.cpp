@@ -6,8 +6,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/ops.h"
 #include "matmul/tile.h"
+#include "ops/row_math.h"
 
 namespace whimbrel {
 namespace {
@@ -43,24 +43,48 @@ struct Softmax {
   }
 };
 
+// Lays the first `dim` elements of a page of keys out as a page of values.
+template <class Format> void keys_as_values(const uint8_t* __restrict keys, int64_t dim, uint8_t* __restrict values) {
+  // A cell is one element of one token, or with pairs two elements of two tokens.
+  using Cell = std::conditional_t<Format::kDepth == 1, uint32_t, uint64_t>;
+  constexpr int64_t kSteps = kLanes / Format::kDepth;
+  const int64_t num_cells = dim / Format::kDepth;
+  for (int64_t i = 0; i < num_cells; ++i) {
+    UNROLLED(int64_t step = 0; step < kSteps; ++step) {
+      Cell cell;
+      std::memcpy(&cell, keys + (i * kSteps + step) * sizeof cell, sizeof cell);
+      if constexpr (Format::kDepth == 2) {  // the two halves in the middle change places
+        const Cell difference = (cell ^ cell >> 16) & 0xFFFF0000;
+        cell ^= difference | difference << 16;
+      }
+      std::memcpy(values + (step * num_cells + i) * sizeof cell, &cell, sizeof cell);
+    }
+  }
+}
+
 template <class Format> class Attention {
  public:
-  Attention(const Tensor& queries, const Pages& pages, const Tensor& table, const Tensor& key_ranges, float scale)
+  Attention(const Tensor& queries, const Pages& pages, const Tensor& table, const Tensor& key_ranges, float scale,
+            const Tensor& sinks, float soft_cap)
       : queries_(queries),
         pages_(pages),
         table_(table),
         key_ranges_(key_ranges),
+        sinks_(sinks),
         scale_(scale * kLog2E),
+        soft_cap_(soft_cap * kLog2E),
         dim_(pages.padded_dim()),
+        value_dim_(round_up(pages.value_dim(), kLanes)),
         group_(queries.width / (pages.num_heads * pages.head_dim)),
-        softmax_floats_(dim_ + kLanes),
+        softmax_floats_(value_dim_ + kLanes),
         query_bytes_(dim_ * Format::kInputBytes),
-        out_(Tensor::empty(queries.rows, queries.width)) {}
+        out_(Tensor::empty(queries.rows, pages.num_heads * group_ * pages.value_dim())) {}
 
   Tensor run(ThreadPool& pool) {
     const std::vector<Bundle> bundles = make_bundles();
     const int64_t num_tasks = std::ssize(bundles) * pages_.num_heads, max_rows = std::max(kBundleRows, group_);
     const Tensor buffers = scratch(pool.size(), max_rows * (dim_ + 2 * softmax_floats_));
+    if (pages_.latent_dim) latent_values_ = scratch(pool.size(), kSegment * value_dim_);
     const auto queries_of = [&](int thread) {
       return reinterpret_cast<uint8_t*>(buffers[thread] + 2 * max_rows * softmax_floats_);
     };
@@ -72,7 +96,7 @@ template <class Format> class Attention {
         prepare_queries(bundle, head, queries_of(thread));
         for (int64_t row = 0; row < num_rows; ++row) softmax(wholes, row).clear();
         for (int64_t segment = 0; segment < bundle.num_segments(); ++segment) {
-          attend(bundle, head, bundle.first_segment() + segment, queries_of(thread), parts);
+          attend(bundle, head, bundle.first_segment() + segment, queries_of(thread), parts, thread);
           for (int64_t row = 0; row < num_rows; ++row) softmax(wholes, row).merge(softmax(parts, row));
         }
         for (int64_t row = 0; row < num_rows; ++row) finish(bundle, head, row, softmax(wholes, row));
@@ -85,7 +109,7 @@ template <class Format> class Attention {
       pool.for_each(parts.rows, [&](int64_t task, int thread) {
         prepare_queries(bundle, task / num_segments, queries_of(thread));
         attend(bundle, task / num_segments, bundle.first_segment() + task % num_segments, queries_of(thread),
-               parts[task]);
+               parts[task], thread);
       });
       pool.for_each_row(pages_.num_heads * num_rows, num_segments * dim_ / 4, [&](int64_t task, int thread) {
         const int64_t head = task / num_rows, row = task % num_rows;
@@ -108,13 +132,11 @@ template <class Format> class Attention {
   using Scores = float[kTileRows][kSegment];
   using Shares = uint8_t[kTileRows][kSegment * Format::kInputBytes];
 
-  Softmax softmax(float* rows, int64_t row) const { return {rows + row * softmax_floats_, dim_}; }
+  Softmax softmax(float* rows, int64_t row) const { return {rows + row * softmax_floats_, value_dim_}; }
   const int32_t* view(const Bundle& bundle, int64_t row) const {
     return key_ranges_.integers(bundle.first_token + int32_t(row) / int32_t(group_));
   }
-  int64_t column(int64_t head, int64_t row) const {
-    return (head * group_ + int32_t(row) % int32_t(group_)) * pages_.head_dim;
-  }
+  int64_t query_head(int64_t head, int64_t row) const { return head * group_ + int32_t(row) % int32_t(group_); }
 
   std::vector<Bundle> make_bundles() const {
     std::vector<Bundle> bundles;
@@ -135,11 +157,11 @@ template <class Format> class Attention {
 
   void prepare_queries(const Bundle& bundle, int64_t head, uint8_t* prepared) const {
     for (int64_t token = bundle.first_token; token < bundle.first_token + bundle.num_tokens; ++token) {
-      prefetch(queries_[token] + column(head, 0), group_ * pages_.head_dim);
-      prefetch(out_[token] + column(head, 0), group_ * pages_.head_dim);
+      prefetch(queries_[token] + query_head(head, 0) * pages_.head_dim, group_ * pages_.head_dim);
+      prefetch(out_[token] + query_head(head, 0) * pages_.value_dim(), group_ * pages_.value_dim());
     }
     for (int64_t row = 0; row < bundle.num_tokens * group_; ++row, prepared += query_bytes_) {
-      const float* query = queries_[bundle.first_token + row / group_] + column(head, row);
+      const float* query = queries_[bundle.first_token + row / group_] + query_head(head, row) * pages_.head_dim;
       for (int64_t i = 0; i < dim_; i += kLanes) {
         Format::store_inputs(prepared + i * Format::kInputBytes, load(query + i, pages_.head_dim - i) * splat(scale_));
       }
@@ -147,12 +169,16 @@ template <class Format> class Attention {
   }
 
   void finish(const Bundle& bundle, int64_t head, int64_t row, const Softmax& whole) const {
-    float* out = out_[bundle.first_token + row / group_] + column(head, row);
-    const Vec inverse = splat(whole.total() == 0 ? 0 : 1 / whole.total());
-    for (int64_t i = 0; i < dim_; i += kLanes) store(out + i, load(whole.sums + i) * inverse, pages_.head_dim - i);
+    const int64_t size = pages_.value_dim();
+    float* out = out_[bundle.first_token + row / group_] + query_head(head, row) * size;
+    float total = whole.total();
+    // A sink far above the scores makes the total infinite, and so the output zero, as it should be.
+    if (sinks_ && total != 0) total += std::exp2(sinks_[0][query_head(head, row)] * kLog2E - whole.largest());
+    const Vec inverse = splat(total == 0 ? 0 : 1 / total);
+    for (int64_t i = 0; i < size; i += kLanes) store(out + i, load(whole.sums + i) * inverse, size - i);
   }
 
-  Route route_through(const Bundle& bundle, int64_t head, int64_t segment) const {
+  Route route_through(const Bundle& bundle, int64_t head, int64_t segment, int thread) const {
     Route route;
     const int64_t end_page = ceil_div(bundle.end_key, kLanes), page_bytes = pages_.page_bytes();
     const int32_t pages_per_block = int32_t(pages_.block_size / kLanes), offset = view(bundle, 0)[0];
@@ -165,15 +191,23 @@ template <class Format> class Attention {
       if (i < route.num_pages) route.pages[i] = keys, keys += page_bytes;
       route.pages[route.num_pages + i] = keys;
     }
+    if (pages_.latent_dim) {  // the cache holds no values, so the segment's are made once for all the bundle's rows
+      for (int64_t i = 0; i < route.num_pages; ++i) {
+        uint8_t* values = reinterpret_cast<uint8_t*>(latent_values_[thread] + i * kLanes * value_dim_ / Format::kDepth);
+        keys_as_values<Format>(route.pages[i], value_dim_, values);
+        route.pages[route.num_pages + i] = values;
+      }
+    }
     return route;
   }
 
   // The softmax of each of the bundle's rows over one segment.
-  void attend(const Bundle& bundle, int64_t head, int64_t segment, const uint8_t* queries, float* parts) const {
+  void attend(const Bundle& bundle, int64_t head, int64_t segment, const uint8_t* queries, float* parts,
+              int thread) const {
     const int64_t num_rows = bundle.num_tokens * group_;
     for (int64_t row = 0; row < num_rows; ++row) softmax(parts, row).total() = 0;
     if (bundle.first_key == bundle.end_key) return;
-    const Route route = route_through(bundle, head, segment);
+    const Route route = route_through(bundle, head, segment, thread);
     const int64_t origin = route.first_page * kLanes, num_passes = ceil_div(num_rows, kTileRows);
     for (int64_t pass = 0, row = 0; pass < num_passes; ++pass) {
       const int64_t count = ceil_div(num_rows - row, num_passes - pass);
@@ -207,6 +241,7 @@ template <class Format> class Attention {
     for (; page + kStrips <= end_page; page += kStrips)
       score_pages<kRows, kStrips, kReadsAhead>(route.pages + page, queries, scores, page * kLanes);
     for (; page < end_page; ++page) score_pages<kRows, 1, true>(route.pages + page, queries, scores, page * kLanes);
+    if (soft_cap_ != 0) cap_scores(scores, kRows, first_page * kLanes, end_page * kLanes);
     for (int r = 0; r < kRows; ++r) {
       std::fill(scores[r] + first_page * kLanes, scores[r] + firsts[r], kMinusInfinity);
       std::fill(scores[r] + ends[r], scores[r] + end_page * kLanes, kMinusInfinity);
@@ -214,9 +249,9 @@ template <class Format> class Attention {
     exponentiate<kRows>(scores, first_page * kLanes, end_page * kLanes, shares, parts);
     const uint8_t* const* values = route.pages + route.num_pages;
     int64_t i = 0;
-    for (; i + kStrips * kLanes <= dim_; i += kStrips * kLanes)
+    for (; i + kStrips * kLanes <= value_dim_; i += kStrips * kLanes)
       weigh_values<kRows, kStrips, kReadsAhead>(values, shares, first, end, i, parts);
-    for (; i < dim_; i += kLanes) weigh_values<kRows, 1, true>(values, shares, first, end, i, parts);
+    for (; i < value_dim_; i += kLanes) weigh_values<kRows, 1, true>(values, shares, first, end, i, parts);
   }
 
   template <int kRows, int kStrips, bool kReadsAhead>
@@ -234,6 +269,14 @@ template <class Format> class Attention {
         });
     UNROLLED(int r = 0; r < kRows; ++r)
       UNROLLED(int s = 0; s < kStrips; ++s) store(scores[r] + first + s * kLanes, sums[r][s]);
+  }
+
+  NOINLINE void cap_scores(Scores& scores, int num_rows, int64_t first, int64_t end) const {
+    const Vec cap = splat(soft_cap_), inverse = splat(1 / soft_cap_);
+    for (int r = 0; r < num_rows; ++r) {
+      for (int64_t i = first; i < end; i += kLanes)
+        store(scores[r] + i, cap * activated<Activation::tanh>(load(scores[r] + i) * inverse));
+    }
   }
 
   template <int kRows> NOINLINE void exponentiate(const Scores& scores, int64_t first, int64_t end, Shares& shares,
@@ -259,7 +302,7 @@ template <class Format> class Attention {
   NOINLINE void weigh_values(const uint8_t* const* pages, const Shares& shares, int64_t first, int64_t end,
                              int64_t column, float* parts) const {
     constexpr int64_t kPageSteps = kLanes / Format::kDepth;
-    const int64_t step_stride = 4 * dim_, end_step = ceil_div(end, Format::kDepth);
+    const int64_t step_stride = 4 * value_dim_, end_step = ceil_div(end, Format::kDepth);
     Vec sums[kRows][kStrips];
     UNROLLED(int r = 0; r < kRows; ++r)
       UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = splat(0);
@@ -282,18 +325,20 @@ template <class Format> class Attention {
 
   const Tensor& queries_;
   const Pages& pages_;
-  const Tensor &table_, &key_ranges_;
-  const float scale_;  // with log2(e) in it, since scores go through exp2
-  const int64_t dim_, group_, softmax_floats_, query_bytes_;
+  const Tensor &table_, &key_ranges_, &sinks_;
+  const float scale_, soft_cap_;  // with log2(e) in them, since scores go through exp2
+  const int64_t dim_, value_dim_, group_, softmax_floats_, query_bytes_;
   const Tensor out_;
+  Tensor latent_values_;  // a segment for each thread
 };
 
 }  // namespace
 
 Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pages, const Tensor& table,
-                       const Tensor& key_ranges, float scale) {
+                       const Tensor& key_ranges, float scale, const Tensor& sinks, float soft_cap) {
   require(pages->data && queries.holds_floats() && queries.width % (pages->num_heads * pages->head_dim) == 0,
           "the queries do not fit the keys");
+  require(!sinks || sinks.holds_floats(1, queries.width / pages->head_dim), "the sinks do not fit the heads");
   require(table.width == 1 && table.holds_indices(0, pages->num_blocks), "a block id is out of range");
   require(key_ranges.rows == queries.rows && key_ranges.width == 3 && key_ranges.holds_indices(0, INT32_MAX),
           "the views do not fit the queries");
@@ -303,8 +348,8 @@ Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pag
             "a view reaches past its block table");
   }
   if (pages->precision == Precision::float32)
-    return Attention<Float32>(queries, *pages, table, key_ranges, scale).run(pool);
-  return Attention<BFloat16>(queries, *pages, table, key_ranges, scale).run(pool);
+    return Attention<Float32>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
+  return Attention<BFloat16>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
 }
 
 // The keys and values go into one block of their own.
@@ -323,7 +368,7 @@ Tensor attention(ThreadPool& pool, const Tensor& queries, const Tensor& keys, co
   for (int64_t row = 0; row < ranges.rows; ++row)
     *key_ranges.integers(row) = 0, std::copy_n(ranges.integers(row), 2, key_ranges.integers(row) + 1);
   write_kv(pool, &pages, keys, values, slots);
-  return paged_attention(pool, queries, &pages, table, key_ranges, scale);
+  return paged_attention(pool, queries, &pages, table, key_ranges, scale, {}, 0);
 }
 
 }  // namespace whimbrel

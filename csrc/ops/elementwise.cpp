@@ -23,8 +23,8 @@ template <class F> Tensor combine(ThreadPool& pool, const Tensor& a, const Tenso
   });
 }
 
-void rotate_head(const float* x, const float* cos, const float* sin, float* out, int64_t head_dim, int64_t distance) {
-  for (int64_t run = 0; run < head_dim; run += 2 * distance) {
+void rotate_head(const float* x, const float* cos, const float* sin, float* out, int64_t rotary_dim, int64_t distance) {
+  for (int64_t run = 0; run < rotary_dim; run += 2 * distance) {
     int64_t i = run;
     for (; i + kLanes <= run + distance; i += kLanes) {
       const Vec a = load(x + i), b = load(x + i + distance);
@@ -88,22 +88,27 @@ Tensor rotation(ThreadPool& pool, const Tensor& positions, const Tensor& frequen
   return out;
 }
 
-Tensor rotate(ThreadPool& pool, const Tensor& x, const Tensor& rotation, int64_t pair_distance,
+Tensor rotate(ThreadPool& pool, const Tensor& x, const Tensor& rotation, int64_t pair_distance, int64_t head_dim,
               const Tensor& norm_weight, const Tensor& norm_bias, float eps) {
   const Norm norm{norm_weight, norm_bias, eps};
-  const int64_t head_dim = rotation.width / 2;
+  const int64_t rotary_dim = rotation.width / 2;
+  if (head_dim == 0) head_dim = rotary_dim;
   norm.check(x.width);
-  require(x.holds_floats() && head_dim > 0 && rotation.holds_floats(x.rows, 2 * head_dim) && x.width % head_dim == 0,
+  require(x.holds_floats() && 0 < rotary_dim && rotary_dim <= head_dim &&
+              rotation.holds_floats(x.rows, 2 * rotary_dim) && x.width % head_dim == 0,
           "the rotation does not fit its input");
-  require(0 < pair_distance && pair_distance <= head_dim && head_dim % (2 * pair_distance) == 0,
+  require(0 < pair_distance && pair_distance <= rotary_dim && rotary_dim % (2 * pair_distance) == 0,
           "the pairs do not fill a head");
   const Tensor out = Tensor::empty(x.rows, x.width);
   pool.for_each_row(x.rows, x.width, [&](int64_t row, int) {
     const float* source = x[row];
     if (row + 1 < x.rows) prefetch(x[row + 1], x.width), prefetch(out[row + 1], x.width);
-    if (norm) norm.apply(source, out[row], x.width), source = out[row];
+    if (norm)
+      norm.apply(source, out[row], x.width), source = out[row];
+    else if (rotary_dim < head_dim)
+      std::copy_n(source, x.width, out[row]);
     for (int64_t head = 0; head < x.width; head += head_dim) {
-      rotate_head(source + head, rotation[row], rotation[row] + head_dim, out[row] + head, head_dim, pair_distance);
+      rotate_head(source + head, rotation[row], rotation[row] + rotary_dim, out[row] + head, rotary_dim, pair_distance);
     }
   });
   return out;

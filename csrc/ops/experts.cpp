@@ -1,6 +1,4 @@
-// Mixtures of experts. Rows are sorted by expert, so each expert's weights are read once a step.
-#include <numeric>
-
+// Products with a weight for each expert, or for each head. Rows are sorted by weight, so each is read once a step.
 #include "matmul/job.h"
 
 namespace whimbrel {
@@ -15,40 +13,49 @@ bool are_alike(const std::vector<const Weight*>& weights) {
   });
 }
 
-}  // namespace
-
-Tensor top_ids(ThreadPool& pool, const Tensor& logits, int64_t count) {
-  require(logits.holds_floats() && 0 < count && count <= logits.width, "more experts are asked for than there are");
-  const Tensor ids = Tensor::empty(logits.rows, count, true);
-  pool.for_each_row(logits.rows, 16 * logits.width, [&](int64_t row, int) {
-    std::vector<Candidate> best;
-    find_largest(logits[row], logits.width, count, best);
-    for (int64_t rank = 0; rank < count; ++rank) ids.integers(row)[rank] = rank < std::ssize(best) ? best[rank].id : 0;
+// Turns `gates` into activation(min(gate, limit)) * (clamp(up, limit) + 1), with each row's expert's biases.
+void apply_clamped_gate(ThreadPool& pool, const Tensor& gates, const Tensor& ups, const Tensor& biases,
+                        const std::vector<int32_t>& experts, Activation activation, float limit) {
+  const int64_t width = gates.width;
+  with_activation(activation, [&](auto constant) {
+    pool.for_each_row(gates.rows, 4 * width, [&](int64_t row, int) {
+      const float* bias = biases[experts[row]];
+      for (int64_t i = 0; i < width; i += kLanes) {
+        const Vec gate = load(gates[row] + i, width - i) + load(bias + i, width - i);
+        const Vec up = load(ups[row] + i, width - i) + load(bias + width + i, width - i);
+        const Vec factor = min(splat(limit), max(splat(-limit), up)) + splat(1);
+        store(gates[row] + i, activated<decltype(constant)::value>(min(splat(limit), gate)) * factor, width - i);
+      }
+    });
   });
-  return ids;
 }
 
-Tensor softmax_shares(ThreadPool& pool, const Tensor& logits, const Tensor& ids, bool renormalize) {
-  require(logits.holds_floats() && ids && ids.rows == logits.rows && ids.holds_indices(0, logits.width),
-          "an expert's id is out of range");
-  const Tensor shares = Tensor::empty(ids.rows, ids.width);
-  pool.for_each_row(ids.rows, 4 * logits.width, [&](int64_t row, int) {
-    const float* x = logits[row];
-    const float largest = *std::max_element(x, x + logits.width);
-    float total = 0;
-    for (int64_t rank = 0; rank < ids.width; ++rank)
-      total += shares[row][rank] = std::exp(x[ids.integers(row)[rank]] - largest);
-    if (!renormalize)
-      total = std::accumulate(x, x + logits.width, 0.f,
-                              [&](float sum, float logit) { return sum + std::exp(logit - largest); });
-    for (int64_t rank = 0; rank < ids.width; ++rank) shares[row][rank] /= total;
-  });
-  return shares;
+}  // namespace
+
+Tensor linear_by_head(ThreadPool& pool, const Tensor& x, const std::vector<const Weight*>& weights) {
+  require(!weights.empty() && are_alike(weights), "the heads' weights differ in shape");
+  const int64_t num_heads = std::ssize(weights), width = weights[0]->num_outputs;
+  require(x.holds_floats(x.rows, num_heads * weights[0]->num_inputs), "the heads do not fit their input");
+  if (x.rows == 0) return Tensor::empty(0, num_heads * width);
+  std::vector<Product> products;
+  std::vector<int32_t> sources;
+  const Tensor places = Tensor::empty(x.rows, num_heads, true);
+  for (int64_t head = 0; head < num_heads; ++head) {
+    products.push_back({weights[head], head * x.rows, x.rows});
+    for (int64_t row = 0; row < x.rows; ++row) {
+      places.integers(row)[head] = int32_t(sources.size());
+      sources.push_back(int32_t(row * num_heads + head));
+    }
+  }
+  const Tensor none, heads = reshape(pool, x, weights[0]->num_inputs), results = Tensor::empty(heads.rows, width);
+  run_products(pool, {products, heads, sources.data(), Norm{none, none, 0}, none, Activation::none, none, results});
+  return take_rows(pool, results, places);
 }
 
 Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tensor& shares,
                const std::vector<const Weight*>& gates, const std::vector<const Weight*>& ups,
-               const std::vector<const Weight*>& downs, Activation activation) {
+               const std::vector<const Weight*>& downs, Activation activation, const Tensor& inner_biases,
+               const Tensor& down_biases, float limit) {
   require(!ups.empty() && ups.size() == downs.size() && are_alike(ups) && are_alike(downs),
           "the experts differ in shape");
   require(gates.empty() || (gates.size() == ups.size() && are_alike(gates) &&
@@ -59,6 +66,9 @@ Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tenso
   require(ids.holds_indices(0, std::ssize(ups)) && shares.holds_floats(ids.rows, ids.width),
           "an expert's id is out of range");
   const int64_t top_k = ids.width, num_choices = x.rows * top_k, width = downs[0]->num_outputs;
+  require(!inner_biases || (!gates.empty() && inner_biases.holds_floats(std::ssize(ups), 2 * ups[0]->num_outputs)),
+          "the biases do not fit the experts");
+  require(!down_biases || down_biases.holds_floats(std::ssize(ups), width), "the biases do not fit the experts");
 
   std::vector<int64_t> next_place(ups.size() + 1);
   for (int64_t choice = 0; choice < num_choices; ++choice)
@@ -72,9 +82,11 @@ Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tenso
     }
     next_place[expert + 1] += next_place[expert];
   }
-  std::vector<int32_t> sources(num_choices), places(num_choices);
+  std::vector<int32_t> sources(num_choices), places(num_choices), experts_at(num_choices);
   for (int64_t choice = 0; choice < num_choices; ++choice) {
-    places[choice] = int32_t(next_place[ids.integers(choice / top_k)[choice % top_k]]++);
+    const int32_t expert = ids.integers(choice / top_k)[choice % top_k];
+    places[choice] = int32_t(next_place[expert]++);
+    experts_at[places[choice]] = expert;
     sources[places[choice]] = int32_t(choice / top_k);
   }
 
@@ -86,7 +98,13 @@ Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tenso
     return out;
   };
   Tensor inner = product_with_x(up_products, gates.empty() ? activation : Activation::none);
-  if (!gates.empty()) inner = multiply(pool, product_with_x(gate_products, activation), inner);
+  if (inner_biases) {
+    const Tensor gated = product_with_x(gate_products, Activation::none);
+    apply_clamped_gate(pool, gated, inner, inner_biases, experts_at, activation, limit);
+    inner = gated;
+  } else if (!gates.empty()) {
+    inner = multiply(pool, product_with_x(gate_products, activation), inner);
+  }
   run_products(pool, {down_products, inner, nullptr, no_norm, none, Activation::none, none, results});
 
   // Summed by rank, which is the row's own order whoever else chose the same experts.
@@ -95,7 +113,9 @@ Tensor experts(ThreadPool& pool, const Tensor& x, const Tensor& ids, const Tenso
     for (int64_t i = 0; i < width; i += kLanes) {
       Vec sum = splat(0);
       for (int64_t rank = 0; rank < top_k; ++rank) {
-        sum = fma(splat(shares[row][rank]), load(results[places[row * top_k + rank]] + i, width - i), sum);
+        Vec result = load(results[places[row * top_k + rank]] + i, width - i);
+        if (down_biases) result = result + load(down_biases[ids.integers(row)[rank]] + i, width - i);
+        sum = fma(splat(shares[row][rank]), result, sum);
       }
       store(out[row] + i, sum, width - i);
     }

@@ -16,7 +16,7 @@ void write_floats(const Pages& pages, uint8_t* page, int64_t token, const float*
   float *keys = reinterpret_cast<float*>(page), *values = reinterpret_cast<float*>(page + pages.page_bytes());
   for (int64_t i = 0; i < pages.padded_dim(); ++i) {
     keys[i * kLanes + token] = i < pages.head_dim ? key[i] : 0;
-    values[token * pages.padded_dim() + i] = i < pages.head_dim ? value[i] : 0;
+    if (value) values[token * pages.padded_dim() + i] = i < pages.head_dim ? value[i] : 0;
   }
 }
 
@@ -44,11 +44,19 @@ void write_value_pairs(const Pages& pages, uint8_t* page, int64_t token, const f
   std::fill(words + size, words + pages.padded_dim(), 0);
 }
 
+// As above, where the keys are the values.
+void clear_partner_key(const Pages& pages, uint8_t* page, int64_t token) {
+  if (token % 2) return;
+  uint32_t* column = reinterpret_cast<uint32_t*>(page) + token + 1;
+  for (int64_t pair = 0; pair < pages.padded_dim() / 2; ++pair) column[pair * kLanes] = 0;
+}
+
 }  // namespace
 
 Tensor write_kv(ThreadPool& pool, const Pages* pages, const Tensor& keys, const Tensor& values, const Tensor& slots) {
   const int64_t num_rows = slots.rows, head_dim = pages->head_dim, width = pages->num_heads * head_dim;
-  require(pages->data && keys.holds_floats(num_rows, width) && values.holds_floats(num_rows, width),
+  require(pages->data && keys.holds_floats(num_rows, width) &&
+              (pages->latent_dim ? !values : values.holds_floats(num_rows, width)),
           "keys or values do not fit their pages");
   require(slots.width == 1 && slots.holds_indices(0, pages->num_blocks * pages->block_size),
           "a KV slot is out of range");
@@ -68,13 +76,17 @@ Tensor write_kv(ThreadPool& pool, const Pages* pages, const Tensor& keys, const 
       uint8_t* page = pages->keys(first_slot / pages->block_size, head, first_slot % pages->block_size / kLanes);
       for (int64_t i = starts[run]; i < starts[run + 1]; ++i) {
         const int64_t token = slots_and_rows[i].first % kLanes, row = slots_and_rows[i].second;
-        const float *key = keys[row] + head * head_dim, *value = values[row] + head * head_dim;
-        if (head + 1 < pages->num_heads) prefetch(key + head_dim, head_dim), prefetch(value + head_dim, head_dim);
+        const float *key = keys[row] + head * head_dim, *value = values ? values[row] + head * head_dim : nullptr;
+        if (value && head + 1 < pages->num_heads)
+          prefetch(key + head_dim, head_dim), prefetch(value + head_dim, head_dim);
         if (pages->precision == Precision::float32) {
           write_floats(*pages, page, token, key, value);
         } else {
           write_key_pairs(*pages, page, token, key);
-          write_value_pairs(*pages, page, token, value);
+          if (value)
+            write_value_pairs(*pages, page, token, value);
+          else
+            clear_partner_key(*pages, page, token);
         }
       }
     }

@@ -10,20 +10,23 @@
 
 namespace whimbrel {
 
-enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, sigmoid, tanh };
+enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, relu2, sigmoid, tanh };
 
 // One layer's keys and values: [block][head][page of 16 tokens][keys, values].
 // A page of keys is a strip whose outputs are tokens. A page of values has a step for each token or pair of them.
+// Latent pages have keys alone, whose first `latent_dim` elements are also the values.
 struct Pages {
   Precision precision;  // float32 or bfloat16
-  int64_t num_blocks, block_size, num_heads, head_dim;
+  int64_t num_blocks, block_size, num_heads, head_dim, latent_dim = 0;
   uint8_t* data = nullptr;
 
   int64_t padded_dim() const { return (head_dim + 15) / 16 * 16; }
   int64_t page_bytes() const { return 16 * padded_dim() * (precision == Precision::float32 ? 4 : 2); }
-  int64_t num_bytes() const { return num_blocks * num_heads * (block_size / 16) * 2 * page_bytes(); }
+  int64_t value_dim() const { return latent_dim ? latent_dim : head_dim; }
+  int64_t page_stride() const { return (latent_dim ? 1 : 2) * page_bytes(); }
+  int64_t num_bytes() const { return num_blocks * num_heads * (block_size / 16) * page_stride(); }
   uint8_t* keys(int64_t block, int64_t head, int64_t page) const {
-    return data + ((block * num_heads + head) * (block_size / 16) + page) * 2 * page_bytes();
+    return data + ((block * num_heads + head) * (block_size / 16) + page) * page_stride();
   }
 };
 
@@ -58,13 +61,20 @@ Tensor linear(ThreadPool&, const Tensor& x, const Weight* weight, const Tensor& 
               const Tensor& norm_weight, const Tensor& norm_bias, float eps, const Tensor& residual);
 Tensor rescore(ThreadPool&, const Tensor& logits, const Tensor& x, const Table* exact, int64_t count);
 
-// experts.cpp
+// routing.cpp
 Tensor top_ids(ThreadPool&, const Tensor& logits, int64_t count);
 Tensor softmax_shares(ThreadPool&, const Tensor& logits, const Tensor& ids, bool renormalize);
-// `gates` is empty if they are part of `ups`.
+Tensor sigmoid_ids(ThreadPool&, const Tensor& logits, const Tensor& bias, int64_t count, int64_t num_groups,
+                   int64_t top_groups);
+Tensor sigmoid_shares(ThreadPool&, const Tensor& logits, const Tensor& ids, bool renormalize, float eps, float scale);
+
+// experts.cpp. `gates` is empty if they are part of `ups`, or if there are none. With biases (a row for each expert:
+// the gate's and then up's, and down's) the gate is the clamped one, and `gates` stand apart.
 Tensor experts(ThreadPool&, const Tensor& x, const Tensor& ids, const Tensor& shares,
                const std::vector<const Weight*>& gates, const std::vector<const Weight*>& ups,
-               const std::vector<const Weight*>& downs, Activation);
+               const std::vector<const Weight*>& downs, Activation, const Tensor& inner_biases,
+               const Tensor& down_biases, float limit);
+Tensor linear_by_head(ThreadPool&, const Tensor& x, const std::vector<const Weight*>& weights);
 
 // quantize.cpp
 void survey_columns(const Table& rows, float* sums_of_squares, float* largest_squares);
@@ -87,15 +97,15 @@ Tensor activate(ThreadPool&, const Tensor& x, Activation);
 Tensor clamp(ThreadPool&, const Tensor& x, float lowest, float highest);
 Tensor norm(ThreadPool&, const Tensor& x, const Tensor& weight, const Tensor& bias, float eps);
 Tensor rotation(ThreadPool&, const Tensor& positions, const Tensor& frequencies, float scale);
-Tensor rotate(ThreadPool&, const Tensor& x, const Tensor& rotation, int64_t pair_distance, const Tensor& norm_weight,
-              const Tensor& norm_bias, float eps);
+Tensor rotate(ThreadPool&, const Tensor& x, const Tensor& rotation, int64_t pair_distance, int64_t head_dim,
+              const Tensor& norm_weight, const Tensor& norm_bias, float eps);
 
 // kv_pages.cpp
 Tensor write_kv(ThreadPool&, const Pages* pages, const Tensor& keys, const Tensor& values, const Tensor& slots);
 
 // attention.cpp
 Tensor paged_attention(ThreadPool&, const Tensor& queries, const Pages* pages, const Tensor& table,
-                       const Tensor& key_ranges, float scale);
+                       const Tensor& key_ranges, float scale, const Tensor& sinks, float soft_cap);
 Tensor attention(ThreadPool&, const Tensor& queries, const Tensor& keys, const Tensor& values, const Tensor& ranges,
                  int64_t head_dim, float scale, Precision);
 

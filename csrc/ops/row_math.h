@@ -18,6 +18,7 @@ template <Activation kActivation> INLINE Vec activated(Vec x) {
   if constexpr (kActivation == sigmoid) return splat(1) / one_plus_exp(x, -1);
   if constexpr (kActivation == tanh) return splat(1) - splat(2) / one_plus_exp(x, 2);
   if constexpr (kActivation == relu) return max(x, splat(0));
+  if constexpr (kActivation == relu2) return max(x, splat(0)) * x;
   if constexpr (kActivation == gelu) {
     // Half of erfc(|x| / sqrt 2), by Abramowitz and Stegun's 7.1.26.
     const Vec t = splat(1) / fma(abs(x), splat(0.3275911f * 0.70710678f), splat(1));

@@ -25,6 +25,7 @@ from whimbrel.ops.cuda.kernels import (
     tiles,
 )
 from whimbrel.ops.cuda.kernels.codes import Coding
+from whimbrel.ops.interface import SigmoidRouting
 
 HALF = torch.bfloat16
 STORED = [
@@ -98,9 +99,10 @@ def launch_each_kernel():
     products.multiply(hidden, packed(5120, 2048, Coding(4)), deterministic=False)
     codes.look_up(packed(151936, 2048, STORED[0]), indices(8, 1), HALF)
     pages, queries = attend(8, 32, 4, 128)
-    rotary.rotate(queries, turns, 64, floats(1, 128), 1e-6)
-    rotary.write_kv(pages, blank(8, 512), indices(8, 1), blank(8, 512), turns, 64, floats(1, 128), 1e-6)
+    rotary.rotate(queries, turns, 64, 0, floats(1, 128), 1e-6)
+    rotary.write_kv(pages, blank(8, 512), indices(8, 1), blank(8, 512), turns, 64, 0, floats(1, 128), 1e-6)
     multiply_experts(16, None)
+    experts.route_by_sigmoid(blank(8, 128), floats(1, 128), SigmoidRouting(6, True, 2.5, 8, 4))
     sampling.log_softmax(floats(8, 151936))
     for are_filtered in (False, True):
         sampling.choose(blank(8, 151936), floats(8, 7), indices(8, 1), are_filtered)
@@ -139,6 +141,17 @@ def launch_each_variant():
     recurrent.convolve(blank(8, 2048), floats(3, 2048), floats(1, 2048), None, floats(4, 4096), indices(8, 2))
     heads = floats(8, 1024), floats(8, 1024), floats(8, 4096)
     recurrent.scan(*heads, blank(8, 64), None, floats(3, 64), 128, floats(4, 2**19), indices(8, 2))
+    # GLM-4.7-Flash
+    latents = rotary.Pages(blank(4096, 576), None, 32, 576, 512)
+    rotary.write_kv(latents, None, indices(8, 1), blank(8, 576))
+    for num_rows in (8, 2048):
+        attention.paged_attention(blank(num_rows, 20 * 576), latents, indices(128, 1), indices(num_rows, 3), 0.1, False)
+    products.multiply_by_head(blank(8, 20 * 192), packed(512, 192, None, 20), 20, deterministic=False)
+    # gpt-oss's sinks and clamped gate, Gemma 2's cap, and Phi-4-mini's partial RoPE
+    pages = rotary.Pages(*blank(2, 4096, 512), 32, 64)
+    attention.paged_attention(blank(8, 4096), pages, indices(128, 1), indices(8, 3), 0.1, False, floats(1, 64), 50.0)
+    rows.finish(blank(32, 5760), floats(32, 5760), "quick_gelu", True, 7.0)
+    rotary.rotate(blank(8, 3072), floats(8, 192), 48, 128)
     # SigLIP
     patches = norms.norm(blank(1024, 1152), floats(1, 1152), floats(1, 1152), 1e-6, HALF)
     attention.attention(patches, patches, patches, indices(1024, 2), 72, 0.1, HALF)

@@ -14,7 +14,17 @@ def few_splits(monkeypatch):
     split_attention(monkeypatch, 2)
 
 
-def paged(key_ranges, num_heads=3, num_kv_heads=1, head_dim=24, block_size=48, lengths=LENGTHS):
+def paged(
+    key_ranges,
+    num_heads=3,
+    num_kv_heads=1,
+    head_dim=24,
+    block_size=48,
+    lengths=LENGTHS,
+    latent_dim=0,
+    sinks=None,
+    soft_cap=0.0,
+):
     """A function and its inputs. A view is (sequence, first, end), and the sequences lie in shuffled blocks."""
     offsets = np.cumsum([0, *(-(-length // block_size) for length in lengths)])
     table = np.random.default_rng(0).permutation(offsets[-1])
@@ -25,9 +35,10 @@ def paged(key_ranges, num_heads=3, num_kv_heads=1, head_dim=24, block_size=48, l
     ]
 
     def attend(ops, queries, keys, values, slots, table, key_ranges):
-        pages = ops.allocate_kv(int(offsets[-1]), block_size, num_kv_heads, head_dim)
-        ops.write_kv(pages, keys, values, slots)
-        return ops.paged_attention(queries, pages, table, key_ranges, head_dim**-0.5)
+        pages = ops.allocate_kv(int(offsets[-1]), block_size, num_kv_heads, head_dim, latent_dim)
+        ops.write_kv(pages, keys, None if latent_dim else values, slots)
+        sink_row = None if sinks is None else ops.upload(np.array([sinks], np.float32))
+        return ops.paged_attention(queries, pages, table, key_ranges, head_dim**-0.5, sink_row, soft_cap)
 
     queries = np.concatenate([2 * noise(1, num_heads * head_dim, seed=end) for _, _, end in key_ranges])
     keys, values = (noise(len(slots), num_kv_heads * head_dim, seed=seed) for seed in (1, 2))
@@ -59,6 +70,13 @@ def test_each_row_sees_what_its_view_says(name, is_split, monkeypatch):
 def test_head_sizes_and_groups(num_heads, num_kv_heads, head_dim):
     key_ranges = [(0, 0, 69), (0, 0, 70)]
     assert_as_reference(*paged(key_ranges, num_heads, num_kv_heads, head_dim, 16, lengths=[70]), dtype=NARROW)
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("option", [dict(sinks=[-90, 2, 5]), dict(soft_cap=1.5), dict(latent_dim=18)], ids=str)
+def test_sinks_caps_and_latents(option, is_split, monkeypatch):
+    split_attention(monkeypatch, 1 + is_split)
+    assert_as_reference(*paged([(1, 0, 0), (1, 0, 21), (0, 50, 120), (0, 51, 121)], **option))
 
 
 def test_a_long_context_goes_round_the_real_splits(monkeypatch):

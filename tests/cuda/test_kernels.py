@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.cuda.devices import NARROW, assert_as_reference, computed, ints, make_ops, matrix, noise
+from tests.ops.variants import VARIANTS
 from whimbrel.ops.cuda.kernels.experts import group_rows
 from whimbrel.ops.interface import Activation
 from whimbrel.ops.reference import ReferenceOps
@@ -97,6 +98,11 @@ def test_experts(precision, num_rows, monkeypatch):
     inputs = noise(num_rows, 70), ids, noise(num_rows, 2)
     got = computed(make_ops(), experts_of(*weights, precision), *inputs)
     np.testing.assert_allclose(got, computed(ReferenceOps(), experts_of(*weights), *inputs), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants(name):
+    assert_as_reference(*VARIANTS[name])
 
 
 def test_a_row_of_zeros_goes_to_no_expert():

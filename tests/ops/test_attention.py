@@ -16,17 +16,29 @@ VIEWS = {
     "some see nothing": lambda t: (0, 0) if t % 5 == 0 else (3, 601),
 }
 
+OPTIONS = {
+    "plain": {},
+    "sinks": dict(sinks=np.array([[-90, -1, 0.5, 3, 6, 200]], np.float32)),
+    "soft cap": dict(soft_cap=1.5),
+    "latent": dict(latent_dim=40),
+}
 
-def paged(ops, queries, keys, values, key_ranges, *, head_dim, stale=None):
+
+def paged(ops, queries, keys, values, key_ranges, *, head_dim, stale=None, latent_dim=0, sinks=None, soft_cap=0.0):
     """One sequence in scattered blocks, written in two steps that split a pair of tokens."""
-    pages = ops.allocate_kv(len(BLOCKS), 32, ops.download(keys).shape[1] // head_dim, head_dim)
+    pages = ops.allocate_kv(len(BLOCKS), 32, ops.download(keys).shape[1] // head_dim, head_dim, latent_dim)
+
+    def write(keys, values, slots):
+        ops.write_kv(pages, ops.upload(keys), None if latent_dim else ops.upload(values), ops.upload(slots))
+
     slots = integers((BLOCKS[:, None] * 32 + np.arange(32)).ravel())
     if stale is not None:
-        leftovers = ops.upload(np.full((len(slots), ops.download(keys).shape[1]), stale, np.float32))
-        ops.write_kv(pages, leftovers, leftovers, ops.upload(slots))
+        leftovers = np.full((len(slots), ops.download(keys).shape[1]), stale, np.float32)
+        write(leftovers, leftovers, slots)
     for part in (slice(0, 37), slice(37, len(ops.download(keys)))):
-        ops.write_kv(pages, *(ops.upload(x[part]) for x in (ops.download(keys), ops.download(values), slots)))
-    return ops.paged_attention(queries, pages, ops.upload(integers([0, 0, *BLOCKS])), key_ranges, head_dim**-0.5)
+        write(*(x[part] for x in (ops.download(keys), ops.download(values), slots)))
+    table, sinks = ops.upload(integers([0, 0, *BLOCKS])), None if sinks is None else ops.upload(sinks)
+    return ops.paged_attention(queries, pages, table, key_ranges, head_dim**-0.5, sinks, soft_cap)
 
 
 def inputs(kind, heads, kv_heads, head_dim, tokens=601):
@@ -50,14 +62,35 @@ def test_paged_attention_matches_the_reference(isa, exact, tolerance, kind, head
     assert relative_error(isa, partial(paged, head_dim=head_dim), *arrays, exact=exact) < tolerance
 
 
+@pytest.mark.parametrize(("exact", "tolerance"), [(True, 2e-6), (False, 4e-3)])
+@pytest.mark.parametrize("kind", ["window", "some see nothing"])
+@pytest.mark.parametrize("option", ["sinks", "soft cap", "latent"])
+def test_sinks_caps_and_latents_match_the_reference(isa, exact, tolerance, kind, option):
+    attend = partial(paged, head_dim=56, **OPTIONS[option])
+    assert relative_error(isa, attend, *inputs(kind, 6, 2, 56), exact=exact) < tolerance
+
+
+def test_latent_pages_hold_a_token_once(isa):
+    assert CpuOps(1, instruction_set=isa).kv_bytes_per_token(1, 576, 512) == 576 * 2
+
+
 @pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize("kind", ["causal", "window", "chunk"])
-def test_decode_has_the_bits_of_prefill_whatever_the_pages_held_before(isa, exact, kind):
-    queries, keys, values, key_ranges = inputs(kind, 3, 1, 64)
-    whole = compute(
-        CpuOps(1, exact=exact, instruction_set=isa), partial(paged, head_dim=64), queries, keys, values, key_ranges
-    )
-    ops, step = CpuOps(4, exact=exact, instruction_set=isa), partial(paged, head_dim=64, stale=np.nan)
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        ("causal", "plain"),
+        ("window", "plain"),
+        ("chunk", "plain"),
+        ("window", "sinks"),
+        ("window", "soft cap"),
+        ("causal", "latent"),
+    ],
+)
+def test_decode_has_the_bits_of_prefill_whatever_the_pages_held_before(isa, exact, kind, option):
+    queries, keys, values, key_ranges = inputs(kind, 6 if option == "sinks" else 3, 1, 64)
+    attend = partial(paged, head_dim=64, **OPTIONS[option])
+    whole = compute(CpuOps(1, exact=exact, instruction_set=isa), attend, queries, keys, values, key_ranges)
+    ops, step = CpuOps(4, exact=exact, instruction_set=isa), partial(attend, stale=np.nan)
     for start, end in [(40, 41), (255, 256), (256, 257), (250, 263), (512, 515), (600, 601), (390, 480)]:
         part = compute(ops, step, queries[start:end], keys[:end], values[:end], key_ranges[start:end])
         assert np.array_equal(part, whole[start:end])

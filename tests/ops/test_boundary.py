@@ -55,7 +55,8 @@ class Calls:
         up = self.filled(core.Weight(precision, outputs, width, is_gated))
         down = self.filled(core.Weight(precision, width, outputs, False))
         table = self.filled(core.Table(pick(list(core.Precision)[:3]), outputs, width))
-        pages = self.filled(core.Pages(kv_precision, 4, 32, heads, head_dim))
+        latent_dim, is_clamped = pick((0, head_dim // 2)), pick((False, True))
+        pages = self.filled(core.Pages(kv_precision, 4, 32, heads, head_dim, latent_dim))
         key_ranges = np.hstack([indices(3, rows, 1), np.sort(indices(32 * 10 + 1, rows, 2))])
         slots = self.rng.permutation(128)[:rows, None].astype(np.int32)
         # Each sequence starts from zeros, so a call can be repeated.
@@ -68,16 +69,22 @@ class Calls:
         return {
             "linear": [x, up, floats(1, outputs * (1 + is_gated)), activation, *norm, floats(rows, outputs)],
             "rescore": [floats(rows, outputs), x, table, 4],
+            "linear_by_head": [floats(rows, 2 * width), [up, up]],
+            "sigmoid_ids": [floats(rows, 4 * width), floats(1, 4 * width), 2, 4, 2],
+            "sigmoid_shares": [x, indices(width, rows, 2), True, 1e-20, 2.5],
             "top_ids": [x, 1],
             "softmax_shares": [x, indices(width, rows, 2), True],
             "experts": [
                 x,
                 indices(2, rows, 2),
                 floats(rows, 2),
-                pick(([], [up, up])),
+                [up, up] if is_clamped else pick(([], [up, up])),
                 [up, up],
                 [down, down],
                 activation,
+                floats(2, 2 * outputs) if is_clamped else None,
+                floats(2, width) if is_clamped else None,
+                7.0,
             ],
             "embed": [indices(outputs, rows, 1), table],
             "embed_grouped": [
@@ -95,11 +102,19 @@ class Calls:
             "clamp": [x, -1.0, 1.0],
             "norm": [x, *norm],
             "rotation": [indices(99, rows, 3), floats(3, head_dim), 1.0],
-            "rotate": [keys, floats(rows, 2 * head_dim), head_dim // 2, floats(1, head_dim), None, 1e-6],
             "convolve": [x, floats(4, width), floats(1, width), core.Activation.silu, tails, links],
             "scan": [keys, keys, floats(rows, 2 * heads * width), steps, *rule, head_dim, matrices, links],
-            "write_kv": [pages, keys, keys, slots],
-            "paged_attention": [floats(rows, 2 * heads * head_dim), pages, indices(4, 12, 1), key_ranges, 0.1],
+            "rotate": [keys, floats(rows, 2 * pick((2, head_dim))), 1, head_dim, floats(1, head_dim), None, 1e-6],
+            "write_kv": [pages, keys, None if latent_dim else keys, slots],
+            "paged_attention": [
+                floats(rows, 2 * heads * head_dim),
+                pages,
+                indices(4, 12, 1),
+                key_ranges,
+                0.1,
+                pick((None, floats(1, 2 * heads))),
+                pick((0.0, 5.0)),
+            ],
             "attention": [keys, keys, keys, np.sort(indices(rows + 1, rows, 2)), head_dim, 0.1, kv_precision],
         }
 
@@ -182,7 +197,7 @@ def test_sizes_that_would_wrap_around_are_refused(isa):
     core = load_core(isa)
     float32, huge = core.Precision.float32, np.broadcast_to(np.float32(1), (2**40, 1))
     for make in (
-        lambda: core.Pages(float32, 2**20, 2**20, 2**11, 2**10),  # 2^64 bytes, which is 0
+        lambda: core.Pages(float32, 2**20, 2**20, 2**11, 2**10, 0),  # 2^64 bytes, which is 0
         lambda: core.Table(float32, 2**31 - 1, 2**31 - 1),
         lambda: core.Weight(float32, 2**31 - 1, 2**31 - 1, True),
         lambda: run(core, core.ThreadPool(1), "activate", [huge, core.Activation.none]),

@@ -16,7 +16,7 @@ from whimbrel.checkpoints.matrix import Matrix
 Precision: TypeAlias = Literal["float32", "float16", "bfloat16", "int8", "int4"]
 Format: TypeAlias = Precision | Literal["stored"]
 """How a backend holds a matrix. "stored" keeps each matrix's own values, packed where its checkpoint quantized it."""
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "tanh"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "tanh"]
 
 Tensor: TypeAlias = Any
 """[rows, width] of floats or of int32. Models may use `+` and `*` on it, and nothing else but ops.
@@ -67,6 +67,25 @@ class Scores(NamedTuple):
     top: np.ndarray
 
 
+class SigmoidRouting(NamedTuple):
+    """Experts are chosen by sigmoid(logit) + bias, and their shares are scale * sigmoid(logit)."""
+
+    top_k: int
+    renormalize: bool  # before the scale, the shares are divided by their sum + eps
+    scale: float = 1.0
+    num_groups: int = 1  # equal runs of experts, each of which counts for the sum of its two best
+    top_groups: int = 1  # only the experts of this many groups can be chosen
+    eps: float = 1e-20
+
+
+class ClampedGate(NamedTuple):
+    """Experts that have biases, and compute activation(min(gate, limit)) * (clamp(up, -limit, limit) + 1)."""
+
+    limit: float
+    inner_biases: np.ndarray  # float32, a row for each expert: the gate's, and then up's
+    down_biases: np.ndarray
+
+
 class Ops(Protocol):
     device: str
     instruction_set: str
@@ -83,8 +102,16 @@ class Ops(Protocol):
         """A linear layer whose largest outputs matter most."""
 
     def load_experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
-    ) -> Handle: ...
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        precision: Format,
+        clamped: ClampedGate | None = None,
+    ) -> Handle:
+        """If `gates` is empty, an expert is down(activation(up x))."""
+
+    def load_linear_by_head(self, matrices: Sequence[Matrix], precision: Format) -> Handle: ...
 
     def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
         """`precision` is a float type, or "stored"."""
@@ -95,11 +122,16 @@ class Ops(Protocol):
     def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
         """What is left for KV pages. `rehearse` runs the largest step, for a backend that measures what it takes."""
 
-    def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
+    def kv_bytes_per_token(self, num_heads: int, head_dim: int, latent_dim: int = 0) -> int:
         """Of one layer."""
 
-    def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
-        """One layer's pages. Slot s is token s % block_size of block s // block_size."""
+    def allocate_kv(
+        self, num_blocks: int, block_size: int, num_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> Handle:
+        """One layer's pages. Slot s is token s % block_size of block s // block_size.
+
+        With a `latent_dim` they hold keys alone, and the first `latent_dim` elements of a key are also its value.
+        """
 
     def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
         """One layer's recurrent states, in float32. A slot must be stored to before it is read."""
@@ -134,8 +166,14 @@ class Ops(Protocol):
     ) -> Tensor:
         """`bias` has one row, or one for each row of x. With a gate it has the gate's columns, then the matrix's."""
 
+    def linear_by_head(self, x: Tensor, weights: Handle) -> Tensor:
+        """Each head of x goes through a matrix of its own."""
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """The ids of each row's largest `top_k` logits, best first, and their softmax shares."""
+
+    def route_by_sigmoid(self, logits: Tensor, bias: Tensor, routing: SigmoidRouting) -> tuple[Tensor, Tensor]:
+        """The ids of each row's experts, best first, and their shares. `bias` has one row."""
 
     def experts(self, x: Tensor, ids: Tensor, shares: Tensor, weights: Handle, activation: Activation) -> Tensor:
         """For each row, the sum over its experts of share * down(activation(gate x) * up x)."""
@@ -176,16 +214,30 @@ class Ops(Protocol):
         `positions` is int32 [rows, axes] and `frequencies` is [axes, head_dim].
         """
 
-    def rotate(self, x: Tensor, rotation: Tensor, pair_distance: int) -> Tensor:
-        """RoPE on every head: within each run of 2 * pair_distance, element i turns with i + pair_distance."""
+    def rotate(self, x: Tensor, rotation: Tensor, pair_distance: int, head_dim: int = 0) -> Tensor:
+        """RoPE on every head: within each run of 2 * pair_distance, element i turns with i + pair_distance.
 
-    def write_kv(self, pages: Handle, keys: Tensor, values: Tensor, slots: Tensor) -> None: ...
+        `head_dim` is for heads that are wider than the rotation. Their other elements stay as they are.
+        """
+
+    def write_kv(self, pages: Handle, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+        """Latent pages take no values."""
 
     def paged_attention(
-        self, queries: Tensor, pages: Handle, table: Tensor, key_ranges: Tensor, scale: float
+        self,
+        queries: Tensor,
+        pages: Handle,
+        table: Tensor,
+        key_ranges: Tensor,
+        scale: float,
+        sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
-        """`table` is one column of block ids. Row r has views[r] = (offset, first, end): it sees tokens
+        """`table` is one column of block ids. Row r has key_ranges[r] = (offset, first, end): it sees tokens
         [first, end) of the sequence whose blocks start at table[offset]. A row that sees nothing gives zeros.
+
+        `sinks` is one row with a score for each head, which joins the softmax and has no value. A `soft_cap` turns
+        each scaled score s into soft_cap * tanh(s / soft_cap).
         """
 
     def attention(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from whimbrel.core.errors import StartupError
 from whimbrel.ops.interface import (
     LOGPROB_FLOOR,
     Activation,
+    ClampedGate,
     Format,
     Handle,
     Matrix,
     Origin,
     SamplingRow,
     Scores,
+    SigmoidRouting,
 )
 from whimbrel.system.machine import free_memory_bytes
 
@@ -28,9 +30,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": torch.relu,
+    "relu2": lambda x: torch.relu(x).square(),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
+
+
+class Pages(NamedTuple):
+    keys: Tensor  # [blocks, block_size, heads, head_dim]
+    values: Tensor  # of latent pages, a view of the keys
 
 
 class ReferenceOps:
@@ -47,12 +55,21 @@ class ReferenceOps:
         return self.load_linear(matrix, precision)
 
     def load_experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        precision: Format,
+        clamped: ClampedGate | None = None,
     ) -> Handle:
-        return [
-            (self.load_linear(up, precision, gate), self.load_linear(down, precision))
-            for gate, up, down in zip(gates, ups, downs, strict=True)
+        experts = [
+            (self.load_linear(up, precision, gates[index] if gates else None), self.load_linear(down, precision))
+            for index, (up, down) in enumerate(zip(ups, downs, strict=True))
         ]
+        return experts, clamped
+
+    def load_linear_by_head(self, matrices: Sequence[Matrix], precision: Format) -> Handle:
+        return torch.stack([self.load_embedding(matrix, precision) for matrix in matrices])
 
     def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
         if precision in ("int8", "int4"):
@@ -65,11 +82,14 @@ class ReferenceOps:
     def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
         return free_memory_bytes()
 
-    def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
-        return 2 * num_heads * head_dim * 4
+    def kv_bytes_per_token(self, num_heads: int, head_dim: int, latent_dim: int = 0) -> int:
+        return (1 if latent_dim else 2) * num_heads * head_dim * 4
 
-    def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
-        return torch.empty(num_blocks, block_size, 2, num_heads, head_dim)
+    def allocate_kv(
+        self, num_blocks: int, block_size: int, num_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> Handle:
+        keys = torch.empty(num_blocks, block_size, num_heads, head_dim)
+        return Pages(keys, keys[..., :latent_dim] if latent_dim else torch.empty_like(keys))
 
     def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
         return torch.empty(num_slots, num_floats)
@@ -103,16 +123,37 @@ class ReferenceOps:
             else self.activate(y[:, : len(gate)], activation) * y[:, len(gate) :]
         )
 
+    def linear_by_head(self, x: Tensor, weights: Handle) -> Tensor:
+        return torch.einsum("rhi,hoi->rho", x.unflatten(1, (len(weights), -1)), weights).flatten(1)
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         shares, ids = logits.softmax(-1).topk(top_k)
         return ids.int(), shares / shares.sum(-1, keepdim=True) if renormalize else shares
 
+    def route_by_sigmoid(self, logits: Tensor, bias: Tensor, routing: SigmoidRouting) -> tuple[Tensor, Tensor]:
+        groups = (logits.sigmoid() + bias).unflatten(1, (routing.num_groups, -1))
+        best_groups = groups.topk(min(2, groups.shape[2])).values.sum(-1).topk(routing.top_groups).indices
+        is_kept = torch.zeros(groups.shape[:2], dtype=torch.bool).scatter(1, best_groups, True)
+        ids = groups.masked_fill(~is_kept[..., None], -torch.inf).flatten(1).topk(routing.top_k).indices
+        shares = logits.sigmoid().gather(1, ids)
+        if routing.renormalize:
+            shares = shares / (shares.sum(-1, keepdim=True) + routing.eps)
+        return ids.int(), shares * routing.scale
+
     def experts(self, x: Tensor, ids: Tensor, shares: Tensor, weights: Handle, activation: Activation) -> Tensor:
-        y = torch.zeros(len(x), len(weights[0][1][0]))
+        experts, clamped = weights
+        y = torch.zeros(len(x), len(experts[0][1][0]))
         for expert in ids.unique().tolist():
             rows, ranks = torch.where(ids == expert)
-            up, down = weights[expert]
-            y[rows] += shares[rows, ranks, None] * self.linear(self.linear(x[rows], up, None, activation), down)
+            up, down = experts[expert]
+            if clamped:
+                gates, ups = self.linear(x[rows], up, self.upload(clamped.inner_biases[expert])).chunk(2, dim=1)
+                gates, ups = gates.clamp(max=clamped.limit), ups.clamp(-clamped.limit, clamped.limit)
+                inner = self.activate(gates, activation) * (ups + 1)
+                result = self.linear(inner, down, self.upload(clamped.down_biases[expert]))
+            else:
+                result = self.linear(self.linear(x[rows], up, None, activation), down)
+            y[rows] += shares[rows, ranks, None] * result
         return y
 
     def embed(self, ids: Tensor, table: Handle) -> Tensor:
@@ -151,38 +192,43 @@ class ReferenceOps:
         angles = (positions[:, :, None].float() * frequencies).sum(1)
         return scale * torch.cat([angles.cos(), angles.sin()], dim=1)
 
-    def rotate(self, x: Tensor, rotation: Tensor, pair_distance: int) -> Tensor:
+    def rotate(self, x: Tensor, rotation: Tensor, pair_distance: int, head_dim: int = 0) -> Tensor:
         cos, sin = rotation[:, None].chunk(2, dim=-1)
-        heads = x.unflatten(1, (-1, cos.shape[-1]))
+        rotary_dim = cos.shape[-1]
+        heads, still = x.unflatten(1, (-1, head_dim or rotary_dim)).tensor_split([rotary_dim], dim=2)
         first, second = heads.unflatten(2, (-1, 2, pair_distance)).unbind(3)
-        return (heads * cos + torch.stack([-second, first], dim=3).flatten(2) * sin).flatten(1)
+        turned = heads * cos + torch.stack([-second, first], dim=3).flatten(2) * sin
+        return torch.cat([turned, still], dim=2).flatten(1)
 
-    def write_kv(self, pages: Handle, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        pages.flatten(0, 1)[slots[:, 0]] = torch.stack([keys, values], dim=1).unflatten(2, pages.shape[3:])
+    def write_kv(self, pages: Handle, keys: Tensor, values: Tensor | None, slots: Tensor) -> None:
+        for stored, new in zip(pages, (keys, values), strict=True):
+            if new is not None:
+                stored.flatten(0, 1)[slots[:, 0]] = new.unflatten(1, stored.shape[2:])
 
     def paged_attention(
-        self, queries: Tensor, pages: Handle, table: Tensor, key_ranges: Tensor, scale: float
+        self,
+        queries: Tensor,
+        pages: Handle,
+        table: Tensor,
+        key_ranges: Tensor,
+        scale: float,
+        sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> Tensor:
-        block_size, head_dim = pages.shape[1], pages.shape[4]
-        out = torch.zeros_like(queries)
+        block_size, head_dim = pages.keys.shape[1], pages.keys.shape[3]
+        out = torch.zeros(len(queries), queries.shape[1] // head_dim * pages.values.shape[3])
         for offset in key_ranges[:, 0].unique().tolist():
             rows = key_ranges[:, 0] == offset
             first = int(key_ranges[rows, 1].min())
             tokens = torch.arange(first, int(key_ranges[rows, 2].max()))
-            keys, values = pages[table[offset + tokens // block_size, 0], tokens % block_size].flatten(2).unbind(1)
-            out[rows] = self.attention(queries[rows], keys, values, key_ranges[rows, 1:] - first, head_dim, scale)
+            keys, values = (each[table[offset + tokens // block_size, 0], tokens % block_size] for each in pages)
+            out[rows] = _attend(queries[rows], keys, values, key_ranges[rows, 1:] - first, scale, sinks, soft_cap)
         return out
 
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, ranges: Tensor, head_dim: int, scale: float
     ) -> Tensor:
-        group = queries.shape[1] // keys.shape[1]
-        q, k, v = (x.unflatten(1, (-1, head_dim)).transpose(0, 1) for x in (queries, keys, values))
-        tokens = torch.arange(len(keys))
-        seen = (ranges[:, :1] <= tokens) & (tokens < ranges[:, 1:])
-        scores = (scale * q @ k.repeat_interleave(group, 0).mT).masked_fill(~seen, -torch.inf)
-        shares = scores.softmax(-1).masked_fill(~seen, 0)
-        return (shares @ v.repeat_interleave(group, 0)).transpose(0, 1).flatten(1)
+        return _attend(queries, keys.unflatten(1, (-1, head_dim)), values.unflatten(1, (-1, head_dim)), ranges, scale)
 
     def convolve(
         self,
@@ -278,6 +324,30 @@ def _row_by_row(
         if target >= 0:
             states[target, :size] = state.flatten()
     return torch.stack(results)
+
+
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    ranges: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
+    soft_cap: float = 0.0,
+) -> Tensor:
+    """Keys and values are [tokens, heads, size]."""
+    q = queries.unflatten(1, (-1, keys.shape[2])).transpose(0, 1)
+    k, v = (x.transpose(0, 1).repeat_interleave(len(q) // keys.shape[1], 0) for x in (keys, values))
+    scores = scale * q @ k.mT
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    tokens = torch.arange(len(keys))
+    seen = (ranges[:, :1] <= tokens) & (tokens < ranges[:, 1:])
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(-1, len(queries), 1)], dim=2)
+    shares = scores.softmax(-1)[..., : len(keys)].masked_fill(~seen, 0)
+    return (shares @ v).transpose(0, 1).flatten(1)
 
 
 def _edited(logits: Tensor, draw: SamplingRow) -> Tensor:

@@ -17,7 +17,18 @@ from whimbrel.ops.cpu.pack_file import Pack, attach_entries
 from whimbrel.ops.cpu.packing import Entry, Packer
 from whimbrel.ops.cpu.recording import Recording
 from whimbrel.ops.cpu.self_check import check_kernels
-from whimbrel.ops.interface import LOGPROB_FLOOR, Activation, Format, Handle, Matrix, Origin, SamplingRow, Scores
+from whimbrel.ops.interface import (
+    LOGPROB_FLOOR,
+    Activation,
+    ClampedGate,
+    Format,
+    Handle,
+    Matrix,
+    Origin,
+    SamplingRow,
+    Scores,
+    SigmoidRouting,
+)
 from whimbrel.ops.trace import Op, Operator, Trace, TracedTensor, Tracer
 from whimbrel.system.machine import free_memory_bytes, usable_threads
 
@@ -38,9 +49,12 @@ class LinearWeights(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    gates: list[Handle]  # empty if they are part of `ups`
+    gates: list[Handle]  # empty if they are part of `ups`, or if there are none
     ups: list[Handle]
     downs: list[Handle]
+    inner_biases: TracedTensor | None = None  # these three as in `ClampedGate`
+    down_biases: TracedTensor | None = None
+    limit: float = 0.0
 
 
 def _in_one_encoding(matrices: Sequence[Matrix]) -> Sequence[Matrix]:
@@ -49,7 +63,7 @@ def _in_one_encoding(matrices: Sequence[Matrix]) -> Sequence[Matrix]:
         (each.quantized.encoding, each.quantized.input_order is None) if each.quantized else each.float_type
         for each in matrices
     }
-    if len(kinds) == 1:
+    if len(kinds) <= 1:
         return matrices
     logger.warning(f"{matrices[0].name} and the experts beside it differ in encoding, so all are held as float32.")
     return [replace(each, quantized=None, float_type="float32") for each in matrices]
@@ -94,17 +108,31 @@ class CpuOps:
         return LinearWeights(self._weight(matrix, precision), exact)
 
     def load_experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        precision: Format,
+        clamped: ClampedGate | None = None,
     ) -> Handle:
         def load(matrices: Sequence[Matrix]) -> list[Handle]:
             return [self._weight(matrix, precision) for matrix in matrices]
 
         if precision == "stored":
             gates, ups, downs = map(_in_one_encoding, (gates, ups, downs))
-            if any(gate.storage != up.storage for gate, up in zip(gates, ups, strict=True)):
-                return ExpertWeights(load(gates), load(ups), load(downs))
+        if clamped:
+            biases = self.upload(clamped.inner_biases), self.upload(clamped.down_biases)
+            return ExpertWeights(load(gates), load(ups), load(downs), *biases, clamped.limit)
+        are_unlike = any(gate.storage != up.storage for gate, up in zip(gates, ups, strict=False))
+        if not gates or (precision == "stored" and are_unlike):
+            return ExpertWeights(load(gates), load(ups), load(downs))
         gated = [self._weight(up, precision, gate) for gate, up in zip(gates, ups, strict=True)]
         return ExpertWeights([], gated, load(downs))
+
+    def load_linear_by_head(self, matrices: Sequence[Matrix], precision: Format) -> Handle:
+        if precision == "stored":
+            matrices = _in_one_encoding(matrices)
+        return [self._weight(matrix, precision) for matrix in matrices]
 
     def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
         if precision != "stored":
@@ -123,16 +151,18 @@ class CpuOps:
         free = free_memory_bytes()
         return max(free - sum(pack.num_cached_bytes for pack in self.packs), free // 8)
 
-    def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
-        return self.core.Pages(self.kv_precision, 1, 16, num_heads, head_dim).num_bytes // 16
+    def kv_bytes_per_token(self, num_heads: int, head_dim: int, latent_dim: int = 0) -> int:
+        return self.core.Pages(self.kv_precision, 1, 16, num_heads, head_dim, latent_dim).num_bytes // 16
 
-    def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
-        pages = self.core.Pages(self.kv_precision, num_blocks, block_size, num_heads, head_dim)
+    def allocate_kv(
+        self, num_blocks: int, block_size: int, num_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> Handle:
+        pages = self.core.Pages(self.kv_precision, num_blocks, block_size, num_heads, head_dim, latent_dim)
         memory = fresh_memory(pages.num_bytes)
         num_touched = min(
             pages.num_bytes,
             self.num_kv_bytes_to_touch,
-            _TOUCHED_KV_TOKENS * self.kv_bytes_per_token(num_heads, head_dim),
+            _TOUCHED_KV_TOKENS * self.kv_bytes_per_token(num_heads, head_dim, latent_dim),
         )
         memory[: num_touched : mmap.PAGESIZE] = 0
         self.num_kv_bytes_to_touch -= num_touched
@@ -216,15 +246,27 @@ class CpuOps:
             y = self._op("rescore", logits=y, x=x, exact=weight.exact, count=_RESCORED_LOGITS)
         return self._after_reading(weight, y)
 
+    def linear_by_head(self, x: TracedTensor, weights: Handle) -> TracedTensor:
+        return self._after_reading(weights, self._op("linear_by_head", x=x, weights=weights))
+
     def route(self, logits: TracedTensor, top_k: int, renormalize: bool) -> tuple[TracedTensor, TracedTensor]:
         ids = self._op("top_ids", logits=logits, count=top_k)
         return ids, self._op("softmax_shares", logits=logits, ids=ids, renormalize=renormalize)
+
+    def route_by_sigmoid(
+        self, logits: TracedTensor, bias: TracedTensor, routing: SigmoidRouting
+    ) -> tuple[TracedTensor, TracedTensor]:
+        top_k, renormalize, scale, num_groups, top_groups, eps = routing
+        ids = self._op("sigmoid_ids", logits=logits, bias=bias, count=top_k, groups=num_groups, top_groups=top_groups)
+        return ids, self._op("sigmoid_shares", logits=logits, ids=ids, renormalize=renormalize, eps=eps, scale=scale)
 
     def experts(
         self, x: TracedTensor, ids: TracedTensor, shares: TracedTensor, weights: Handle, activation: Activation
     ) -> TracedTensor:
         kind = self.core.Activation[activation]
-        y = self._op("experts", x=x, ids=ids, shares=shares, **weights._asdict(), activation=kind)
+        matrices = {"gates": weights.gates, "ups": weights.ups, "downs": weights.downs}
+        clamp = {"inner_biases": weights.inner_biases, "down_biases": weights.down_biases, "limit": weights.limit}
+        y = self._op("experts", x=x, ids=ids, shares=shares, **matrices, activation=kind, **clamp)
         return self._after_reading(weights.downs, y)
 
     # Rows and columns
@@ -279,17 +321,31 @@ class CpuOps:
     def rotation(self, positions: TracedTensor, frequencies: TracedTensor, scale: float = 1.0) -> TracedTensor:
         return self._op("rotation", positions=positions, frequencies=frequencies, scale=scale)
 
-    def rotate(self, x: TracedTensor, rotation: TracedTensor, pair_distance: int) -> TracedTensor:
-        return self._op("rotate", x=x, rotation=rotation, pair_distance=pair_distance, **_NO_NORM)
+    def rotate(self, x: TracedTensor, rotation: TracedTensor, pair_distance: int, head_dim: int = 0) -> TracedTensor:
+        return self._op("rotate", x=x, rotation=rotation, pair_distance=pair_distance, head_dim=head_dim, **_NO_NORM)
 
-    def write_kv(self, pages: Handle, keys: TracedTensor, values: TracedTensor, slots: TracedTensor) -> None:
+    def write_kv(self, pages: Handle, keys: TracedTensor, values: TracedTensor | None, slots: TracedTensor) -> None:
         self._op("write_kv", pages=pages, keys=keys, values=values, slots=slots)
 
     def paged_attention(
-        self, queries: TracedTensor, pages: Handle, table: TracedTensor, key_ranges: TracedTensor, scale: float
+        self,
+        queries: TracedTensor,
+        pages: Handle,
+        table: TracedTensor,
+        key_ranges: TracedTensor,
+        scale: float,
+        sinks: TracedTensor | None = None,
+        soft_cap: float = 0.0,
     ) -> TracedTensor:
         return self._op(
-            "paged_attention", queries=queries, pages=pages, table=table, key_ranges=key_ranges, scale=scale
+            "paged_attention",
+            queries=queries,
+            pages=pages,
+            table=table,
+            key_ranges=key_ranges,
+            scale=scale,
+            sinks=sinks,
+            soft_cap=soft_cap,
         )
 
     def attention(

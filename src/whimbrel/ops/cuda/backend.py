@@ -15,10 +15,21 @@ from whimbrel.ops.cuda import driver, sampler
 from whimbrel.ops.cuda.device import Device, explaining_shortage
 from whimbrel.ops.cuda.graphs import Graphs, bucket_sizes
 from whimbrel.ops.cuda.kernels import attention, codes, experts, norms, products, recurrent, rotary
+from whimbrel.ops.cuda.kernels.experts import Clamp
 from whimbrel.ops.cuda.kernels.rows import finish, put_rows, take_rows
 from whimbrel.ops.cuda.recording import Recording, launch
 from whimbrel.ops.cuda.weights import Weight, are_alike, choose_offloaded
-from whimbrel.ops.interface import Activation, Format, Handle, Origin, QueuedTokens, SamplingRow, Scores
+from whimbrel.ops.interface import (
+    Activation,
+    ClampedGate,
+    Format,
+    Handle,
+    Origin,
+    QueuedTokens,
+    SamplingRow,
+    Scores,
+    SigmoidRouting,
+)
 from whimbrel.ops.trace import Op, Operator, TracedTensor, Tracer
 
 _OPERATORS = {"add": operator.add, "multiply": operator.mul}
@@ -63,9 +74,21 @@ class CudaOps:
         return self.load_linear(matrix, "int8" if precision == "int4" else precision)
 
     def load_experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], precision: Format
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        precision: Format,
+        clamped: ClampedGate | None = None,
     ) -> Handle:
-        return self._enter_gated(gates, ups, precision), self._enter(downs, precision, len(downs))
+        inner = self._enter_gated(gates, ups, precision) if gates else [self._enter(ups, precision, len(ups))]
+        clamp = None
+        if clamped:
+            clamp = Clamp(clamped.limit, self.gpu.send(clamped.inner_biases), self.gpu.send(clamped.down_biases))
+        return inner, self._enter(downs, precision, len(downs)), clamp
+
+    def load_linear_by_head(self, matrices: Sequence[Matrix], precision: Format) -> Handle:
+        return self._enter(matrices, precision, len(matrices))
 
     def load_embedding(self, matrix: Matrix, precision: Format) -> Handle:
         weight = self._enter([matrix], precision)
@@ -110,14 +133,16 @@ class CudaOps:
         graph_bytes = step_bytes + GRAPH_OVERHEAD_BYTES if uses_graphs else 0  # graphs keep their own working memory
         return max(self.gpu.free_bytes() - step_bytes - graph_bytes, 0)
 
-    def kv_bytes_per_token(self, num_heads: int, head_dim: int) -> int:
-        return 2 * num_heads * head_dim * self.dtype.itemsize
+    def kv_bytes_per_token(self, num_heads: int, head_dim: int, latent_dim: int = 0) -> int:
+        return (1 if latent_dim else 2) * num_heads * head_dim * self.dtype.itemsize
 
-    def allocate_kv(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int) -> Handle:
+    def allocate_kv(
+        self, num_blocks: int, block_size: int, num_heads: int, head_dim: int, latent_dim: int = 0
+    ) -> Handle:
         with explaining_shortage("for the KV cache", "Lower --kv-cache-memory or --gpu-memory-utilization."):
-            shape = (2, num_blocks * block_size, num_heads * head_dim)
-            keys, values = torch.zeros(shape, dtype=self.dtype, device=self.gpu.device)
-        return rotary.Pages(keys, values, block_size, head_dim)
+            shape = (1 if latent_dim else 2, num_blocks * block_size, num_heads * head_dim)
+            memory = torch.zeros(shape, dtype=self.dtype, device=self.gpu.device)
+        return rotary.Pages(memory[0], None if latent_dim else memory[1], block_size, head_dim, latent_dim)
 
     def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
         with explaining_shortage("for recurrent states", "Lower --kv-cache-memory or --gpu-memory-utilization."):
@@ -201,8 +226,21 @@ class CudaOps:
         y = products.multiply_parts(x.to(self.dtype), [part.on_gpu() for part in parts], self.deterministic)
         return finish(y, bias, activation, is_gated)
 
+    def linear_by_head(self, x: TracedTensor, weights: Handle) -> TracedTensor:
+        return self._op(self._linear_by_head, x, weights)
+
+    def _linear_by_head(self, x: Tensor, weights: Weight) -> Tensor:
+        matrices = weights.on_gpu()
+        return products.multiply_by_head(x.to(self.dtype), matrices, weights.num_matrices, self.deterministic)
+
     def route(self, logits: TracedTensor, top_k: int, renormalize: bool) -> tuple[TracedTensor, TracedTensor]:
         ids, shares = self._op_with(2, experts.route, logits, top_k, renormalize)
+        return ids, shares
+
+    def route_by_sigmoid(
+        self, logits: TracedTensor, bias: TracedTensor, routing: SigmoidRouting
+    ) -> tuple[TracedTensor, TracedTensor]:
+        ids, shares = self._op_with(2, experts.route_by_sigmoid, logits, bias, routing)
         return ids, shares
 
     def experts(
@@ -211,10 +249,18 @@ class CudaOps:
         return self._op(self._experts, x, ids, shares, *weights, activation)
 
     def _experts(
-        self, x: Tensor, ids: Tensor, shares: Tensor, gate_up: list[Weight], down: Weight, activation: Activation
+        self,
+        x: Tensor,
+        ids: Tensor,
+        shares: Tensor,
+        gate_up: list[Weight],
+        down: Weight,
+        clamp: Clamp | None,
+        activation: Activation,
     ) -> Tensor:
         parts = [part.on_gpu(ids) for part in gate_up]
-        return experts.experts(x.to(self.dtype), ids, shares, parts, down.on_gpu(ids), activation, self.deterministic)
+        x, downs = x.to(self.dtype), down.on_gpu(ids)
+        return experts.experts(x, ids, shares, parts, downs, activation, self.deterministic, clamp)
 
     # Rows and columns
 
@@ -258,16 +304,24 @@ class CudaOps:
     def rotation(self, positions: TracedTensor, frequencies: TracedTensor, scale: float = 1.0) -> TracedTensor:
         return self._op(rotary.rotation, positions, frequencies, float(scale))
 
-    def rotate(self, x: TracedTensor, rotation: TracedTensor, pair_distance: int) -> TracedTensor:
-        return self._op(rotary.rotate, x, rotation, int(pair_distance))
+    def rotate(self, x: TracedTensor, rotation: TracedTensor, pair_distance: int, head_dim: int = 0) -> TracedTensor:
+        return self._op(rotary.rotate, x, rotation, int(pair_distance), int(head_dim))
 
-    def write_kv(self, pages: Handle, keys: TracedTensor, values: TracedTensor, slots: TracedTensor) -> None:
-        self._op_with(0, rotary.write_kv, pages, values, slots, keys, rows_like=1)
+    def write_kv(self, pages: Handle, keys: TracedTensor, values: TracedTensor | None, slots: TracedTensor) -> None:
+        self._op_with(0, rotary.write_kv, pages, values, slots, keys, rows_like=2)
 
     def paged_attention(
-        self, queries: TracedTensor, pages: Handle, table: TracedTensor, key_ranges: TracedTensor, scale: float
+        self,
+        queries: TracedTensor,
+        pages: Handle,
+        table: TracedTensor,
+        key_ranges: TracedTensor,
+        scale: float,
+        sinks: TracedTensor | None = None,
+        soft_cap: float = 0.0,
     ) -> TracedTensor:
-        return self._op(attention.paged_attention, queries, pages, table, key_ranges, float(scale), self.deterministic)
+        options = float(scale), self.deterministic, sinks, float(soft_cap)
+        return self._op(attention.paged_attention, queries, pages, table, key_ranges, *options)
 
     def attention(
         self,

@@ -104,7 +104,8 @@ class Weight:
         if self.resident:
             return self.resident
         assert self.offloaded, "a weight was used before finish_loading"
-        wanted = [0] if ids is None else [i for i in set(ids.flatten().tolist()) if 0 <= i < self.num_matrices]
+        chosen = range(self.num_matrices) if ids is None else set(ids.flatten().tolist())
+        wanted = [i for i in chosen if 0 <= i < self.num_matrices]
         return self._packed(*(each.fetch(wanted, self.num_matrices) for each in self.offloaded))
 
     def _packed(self, values: Tensor, scales: Tensor | None = None, offsets: Tensor | None = None) -> Packed:

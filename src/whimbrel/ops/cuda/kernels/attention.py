@@ -14,6 +14,7 @@ from torch import Tensor
 
 from whimbrel.ops.cuda.kernels import tiles
 from whimbrel.ops.cuda.kernels.rotary import Pages
+from whimbrel.ops.cuda.kernels.rows import activated
 from whimbrel.ops.cuda.kernels.tiles import AttentionTile
 
 MAX_DECODE_ROWS = 512  # a step of more rows is taken to be mostly prefill
@@ -23,11 +24,13 @@ _TUNED_HEAD_BYTES = 256
 @triton.jit(do_not_specialize=["num_rows", "num_splits"])
 def _attend(
     queries: tl.tensor, queries_stride: tl.tensor, keys: tl.tensor, keys_stride: tl.tensor,
-    values: tl.tensor, values_stride: tl.tensor, table: tl.tensor, key_ranges: tl.tensor,
+    values: tl.tensor, values_stride: tl.tensor, table: tl.tensor, key_ranges: tl.tensor, sinks: tl.tensor,
     out: tl.tensor, log_totals: tl.tensor, scale: tl.tensor, num_rows: tl.tensor, num_splits: tl.tensor,
     num_heads: tl.constexpr, group: tl.constexpr, head_dim: tl.constexpr, block_size: tl.constexpr,
     tile_lanes: tl.constexpr, tile_tokens: tl.constexpr, padded_dim: tl.constexpr,
+    value_dim: tl.constexpr, padded_rest: tl.constexpr, soft_cap: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Without `values`, a key is its value and then a rest, which only the scores read. Scores are powers of two."""
     tile_rows: tl.constexpr = tile_lanes // group
     num_kv_heads: tl.constexpr = num_heads // group
     # A token's heads lie side by side, so their programs are neighbours too.
@@ -56,11 +59,18 @@ def _attend(
 
     element = tl.arange(0, padded_dim)[None, :]
     row = row.to(tl.int64)
-    q_places = queries + (row * queries_stride + head * head_dim)[:, None] + element
-    q = tl.load(q_places, is_mine[:, None] & (element < head_dim), 0).to(keys.dtype.element_ty)
+    q_starts = queries + (row * queries_stride + head * head_dim)[:, None]
+    q = tl.load(q_starts + element, is_mine[:, None] & (element < value_dim), 0).to(keys.dtype.element_ty)
+    if values is None:
+        rest = value_dim + tl.arange(0, padded_rest)[None, :]
+        q_rest = tl.load(q_starts + rest, is_mine[:, None] & (rest < head_dim), 0).to(keys.dtype.element_ty)
     best = tl.full([tile_lanes], -1e30, tl.float32)  # finite, so that a tile with nothing to see makes no NaN
     total = tl.full([tile_lanes], 0, tl.float32)
     mixed = tl.full([tile_lanes, padded_dim], 0, tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen a key with this score, and a value of zeros
+        has_sink = is_mine & (split == 0)
+        best = tl.where(has_sink, tl.load(sinks + head, is_mine, 0) * 1.4426950408889634, best)
+        total = tl.where(has_sink, 1.0, total)
 
     # Tiles are numbered from token 0 on, and dealt to the splits in turn.
     first_step = (lowest // tile_tokens + num_splits - 1 - split) // num_splits
@@ -72,10 +82,19 @@ def _attend(
         if table is not None:
             slot = tl.load(table + offset + token // block_size, exists, 0).to(tl.int64) * block_size
             slot += token % block_size
-        readable = exists[:, None] & (element < head_dim)
-        k = tl.load(keys + slot[:, None] * keys_stride + kv_head * head_dim + element, readable, 0)
-        v = tl.load(values + slot[:, None] * values_stride + kv_head * head_dim + element, readable, 0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        readable = exists[:, None] & (element < value_dim)
+        k_starts = keys + slot[:, None] * keys_stride + kv_head * head_dim
+        k = tl.load(k_starts + element, readable, 0)
+        if values is None:
+            v = k
+            k_rest = tl.load(k_starts + rest, exists[:, None] & (rest < head_dim), 0)
+            scores = tl.dot(q_rest, tl.trans(k_rest), input_precision="ieee")
+            scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee") * scale
+        else:
+            v = tl.load(values + slot[:, None] * values_stride + kv_head * head_dim + element, readable, 0)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if soft_cap != 0:
+            scores = soft_cap * activated(scores / soft_cap, "tanh")
         scores = tl.where((token[None, :] >= first[:, None]) & (token[None, :] < end[:, None]), scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         decay, shares = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
@@ -89,7 +108,8 @@ def _attend(
     if log_totals is not None:
         tl.store(log_totals + place, tl.where(saw_nothing, -float("inf"), best + tl.log2(total)), is_mine)
         is_mine &= ~saw_nothing
-    tl.store(out + place[:, None] * head_dim + element, mixed / total[:, None], is_mine[:, None] & (element < head_dim))
+    is_written = is_mine[:, None] & (element < value_dim)
+    tl.store(out + place[:, None] * value_dim + element, mixed / total[:, None], is_written)
 
 
 @triton.jit
@@ -108,7 +128,14 @@ def _merge(
 
 
 def paged_attention(
-    queries: Tensor, pages: Pages, table: Tensor, key_ranges: Tensor, scale: float, deterministic: bool
+    queries: Tensor,
+    pages: Pages,
+    table: Tensor,
+    key_ranges: Tensor,
+    scale: float,
+    deterministic: bool,
+    sinks: Tensor | None = None,
+    soft_cap: float = 0.0,
 ) -> Tensor:
     """Splits keep the GPU busy when rows are few. To keep its bits, a row must be split in every batch."""
     if deterministic:
@@ -118,7 +145,7 @@ def paged_attention(
     else:
         num_programs = len(queries) * pages.keys.shape[1] // pages.head_dim
         tile = AttentionTile(*tiles.look_up("decode_attention", num_programs))
-    return _launch(queries, pages, table.contiguous(), key_ranges, scale, tile)
+    return _launch(queries, pages, table.contiguous(), key_ranges, scale, tile, sinks, soft_cap)
 
 
 def attention(
@@ -144,27 +171,37 @@ def _fitted(tile: AttentionTile, padded_dim: int, element_bytes: int, group: int
 
 
 def _launch(
-    queries: Tensor, pages: Pages, table: Tensor | None, key_ranges: Tensor, scale: float, tile: AttentionTile
+    queries: Tensor,
+    pages: Pages,
+    table: Tensor | None,
+    key_ranges: Tensor,
+    scale: float,
+    tile: AttentionTile,
+    sinks: Tensor | None = None,
+    soft_cap: float = 0.0,
 ) -> Tensor:
-    keys, values, block_size, head_dim = pages
+    keys, values, block_size, head_dim, latent_dim = pages
+    value_dim = latent_dim or head_dim
     num_rows, num_heads, num_kv_heads = len(queries), queries.shape[1] // head_dim, keys.shape[1] // head_dim
-    group, padded_dim = num_heads // num_kv_heads, max(triton.next_power_of_2(head_dim), 16)
+    group = num_heads // num_kv_heads
+    padded_dim, padded_rest = (max(triton.next_power_of_2(size), 16) for size in (value_dim, head_dim - value_dim))
     tile = _fitted(tile, padded_dim, keys.element_size(), group)
-    out = parts = keys.new_empty(queries.shape)
+    out = parts = keys.new_empty(num_rows, num_heads * value_dim)
     log_totals = None
     if tile.num_splits > 1:
-        parts = keys.new_empty(num_rows * num_heads * tile.num_splits, head_dim, dtype=torch.float32)
+        parts = keys.new_empty(num_rows * num_heads * tile.num_splits, value_dim, dtype=torch.float32)
         log_totals = parts.new_empty(len(parts))
     num_leaders = triton.cdiv(num_rows, tile.lanes // group) if table is None else num_rows
     _attend[num_leaders * num_kv_heads, tile.num_splits](
-        queries, queries.stride(0), keys, keys.stride(0), values, values.stride(0), table, key_ranges.contiguous(),
-        parts, log_totals, scale * math.log2(math.e), num_rows, tile.num_splits,
+        queries, queries.stride(0), keys, keys.stride(0), values, 0 if values is None else values.stride(0),
+        table, key_ranges.contiguous(), sinks, parts, log_totals, scale * math.log2(math.e), num_rows, tile.num_splits,
         num_heads, group, head_dim, block_size, tile.lanes, tile.tokens, padded_dim,
+        value_dim, padded_rest, soft_cap * math.log2(math.e),
         num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
     if tile.num_splits > 1:
         num_warps = max(min(tile.num_splits // 4, 4), 1)
         _merge[(num_rows * num_heads,)](
-            parts, log_totals, out, head_dim, tile.num_splits, padded_dim, num_warps=num_warps
+            parts, log_totals, out, value_dim, tile.num_splits, padded_dim, num_warps=num_warps
         )
     return out

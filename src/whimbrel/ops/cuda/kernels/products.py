@@ -121,3 +121,12 @@ def multiply_parts(
     """The products side by side."""
     results = [multiply(x, part, deterministic, groups, copies) for part in parts]
     return results[0] if len(results) == 1 else torch.cat(results, dim=1)
+
+
+def multiply_by_head(x: Tensor, weights: Packed, num_heads: int, deterministic: bool) -> Tensor:
+    """Each head of x times a matrix of its own."""
+    heads = x.contiguous().view(len(x) * num_heads, weights.num_inputs)
+    order = torch.arange(len(heads), dtype=torch.int32, device=x.device).view(len(x), num_heads).T.flatten()
+    starts = torch.arange(num_heads, dtype=torch.int32, device=x.device) * len(x)
+    groups = Groups(order, torch.stack([starts, starts + len(x)], dim=1))
+    return multiply(heads, weights, deterministic, groups).view(len(x), num_heads * weights.num_outputs)

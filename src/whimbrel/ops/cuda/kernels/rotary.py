@@ -13,9 +13,10 @@ from whimbrel.ops.cuda.kernels.rows import tile_shape
 
 class Pages(NamedTuple):
     keys: Tensor  # [slots, heads * head_dim]
-    values: Tensor
+    values: Tensor | None
     block_size: int
     head_dim: int
+    latent_dim: int = 0  # without values: a key's first this many elements are its value
 
 
 def rotation(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -30,7 +31,7 @@ def _rotate(
     x: tl.tensor, x_stride: tl.tensor, out: tl.tensor,
     turns: tl.tensor, turns_stride: tl.tensor, norm_weight: tl.tensor, eps: tl.tensor,
     slots: tl.tensor, values: tl.tensor, values_stride: tl.tensor, values_out: tl.tensor, num_runs: tl.tensor,
-    num_heads: tl.constexpr, head_dim: tl.constexpr, pair_distance: tl.constexpr,
+    num_heads: tl.constexpr, head_dim: tl.constexpr, rotary_dim: tl.constexpr, pair_distance: tl.constexpr,
     tile_runs: tl.constexpr, padded_dim: tl.constexpr,
 ) -> None:  # fmt: skip
     run = tl.program_id(0).to(tl.int64) * tile_runs + tl.arange(0, tile_runs)[:, None]  # one head of one row
@@ -39,15 +40,16 @@ def _rotate(
     inside = (run < num_runs) & (element < head_dim)
     y = tl.load(x + row * x_stride + head_start + element, inside, 0).to(tl.float32)
     if turns is not None:
+        turning = inside & (element < rotary_dim)
         leads = element % (2 * pair_distance) < pair_distance
         other = tl.where(leads, element + pair_distance, element - pair_distance)
-        partner = tl.load(x + row * x_stride + head_start + other, inside, 0).to(tl.float32)
+        partner = tl.load(x + row * x_stride + head_start + other, turning, 0).to(tl.float32)
         if norm_weight is not None:
             factor = tl.rsqrt(tl.sum(y * y, 1)[:, None] / head_dim + eps)
             y *= factor * tl.load(norm_weight + element, element < head_dim, 0).to(tl.float32)
-            partner *= factor * tl.load(norm_weight + other, element < head_dim, 0).to(tl.float32)
-        cos = tl.load(turns + row * turns_stride + element, inside, 0)
-        sin = tl.load(turns + row * turns_stride + head_dim + element, inside, 0)
+            partner *= factor * tl.load(norm_weight + other, element < rotary_dim, 0).to(tl.float32)
+        cos = tl.load(turns + row * turns_stride + element, turning, 1)
+        sin = tl.load(turns + row * turns_stride + rotary_dim + element, turning, 0)
         y = y * cos + tl.where(leads, -partner, partner) * sin
     if slots is None:
         tl.store(out + run * head_dim + element, y, inside)
@@ -55,28 +57,32 @@ def _rotate(
         slot = tl.load(slots + row, run < num_runs, -1).to(tl.int64)
         place, is_real = slot * (num_heads * head_dim) + head_start + element, inside & (slot >= 0)
         tl.store(out + place, y, is_real)
-        tl.store(values_out + place, tl.load(values + row * values_stride + head_start + element, inside), is_real)
+        if values is not None:
+            tl.store(values_out + place, tl.load(values + row * values_stride + head_start + element, inside), is_real)
 
 
-def rotate(x: Tensor, turns: Tensor, pair_distance: int, norm_weight: Tensor | None = None, eps: float = 0.0) -> Tensor:
+def rotate(
+    x: Tensor, turns: Tensor, pair_distance: int, head_dim: int = 0, norm_weight: Tensor | None = None, eps: float = 0.0
+) -> Tensor:
     """`turns` is what `rotation` made. With a weight, x goes through RMS norm first."""
     out = x.new_empty(x.shape)
-    _launch(x, out, turns.shape[1] // 2, turns, pair_distance, norm_weight, eps)
+    _launch(x, out, head_dim or turns.shape[1] // 2, turns, pair_distance, norm_weight, eps)
     return out
 
 
 def write_kv(
     pages: Pages,
-    values: Tensor,
+    values: Tensor | None,
     slots: Tensor,
     keys: Tensor,
     turns: Tensor | None = None,
     pair_distance: int = 0,
+    head_dim: int = 0,
     norm_weight: Tensor | None = None,
     eps: float = 0.0,
 ) -> None:
     """From `keys` on, the arguments are those of `rotate`."""
-    head_dim = pages.head_dim if turns is None else turns.shape[1] // 2
+    head_dim = pages.head_dim if turns is None else head_dim or turns.shape[1] // 2
     _launch(
         keys, pages.keys, head_dim, turns, pair_distance, norm_weight, eps, slots.contiguous(), values, pages.values
     )
@@ -101,5 +107,5 @@ def _launch(
     _rotate[(triton.cdiv(num_runs, runs),)](
         x, x.stride(0), out, turns, 0 if turns is None else turns.stride(0), norm_weight, float(eps),
         slots, values, 0 if values is None else values.stride(0), values_out, num_runs,
-        x.shape[1] // head_dim, head_dim, pair_distance, runs, padded_dim,
+        x.shape[1] // head_dim, head_dim, 0 if turns is None else turns.shape[1] // 2, pair_distance, runs, padded_dim,
     )  # fmt: skip

@@ -53,7 +53,7 @@ def put_rows(x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
 
 
 @triton.jit
-def _activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+def activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     if activation == "silu":
         x = x / (1 + tl.exp(-x))
     elif activation == "gelu":
@@ -64,6 +64,8 @@ def _activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
         x = x / (1 + tl.exp(-1.702 * x))
     elif activation == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif activation == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif activation == "sigmoid":
         x = 1 / (1 + tl.exp(-x))
     elif activation == "tanh":  # near zero the quotient would cancel, so the series takes over
@@ -76,7 +78,7 @@ def _activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["num_rows"])
 def _finish(
     x: tl.tensor, x_stride: tl.tensor, bias: tl.tensor, bias_stride: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
-    width: tl.constexpr, activation: tl.constexpr, is_gated: tl.constexpr,
+    width: tl.constexpr, activation: tl.constexpr, is_gated: tl.constexpr, limit: tl.constexpr,
     tile_rows: tl.constexpr, tile_columns: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
@@ -85,17 +87,26 @@ def _finish(
     y = tl.load(x + row * x_stride + column, inside, 0).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + row * bias_stride + column, inside, 0).to(tl.float32)
-    y = _activated(y, activation)
+    if limit is not None:
+        y = tl.minimum(y, limit)
+    y = activated(y, activation)
     if is_gated:
         up = tl.load(x + row * x_stride + width + column, inside, 0).to(tl.float32)
         if bias is not None:
             up += tl.load(bias + row * bias_stride + width + column, inside, 0).to(tl.float32)
+        if limit is not None:
+            up = tl.minimum(tl.maximum(up, -limit), limit) + 1
         y *= up
     tl.store(out + row * width + column, y, inside)
 
 
-def finish(x: Tensor, bias: Tensor | None, activation: Activation | None, is_gated: bool = False) -> Tensor:
-    """What follows a product. If it is gated, the left half of x + bias is activated and multiplies the right."""
+def finish(
+    x: Tensor, bias: Tensor | None, activation: Activation | None, is_gated: bool = False, limit: float | None = None
+) -> Tensor:
+    """What follows a product. If it is gated, the left half of x + bias is activated and multiplies the right.
+
+    With a `limit`, the gate is the one of `ClampedGate`.
+    """
     if bias is None and activation is None and not is_gated:
         return x
     width = x.shape[1] // (1 + is_gated)
@@ -103,6 +114,6 @@ def finish(x: Tensor, bias: Tensor | None, activation: Activation | None, is_gat
     rows, columns = tile_shape(width)
     _finish[triton.cdiv(len(x), rows), triton.cdiv(width, columns)](
         x, x.stride(0), bias, 0 if bias is None else bias.expand_as(x).stride(0), out, len(x),
-        width, activation or "none", is_gated, rows, columns,
+        width, activation or "none", is_gated, limit, rows, columns,
     )  # fmt: skip
     return out
