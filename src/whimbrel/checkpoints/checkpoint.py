@@ -15,6 +15,7 @@ from whimbrel.checkpoints.files import fault_in, listed, read_json, read_optiona
 from whimbrel.checkpoints.gguf.tokenizer import read_vocabulary
 from whimbrel.checkpoints.hub import Check, Download
 from whimbrel.checkpoints.names import find_model
+from whimbrel.checkpoints.pooling import Pooling, read_pooling
 from whimbrel.checkpoints.stop_tokens import template_text, turn_end_ids
 from whimbrel.checkpoints.tokenizer.folder import TokenizerSource, has_tokenizer, read_tokenizer
 from whimbrel.core.errors import StartupError
@@ -38,6 +39,7 @@ class Checkpoint(Struct, frozen=True):
     gguf: GgufFiles | None = None
     side_files: dict[str, dict[str, Any]] = {}  # the JSON files that a GGUF stands in for, by name
     tokenizer_folder: str | None = None  # in place of the model's own tokenizer
+    pooling: Pooling | None = None  # of a model that embeds or reranks
 
     @property
     def family(self) -> Family:
@@ -45,7 +47,7 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def task(self) -> Task:
-        return self.family.tasks[0]
+        return self.pooling.task if self.pooling else self.family.tasks[0]
 
     @property
     def config_file(self) -> Path:
@@ -113,6 +115,8 @@ def open_checkpoint(
     mmproj: str | None = None,
     tokenizer: str | None = None,
     check_size: Check | None = None,
+    task: str = "auto",
+    pooling: str | None = None,
 ) -> Checkpoint:
     """Download the model unless it is on this disk. No code of the checkpoint's is fetched or run."""
     files = find_model(model, revision, with_weights, mmproj, partial(_check_before_download, check_size))
@@ -127,6 +131,7 @@ def open_checkpoint(
     _check(checkpoint)
     if tokenizer:
         checkpoint = replace(checkpoint, tokenizer_folder=_find_tokenizer(tokenizer))
+    checkpoint = replace(checkpoint, pooling=read_pooling(checkpoint, task, pooling))
     if not checkpoint.has_tokenizer:
         return checkpoint
     template = template_text(Path(checkpoint.tokenizer_folder or checkpoint.folder))

@@ -36,11 +36,13 @@ class Family:
 _IMAGES: tuple[Modality, ...] = ("image",)
 _PICTURES: tuple[Modality, ...] = ("image", "video")
 _ALL_MEDIA: tuple[Modality, ...] = ("image", "audio", "video")
+_DECODER_TASKS: tuple[Task, ...] = ("generate", "embed", "score")
+_ENCODER_TASKS: tuple[Task, ...] = ("embed", "score")
 
 FAMILIES = {
-    "llama": Family("llama:Llama", "llama:LlamaConfig"),
-    "qwen2": Family("qwen:Qwen2", "qwen:Qwen2Config"),
-    "qwen3": Family("qwen:Qwen3", "qwen:Qwen3Config"),
+    "llama": Family("llama:Llama", "llama:LlamaConfig", tasks=_DECODER_TASKS),
+    "qwen2": Family("qwen:Qwen2", "qwen:Qwen2Config", tasks=_DECODER_TASKS),
+    "qwen3": Family("qwen:Qwen3", "qwen:Qwen3Config", tasks=_DECODER_TASKS),
     "qwen3_moe": Family("qwen:Qwen3Moe", "qwen:Qwen3MoeConfig"),
     "qwen3_5_text": Family("qwen3_5:Qwen35", "qwen3_5:Qwen35TextConfig"),
     "idefics3": Family("idefics3:Idefics3", "idefics3:Idefics3Config", "idefics3:Idefics3Processor", _IMAGES),
@@ -60,6 +62,11 @@ FAMILIES = {
     "penguinvl_qwen3": Family(
         "penguinvl:PenguinVL", "penguinvl:PenguinVLConfig", "penguinvl:PenguinVLProcessor", _PICTURES
     ),
+    "bert": Family("bert:Bert", "encoder:BertConfig", tasks=_ENCODER_TASKS),
+    "roberta": Family("bert:Bert", "encoder:RobertaConfig", tasks=_ENCODER_TASKS),
+    "xlm-roberta": Family("bert:Bert", "encoder:RobertaConfig", tasks=_ENCODER_TASKS),
+    "modernbert": Family("modernbert:ModernBert", "encoder:ModernBertConfig", tasks=_ENCODER_TASKS),
+    "nomic_bert": Family("nomic_bert:NomicBert", "encoder:NomicBertConfig", tasks=("embed",)),
 }
 # The decoder of a multimodal family, saved alone.
 FAMILIES |= {

@@ -47,7 +47,8 @@ def select_checkpoint(source: str, listing: Collection[str], with_weights: bool)
         return Selection(descriptions)
     if not (weights := _safetensors(listing)):
         raise StartupError(f"{source} has no .safetensors or .gguf file; other weight formats are not read.")
-    return Selection(descriptions, weights)
+    dense_modules = sorted(path for path in listing if re.fullmatch(r"\d+_Dense/model\.safetensors", path))
+    return Selection(descriptions, (*weights, *dense_modules))
 
 
 def gguf_models(listing: Collection[str]) -> list[str]:

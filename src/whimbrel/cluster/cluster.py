@@ -128,7 +128,8 @@ class Cluster:
             raise WorkerError("The engine has been shut down.")
         assert request.request_id not in self._generations
         assert all(item.digest in tensors for item in request.prompt.media)
-        self.check_queue(1)
+        if not request.texts:  # a call for embeddings is admitted as a whole, and paces its own requests
+            self.check_queue(1)
         try:
             command = self._add_command(request)
         except UnicodeEncodeError:

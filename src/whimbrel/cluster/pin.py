@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.pooling import dense_files
 from whimbrel.checkpoints.selection import split_parts
 from whimbrel.checkpoints.weights import weight_files
 from whimbrel.core.errors import StartupError
@@ -63,4 +64,4 @@ def files_read_by_workers(checkpoint: Checkpoint, settings: EngineSettings) -> l
         return [*map(Path, split_parts(gguf.model)), *map(Path, filter(None, [gguf.mmproj])), *tokenizer]
     if settings.load_format == "dummy":
         return tokenizer
-    return [*weight_files(Path(checkpoint.folder)), *tokenizer]
+    return [*weight_files(Path(checkpoint.folder)), *dense_files(checkpoint), *tokenizer]

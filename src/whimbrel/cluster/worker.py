@@ -26,9 +26,9 @@ from whimbrel.system.logs import start_worker_logging
 from whimbrel.system.processes import wait_until_orphaned
 
 if TYPE_CHECKING:
-    from whimbrel.engine.engine import Engine
+    from whimbrel.cluster.warm_up import AnyEngine
 
-MakeEngine: TypeAlias = Callable[[Checkpoint, EngineSettings], "Engine"]
+MakeEngine: TypeAlias = Callable[[Checkpoint, EngineSettings], "AnyEngine"]
 
 # Each report wakes the front end, which takes a core from the kernels, so what nobody waits for is sent in bulk.
 REPORT_INTERVAL_SECONDS = 0.2
@@ -36,7 +36,7 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on the enums c
 
 
 class StepLoop:
-    def __init__(self, socket: zmq.Socket, engine: "Engine", wants_events: bool, turn: Turn | None = None) -> None:
+    def __init__(self, socket: zmq.Socket, engine: "AnyEngine", wants_events: bool, turn: Turn | None = None) -> None:
         self._turn = turn
         self._socket = socket
         self._engine = engine
@@ -138,7 +138,7 @@ def _exit_with_parent(parent_pid: int, address: str) -> None:
     os._exit(1)
 
 
-def _pinned_engine(start: Start, make_engine: MakeEngine) -> "Engine":
+def _pinned_engine(start: Start, make_engine: MakeEngine) -> "AnyEngine":
     start.pin.check_weights(start.checkpoint, start.settings)
     engine = make_engine(start.checkpoint, start.settings)
     start.pin.check_weights(start.checkpoint, start.settings)  # they may have been replaced while they were read

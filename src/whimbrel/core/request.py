@@ -66,6 +66,14 @@ class AdapterUse(Struct, frozen=True):
     scale: float  # multiplies the adapter's own
 
 
+class PooledText(Struct, frozen=True, array_like=True):
+    """One of the texts, or pairs of texts, that lie end to end in a prompt. Places count from its own start."""
+
+    num_tokens: int
+    first_of_second: int  # tokens from here on have type 1
+    first_pooled: int  # the tokens before this one are read, but left out of the vector
+
+
 class Request(Struct, frozen=True):
     """One completion. Admission has fixed all that is left to chance, so any worker gives the same answer."""
 
@@ -80,6 +88,7 @@ class Request(Struct, frozen=True):
     output_token_ids: tuple[int, ...] = ()
     # Shared by the completions of one call (its prompts, times n), which together get one share of the engine.
     parent_id: str | None = None
+    texts: tuple[PooledText, ...] = ()  # if any, it asks for a vector or a score of each, in place of tokens
 
 
 class TokenLogprobs(Struct, frozen=True):
@@ -101,6 +110,7 @@ class NewTokens(Struct, frozen=True, omit_defaults=True):
     # The next two come with the piece at offset 0.
     num_cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs] | None = None  # of every prompt token but the first
+    pooled: bytes = b""  # little-endian float32, a row for each of the request's texts
 
 
 class EngineInfo(Struct, frozen=True):

@@ -136,6 +136,14 @@ class EngineSettings(Settings):
     )
     mmproj: str | None = option(None, "GGUF file of a GGUF model's towers, or none (default: the one beside the model)")
     tokenizer: str | None = option(None, "folder or hub name of a tokenizer to use in place of the model's own")
+    task: str = option(
+        "auto",
+        "auto, generate, embed or score: what to serve the model for, where its files do not say",
+        one_of("auto", "generate", "embed", "score"),
+    )
+    pooling: str | None = option(
+        None, "cls, mean or last: how to pool an embedding (default: the checkpoint's)", one_of("cls", "mean", "last")
+    )
     device: str = option(
         "auto",
         "auto, cpu or cuda; reference runs the slow torch ops that tests compare with",

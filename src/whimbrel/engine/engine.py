@@ -14,7 +14,7 @@ from whimbrel.engine.cache.sizing import PoolSize, longest_sequence, size_pools
 from whimbrel.engine.executor import ModelExecutor
 from whimbrel.engine.media import media_planner
 from whimbrel.engine.plan import Plan, Sampled
-from whimbrel.engine.runner import InFlight, Runner
+from whimbrel.engine.runner import Forward, InFlight, Runner
 from whimbrel.engine.sampling.grammar import Grammars
 from whimbrel.engine.sampling.penalties import Penalties
 from whimbrel.engine.scheduler import Budgets, Scheduler
@@ -169,7 +169,7 @@ class Engine:
         if self._in_flight:
             self.scheduler.assume_done(plan, self._in_flight.sequences)
         else:
-            news += self._commit(plan, self.runner.sample(forward))
+            news += self._commit(plan, self._sample(forward))
         self._run_towers(plan)
         self._tidy_if_idle()
         return news
@@ -222,6 +222,9 @@ class Engine:
     def _is_for_guessing(self, plan: Plan) -> bool:
         """A guess follows from the latest token, so a step with rows to spare for guesses waits for its tokens."""
         return 2 * plan.num_sequences <= self.scheduler.budgets.speculative_rows
+
+    def _sample(self, forward: Forward) -> Sampled:
+        return self.runner.sample(forward)
 
     def _commit(self, plan: Plan, sampled: Sampled) -> list[NewTokens]:
         news = self.scheduler.commit(plan, sampled)

@@ -14,6 +14,7 @@ from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.lora import Adapters
 from whimbrel.models.layers.sharding import ProcessGroup
 from whimbrel.models.model import Model
+from whimbrel.models.pooling import build_pooling_model
 from whimbrel.ops.interface import Format, Ops, Origin
 from whimbrel.system.cache_folder import content_id
 
@@ -35,7 +36,10 @@ def load_model(
     adapter_format: Format = "float32" if settings.dtype == "float32" else "bfloat16"
     adapters = Adapters(ops, weights, adapter_format, checkpoint.text_config.head_dim)
     builder = LayerBuilder(ops, weights, settings, adapters, process_group)
-    model = checkpoint.family.model_class()(builder, checkpoint.typed_config)
+    if checkpoint.pooling:
+        model = build_pooling_model(builder, checkpoint, checkpoint.pooling)
+    else:
+        model = checkpoint.family.model_class()(builder, checkpoint.typed_config)
     weights.check_all_claimed()
     origin = Origin(
         checkpoint.folder,

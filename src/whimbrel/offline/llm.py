@@ -19,13 +19,16 @@ from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterUse
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, Settings
+from whimbrel.offline import pooling
 from whimbrel.offline.jobs import Item, Result, answer_items
 from whimbrel.offline.outputs import RequestOutput
+from whimbrel.offline.pooling import EmbeddingRequestOutput, ScoringRequestOutput
 from whimbrel.offline.runtime import Runtime
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.serving.adapters import AdapterFolders, LoRARequest
 from whimbrel.serving.limits import OFFLINE_DEFAULTS, Limits
 from whimbrel.serving.loading import find_checkpoint, start_model
+from whimbrel.serving.pooling import EmbedRequest, ScoreRequest, listed_inputs
 from whimbrel.serving.requests import ChatRequest, TextRequest
 from whimbrel.serving.settings import ModelSettings
 
@@ -138,6 +141,51 @@ class LLM:
         """Like `chat`, whose keywords it takes, but yields (place, result) as each finishes."""
         items = _chat_items(messages, sampling_params, **options)
         return self._results(items, lora_request, use_tqdm, return_exceptions)
+
+    def embed(
+        self,
+        prompts: Any,
+        use_tqdm: bool = True,
+        *,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for one text or list of token ids, or for each of many, as `output.outputs.embedding`.
+
+        `prompt_name` is "query", "document" or another of the checkpoint's prompts. A text that is too long is an
+        error, unless `truncate_prompt_tokens` says where to cut it; -1 is the model's limit.
+        """
+        request = EmbedRequest(
+            inputs=listed_inputs(prompts),
+            dimensions=dimensions,
+            normalize=normalize,
+            prompt_name=prompt_name,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            param="prompts",
+        )
+        return self._runtime.run(pooling.embed(self._runtime.served, request, use_tqdm))
+
+    def score(
+        self,
+        queries: Any,
+        documents: Any,
+        use_tqdm: bool = True,
+        *,
+        instruction: str | None = None,
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """How well each document answers one query, or its own of many, as `output.outputs.score`."""
+        request = ScoreRequest(
+            pairs=pooling.paired(queries, documents),
+            instruction=instruction,
+            use_activation=use_activation,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            param="documents",
+        )
+        return self._runtime.run(pooling.score(self._runtime.served, request, use_tqdm))
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""

@@ -18,8 +18,10 @@ from whimbrel.prompts.media.documents import DocumentLoader
 from whimbrel.prompts.media.loader import MediaLoader
 from whimbrel.prompts.media.options import read_multi_modal_data, with_options
 from whimbrel.prompts.messages import MediaPart, plain_data, read_messages
+from whimbrel.prompts.pooled_texts import PooledTexts
 from whimbrel.prompts.prepared import PreparedPrompt
 from whimbrel.prompts.processors.base import Processor
+from whimbrel.prompts.rerank_template import rerank_template
 from whimbrel.prompts.settings import PromptSettings
 from whimbrel.prompts.template import ChatTemplate
 from whimbrel.prompts.tokenizer import CheckpointTokenizer, has_tokenizer, templates_of
@@ -66,6 +68,10 @@ class PromptBuilder:
         self._use_templates(templates_of(checkpoint, settings.chat_template), self.special_tokens)
         self._documents = DocumentLoader(self.modalities, settings, trusted)
         self._lanes = Lanes(settings.max_prompt_characters, settings.max_template_seconds)
+        self.pooled_texts: PooledTexts | None = None
+        if checkpoint.pooling:
+            question = rerank_template(checkpoint, self.chat_template, self.special_tokens)
+            self.pooled_texts = PooledTexts(self.backend, checkpoint.pooling, question, self._lanes)
 
     def with_templates(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> "PromptBuilder":
         """A builder for other chat templates. It shares this one's tokenizer, media and threads, and needs no close."""

@@ -9,13 +9,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from whimbrel.core.errors import RequestError, WhimbrelError
-from whimbrel.server import admin, health, page, tokenize
+from whimbrel.server import admin, health, page, rerank, tokenize
 from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import Endpoint, registry_of
 from whimbrel.server.errors import error_response
 from whimbrel.server.leases import LeaseKeeper
 from whimbrel.server.middleware import KeyGuard, LoopbackGuard, Recorder
-from whimbrel.server.openai import chat, completions, models
+from whimbrel.server.openai import chat, completions, embeddings, models
 from whimbrel.server.openapi import document
 from whimbrel.server.paths import PathMender
 from whimbrel.serving.registry import ModelRegistry
@@ -29,6 +29,8 @@ async def _openapi(request: Request) -> Response:
 ENDPOINTS = [
     *chat.ENDPOINTS,
     *completions.ENDPOINTS,
+    *embeddings.ENDPOINTS,
+    *rerank.ENDPOINTS,
     *models.ENDPOINTS,
     *tokenize.ENDPOINTS,
     *health.ENDPOINTS,

@@ -10,7 +10,14 @@ from whimbrel.core.settings import Settings, flag_name, option, whole_number
 
 _COUNTED_LEVELS = 64
 _COUNTED_VALUES = 2**20  # of one level; a caller's own data may even contain itself
-_COUNTS = ("max_messages", "max_listed_tokens", "max_reply_entries", "max_schema_length", "max_prompt_characters")
+_COUNTS = (
+    "max_messages",
+    "max_inputs",
+    "max_listed_tokens",
+    "max_reply_entries",
+    "max_schema_length",
+    "max_prompt_characters",
+)
 # These limits guard a server from strangers. One's own job has them as high as they go, unless it names them.
 OFFLINE_DEFAULTS: dict[str, Any] = dict.fromkeys(_COUNTS, 2**31 - 1) | {
     "max_template_seconds": 86400,
@@ -31,6 +38,7 @@ class Limits(Settings):
     max_messages: int = option(2**14, "most messages in a conversation", whole_number(1))
     max_n: int = option(128, "most answers to one prompt", whole_number(1, MAX_CHOICES))
     max_answers: int = option(1024, "most answers in one request: its prompts times n", whole_number(1))
+    max_inputs: int = option(2**14, "most texts to embed, or documents to rank, in one request", whole_number(1))
     max_stop_strings: int = option(64, "most stop strings in a request", whole_number(0))
     max_stop_length: int = option(1024, "most characters in a stop string", whole_number(1))
     max_listed_tokens: int = option(
@@ -63,6 +71,9 @@ class Limits(Settings):
             level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
             if not level or len(level) > _COUNTED_VALUES:
                 break
+
+    def check_inputs(self, num_inputs: int, param: str) -> None:
+        self._check("max_inputs", num_inputs, param + " has {} entries", param)
 
     def check_stop_count(self, num_strings: int) -> None:
         self._check("max_stop_strings", num_strings, "stop has {} strings", "stop")

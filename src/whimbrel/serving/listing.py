@@ -30,11 +30,13 @@ class ModelFacts:
             size_bytes = sum(file.stat().st_size for file in files_read_by_workers(checkpoint, engine))
         except (OSError, StartupError):  # which loading explains better
             size_bytes = 0
+        num_positions = checkpoint.text_config.max_position_embeddings
+        tuned_for = checkpoint.pooling.max_tokens if checkpoint.pooling else None
         return cls(
             model_type=checkpoint.config.get("model_type"),
             tasks=(checkpoint.task,),
             modalities=checkpoint.family.modalities,
-            context_tokens=engine.max_model_len or checkpoint.text_config.max_position_embeddings,
+            context_tokens=engine.max_model_len or min(tuned_for or num_positions, num_positions),
             size_bytes=size_bytes,
         )
 

@@ -87,7 +87,14 @@ def find_checkpoint(settings: ModelSettings, engine: EngineSettings, must_fit: b
     with_weights = engine.load_format != "dummy"
     check_size = partial(check_memory, engine) if must_fit else None
     checkpoint = open_checkpoint(
-        str(settings.model), settings.revision, with_weights, engine.mmproj, engine.tokenizer, check_size
+        str(settings.model),
+        settings.revision,
+        with_weights,
+        engine.mmproj,
+        engine.tokenizer,
+        check_size,
+        engine.task,
+        engine.pooling,
     )
     model_type = checkpoint.config.get("model_type")
     if settings.model_type not in (None, model_type):

@@ -131,7 +131,7 @@ class ServedModel:
     async def prepare(self, request: ChatRequest | TextRequest) -> PreparedRequest:
         """The slow half of `generate`. What is cheap to refuse is refused before any media is fetched."""
         self.check_task("generate")
-        _check_salt(request.cache_salt)
+        check_salt(request.cache_salt)
         request = self._with_adapters(request)
         try:
             prompts, output_format = await self._prompts_of(request)
@@ -314,6 +314,6 @@ def _child_seed(seed: int | None, child: int) -> int:
     return seed if child == 0 else int.from_bytes(hash_bytes(f"{seed} {child}".encode())[:8]) >> 1
 
 
-def _check_salt(salt: object) -> None:
+def check_salt(salt: object) -> None:
     if salt is not None and not (is_text(salt) and len(str(salt)) <= MAX_SALT_CHARACTERS):
         raise RequestError(f"cache_salt must be text of at most {MAX_SALT_CHARACTERS} characters.", "cache_salt")

@@ -12,11 +12,13 @@ from whimbrel.checkpoints.gguf.architectures.decoder import TOWER_TENSORS, Conve
 from whimbrel.checkpoints.gguf.architectures.projector import ForeignProjectorError, OwnTowers, Projector
 from whimbrel.checkpoints.gguf.reader import GgufFile, read_gguf
 from whimbrel.checkpoints.gguf.tokenizer import read_vocabulary
+from whimbrel.checkpoints.pooling import GGUF_POOLING_FOLDER
 from whimbrel.core.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
+_POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # a reranker has 4, and is known by its classifier
 
 
 def open_gguf(model: Path, mmproj: Path | None, is_mmproj_asked_for: bool) -> Checkpoint:
@@ -68,7 +70,7 @@ class GgufSource:
     def checkpoint(self) -> Checkpoint:
         config = self.conversion.config
         tokenizer_config = {"chat_template": self.vocabulary.chat_templates()}
-        side_files = self.conversion.side_files | {"tokenizer_config.json": tokenizer_config}
+        side_files = self.conversion.side_files | {"tokenizer_config.json": tokenizer_config} | self._pooling_files()
         return Checkpoint(self.names.model, config, self._generation_config(), gguf=self.names, side_files=side_files)
 
     def _generation_config(self) -> dict[str, Any]:
@@ -79,6 +81,11 @@ class GgufSource:
         if suppressed := self.vocabulary.suppressed_ids():
             config["suppress_tokens"] = suppressed
         return config | {"eos_token_id": self.vocabulary.stop_ids()}
+
+    def _pooling_files(self) -> dict[str, dict[str, Any]]:
+        keys = self.model.metadata / self.model.metadata.text("general.architecture")
+        mode = _POOLING_MODES.get(keys.integer("pooling_type", 0, lowest=0))
+        return {f"{GGUF_POOLING_FOLDER}/config.json": {"pooling_mode": mode}} if mode else {}
 
     def _check_is_model(self) -> None:
         path, keys = self.model.path, self.model.metadata / "general"

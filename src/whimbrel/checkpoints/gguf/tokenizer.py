@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from whimbrel.checkpoints.gguf import encoder_tokenizers
 from whimbrel.checkpoints.gguf.metadata import Array, Metadata
 from whimbrel.checkpoints.gguf.reader import read_gguf
 from whimbrel.checkpoints.gguf.splitting import SPLITTING_RULES
@@ -61,7 +62,14 @@ class GgufVocabulary:
         return array.length if isinstance(array, Array) else 0
 
     def read_tokens(self) -> list[str]:
-        return self.keys.strings("tokens") if self.exists else []
+        tokens = self.keys.strings("tokens") if self.exists else []
+        if self.keys.text("model", "") == "bert":
+            return list(map(encoder_tokenizers.as_wordpiece, tokens, self.types == TokenType.CONTROL))
+        return tokens
+
+    @property
+    def is_of_encoder(self) -> bool:
+        return self.metadata.text("general.architecture", "") in encoder_tokenizers.ENCODER_ARCHITECTURES
 
     @cached_property
     def types(self) -> np.ndarray:
@@ -122,7 +130,7 @@ class GgufVocabulary:
         return TokenizerSource(self._tokenizer_json(), self.special_tokens(), self.added_ids)
 
     def _tokenizer_json(self) -> bytes:
-        digest = xxhash.xxh3_128(repr(SPLITTING_RULES).encode())
+        digest = xxhash.xxh3_128(repr((SPLITTING_RULES, self.is_of_encoder)).encode())
         for key, value in self.metadata.values.items():
             if key.startswith(self.keys.prefix):
                 digest.update(f"{key} {value!r}".encode())
@@ -143,7 +151,10 @@ class GgufVocabulary:
             | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
             for token, id_ in self.added_ids.items()
         ]
-        return json.dumps({"version": "1.0", "added_tokens": added_tokens} | _PIPELINES[kind](self)).encode()
+        pipeline = _PIPELINES[kind](self)
+        if self.is_of_encoder:
+            pipeline["post_processor"] = encoder_tokenizers.encoder_wrapping(self)
+        return json.dumps({"version": "1.0", "added_tokens": added_tokens} | pipeline).encode()
 
 
 def read_vocabulary(path: Path) -> GgufVocabulary:
@@ -198,6 +209,8 @@ _PIPELINES: dict[str, Callable[[GgufVocabulary], dict[str, Any]]] = {
     "gpt2": _byte_level,
     "llama": _sentencepiece,
     "gemma4": _gemma4,
+    "bert": lambda vocabulary: encoder_tokenizers.wordpiece(vocabulary, _ids_by_token(vocabulary)),
+    "t5": lambda vocabulary: encoder_tokenizers.unigram(vocabulary, _ids_by_token(vocabulary)),
 }
 
 

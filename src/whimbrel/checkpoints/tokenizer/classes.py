@@ -23,6 +23,7 @@ _PIECE_DECODERS = [
 
 # For these types the class that a checkpoint names is often wrong, and transformers passes over it.
 _CLASS_OF_TYPE = {"qwen2": "Qwen2Tokenizer", "smolvlm": None, "minicpmv": None}
+_ENCODER_CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
 
 _CLASS_OF_TYPE |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer")
 
@@ -32,6 +33,7 @@ class TokenizerClass(NamedTuple):
     special_tokens: dict[str, str]  # its defaults
     pipeline: Callable[[Values], Values]  # from tokenizer_config.json to parts of a tokenizer.json
     resets_special_tokens: bool = False  # so that none takes the spaces beside it
+    has_merges: bool = True
 
 
 def class_name_for(config: Values, values: Values) -> str | None:
@@ -43,6 +45,8 @@ def class_name_for(config: Values, values: Values) -> str | None:
         return str(name).removesuffix("Fast")
     if model_type == "qwen3_5_text":
         return "Qwen3_5Tokenizer"
+    if model_type in _ENCODER_CLASSES:
+        return _ENCODER_CLASSES[model_type]
     return "Qwen2Tokenizer" if model_type.startswith(("qwen2", "qwen3")) else None
 
 
@@ -91,7 +95,26 @@ def _gemma(values: Values) -> Values:
     }
 
 
+def _bert(values: Values) -> Values:
+    normalizer = {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": values.get("tokenize_chinese_chars") is not False,
+        "strip_accents": values.get("strip_accents"),
+        "lowercase": values.get("do_lower_case") is not False,
+    }
+    return {"normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}}
+
+
+def _xlm_roberta(values: Values) -> Values:
+    scheme = "never" if values.get("add_prefix_space") is False else "always"
+    steps = [{"type": "WhitespaceSplit"}, {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme}]
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+
+
 _CLASSES = {
+    "BertTokenizer": TokenizerClass(False, {}, _bert, has_merges=False),
+    "XLMRobertaTokenizer": TokenizerClass(False, {}, _xlm_roberta, has_merges=False),
     "GPT2Tokenizer": TokenizerClass(True, {"bos_token": _END, "eos_token": _END, "unk_token": _END}, _gpt2),
     "Qwen2Tokenizer": TokenizerClass(True, {"eos_token": _END, "unk_token": _END, "pad_token": _END}, _qwen2, True),
     "Qwen3_5Tokenizer": TokenizerClass(

@@ -9,7 +9,7 @@ from whimbrel.checkpoints.files import fault_in, read_json
 from whimbrel.core.errors import StartupError
 from whimbrel.system.cache_folder import content_digest, disk_cached
 
-OLD_VOCABULARIES = ("vocab.json", "tokenizer.model")
+OLD_VOCABULARIES = ("vocab.json", "tokenizer.model", "vocab.txt", "sentencepiece.bpe.model")
 _INPUTS = (*OLD_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _FORMAT_VERSION = 1
 

@@ -69,6 +69,8 @@ def within_vocabulary(tokenizer_json: bytes, vocab_size: int) -> bytes:
 
 def _rebuilt(file: _File, kind: TokenizerClass, values: dict[str, Any]) -> _File:
     """Such a class keeps only the file's vocabulary, merges and post-processor."""
+    if not kind.has_merges:
+        return file if "merges" in file.model else replace(file, **kind.pipeline(values))
     if not file.model.keys() >= {"vocab", "merges"}:
         return file
     parts = kind.pipeline(values)

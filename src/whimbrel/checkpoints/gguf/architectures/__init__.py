@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from whimbrel.checkpoints.gguf.architectures import (
+    encoders,
     gemma4,
     gemma4_towers,
     idefics3,
@@ -42,6 +43,9 @@ ARCHITECTURES = {
     "qwen3vlmoe": Architecture(llama.qwen3_moe, DECODER_NAMES),
     "gemma4": Architecture(gemma4.text, gemma4.NAMES),
     "llama4": Architecture(llama4.text, llama4.NAMES),
+    "bert": Architecture(encoders.bert, encoders.BERT_NAMES),
+    "nomic-bert": Architecture(encoders.nomic_bert, encoders.NOMIC_NAMES),
+    "modern-bert": Architecture(encoders.modernbert, encoders.MODERNBERT_NAMES),
 }
 PROJECTOR_TYPES = {
     "idefics3": ProjectorType(idefics3.with_tower, ("llama",)),

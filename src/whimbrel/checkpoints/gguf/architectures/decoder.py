@@ -68,7 +68,7 @@ class Decoder:
         self.num_heads = self.same_in_all_layers("attention.head_count")
         self.head_dim = self.keys.integer("attention.key_length", self.width // self.num_heads, highest=MAX_HEAD_DIM)
         self.num_experts = self.keys.integer("expert_count", 0, lowest=0, highest=MAX_EXPERTS)
-        if not self.keys.flag("attention.causal", True):
+        if not self.keys.flag("attention.causal", True) and not vocabulary.is_of_encoder:
             raise StartupError(f"{self.path} is an encoder, whose tokens see those after them; it cannot generate.")
         if self.keys.integer("rope.dimension_count", self.head_dim) != self.head_dim:
             raise self.keys.wrong("rope.dimension_count", f"the size of a head, {self.head_dim}")

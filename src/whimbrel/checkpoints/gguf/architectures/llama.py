@@ -1,6 +1,10 @@
 """Llama, and the Qwen decoders that share its names."""
 
+import numpy as np
+
 from whimbrel.checkpoints.gguf.architectures.decoder import DECODER_NAMES, Conversion, Decoder
+from whimbrel.checkpoints.gguf.tensors import Tensor
+from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.errors import StartupError
 
 
@@ -21,8 +25,24 @@ def qwen2(decoder: Decoder) -> Conversion:
 
 def qwen3(decoder: Decoder) -> Conversion:
     config = decoder.uniform_config() | {"model_type": "qwen3"}
+    if "cls.output.weight" in decoder.tensors:
+        config |= {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
+        decoder.tensors["score.weight"] = _yes_less_no(decoder)
     config["attention_bias"] = "blk.0.attn_q.bias" in decoder.tensors
     return Conversion(config, decoder.tensors.renamed(DECODER_NAMES))
+
+
+def _yes_less_no(decoder: Decoder) -> Tensor:
+    """Of a reranker's head, the converter keeps the rows of these two words."""
+    rows = decoder.tensors.pop("cls.output.weight", 2)
+    if rows.shape[0] != 2:
+        raise decoder.tensors.misshapen(rows)
+
+    def read(start: int, end: int) -> np.ndarray:
+        yes, no = rows.values().astype(np.float32)
+        return (yes - no)[None][start:end]
+
+    return Tensor((1, rows.shape[1]), Matrix("cls.output.weight, yes less no", 1, rows.shape[1], read))
 
 
 def qwen3_moe(decoder: Decoder) -> Conversion:
