@@ -26,6 +26,7 @@ class EncoderConfig(DecoderConfig, frozen=True):
     num_hidden_layers: Depth = 12
     num_attention_heads: Count = 12
     max_position_embeddings: Count = 512
+    tie_word_embeddings: bool = True
     eos_token_id: Any = None
     classifier_pooling: Literal["cls", "mean"] = "cls"
 
@@ -52,6 +53,7 @@ class BertConfig(EncoderConfig, frozen=True):
 class RobertaConfig(BertConfig, frozen=True):
     vocab_size: Count = 50265
     pad_token_id: Index = 1
+    eos_token_id: Any = 2
 
     @property
     def first_position(self) -> int:
@@ -108,6 +110,7 @@ class ModernBertConfig(EncoderConfig, frozen=True):
     intermediate_size: Count = 1152
     num_hidden_layers: Depth = 22
     max_position_embeddings: Count = 8192
+    eos_token_id: Any = 50282
     hidden_activation: Activation = "gelu"
     norm_eps: NotNegative = 1e-5
     norm_bias: bool = False
