@@ -1,6 +1,7 @@
 """Tokens, metrics, the log and the OpenAPI document."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -123,6 +124,12 @@ BODIES = {
     "/tokenize": {"content": TEXT, "with_pieces": True},
     "/detokenize": {"tokens": [5]},
     "/lora-adapters": [],
+    "/v1/messages": {"messages": user("Hi"), "max_tokens": 2},
+    "/v1/messages/count_tokens": {"messages": user("Hi")},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 2, "top_logprobs": 1},
+    "/api/chat": {"messages": user("Hi"), "options": {"num_predict": 2}, "logprobs": True, "stream": False},
+    "/api/generate": {"prompt": "Hi", "options": {"num_predict": 2}, "stream": False},
+    "/api/show": {"model": "smol"},
 }
 
 
@@ -136,10 +143,14 @@ def test_requests_and_replies_are_as_the_openapi_document_says(server, route):
         jsonschema.Draft202012Validator(schema).validate(value)
 
     body = BODIES[path] if method == "POST" else None
-    check(server.http.request(method, path.format(name="smol"), json=body).json(), operation["responses"]["200"])
+    name = (
+        server.http.post("/v1/responses", json=BODIES["/v1/responses"]).json()["id"] if "responses/" in path else "smol"
+    )
+    check(server.http.request(method, path.format(name=name), json=body).json(), operation["responses"]["200"])
     if method == "POST":
         check(body, operation["requestBody"])
         check(server.http.post(path, content="1").json(), operation["responses"]["400"])
-    if "completions" in path:
-        for chunk in server.stream(**body, stream_options={"include_usage": True}):
-            check(chunk, operation["responses"]["200"], "text/event-stream")
+    for media_type in operation["responses"]["200"]["content"].keys() - {"application/json"}:
+        text = server.http.post(path, json=body | {"stream": True, "stream_options": {"include_usage": True}}).text
+        for piece in re.findall(r"^(?:data: )?(\{.*)", text, re.MULTILINE) or ["null"]:
+            check(json.loads(piece), operation["responses"]["200"], media_type)

@@ -30,7 +30,9 @@ def test_a_key_guards_every_route(route):
     app = app_with(api_key=["first", "second"])
     for headers in ({}, {"authorization": "Bearer firs"}, {"authorization": "first"}, {"x-api-key": b"\xe9"}):
         response = app.request(*route.split(), headers=headers)
-        assert (response.status_code, response.json()["error"]["type"]) == (401, "authentication_error")
+        error = response.json()["error"]
+        assert response.status_code == 401
+        assert "API key" in error if " /api/" in route else error["type"] == "authentication_error"
     for headers in (
         {"authorization": "Bearer first"},
         {"authorization": "bearer second"},

@@ -9,6 +9,7 @@ from whimbrel.core.errors import RequestError
 from whimbrel.core.request import Modality
 from whimbrel.prompts.allowance import Allowance
 from whimbrel.prompts.document_parts import DocumentPart, is_document, read_document
+from whimbrel.prompts.placed_part import PlacedPart
 from whimbrel.prompts.tokens import check_text
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
@@ -124,7 +125,7 @@ def _message(
         raise RequestError(f"{param}.content must be a string or a list of parts.", f"{param}.content")
     tidy["content"] = []
     for at, part in enumerate(map(_dumped, content or [""])):
-        place = f"{param}.content[{at}]"
+        place = part.place if isinstance(part, PlacedPart) else f"{param}.content[{at}]"
         if is_document(part) and place not in documents:
             allowance.spend(_CHARACTERS_PER_VALUE, place)
             found.unread.append(read_document(part, place))

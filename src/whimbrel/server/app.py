@@ -10,12 +10,16 @@ from starlette.types import ASGIApp
 
 from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.server import admin, health, page, rerank, tokenize
+from whimbrel.server.anthropic import messages
 from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import Endpoint, registry_of
 from whimbrel.server.errors import error_response
 from whimbrel.server.leases import LeaseKeeper
 from whimbrel.server.middleware import KeyGuard, LoopbackGuard, Recorder
+from whimbrel.server.ollama import generation as ollama_generation
+from whimbrel.server.ollama import models as ollama_models
 from whimbrel.server.openai import chat, completions, embeddings, models
+from whimbrel.server.openai.responses import routes as responses
 from whimbrel.server.openapi import document
 from whimbrel.server.paths import PathMender
 from whimbrel.serving.registry import ModelRegistry
@@ -31,6 +35,10 @@ ENDPOINTS = [
     *completions.ENDPOINTS,
     *embeddings.ENDPOINTS,
     *rerank.ENDPOINTS,
+    *responses.ENDPOINTS,
+    *messages.ENDPOINTS,
+    *ollama_generation.ENDPOINTS,
+    *ollama_models.ENDPOINTS,
     *models.ENDPOINTS,
     *tokenize.ENDPOINTS,
     *health.ENDPOINTS,
@@ -81,7 +89,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 async def _on_wrong_method(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    methods = sorted({each.method for each in ENDPOINTS if each.path == path} or {"GET"})
+    methods = sorted(
+        {each.method for each, route in zip(ENDPOINTS, ROUTES, strict=True) if route.path_regex.match(path)}
+    )
     message = f"{path:.100} takes {' or '.join(methods)}, not {request.method:.20}."
     return error_response(request.scope, HTTPException(405, message, {"allow": ", ".join(methods)}))
 

@@ -29,10 +29,15 @@ class _YieldingDecoder(json.JSONDecoder):
 async def parse_json(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
     """With or without a BOM, in UTF-8 or UTF-16. `noun` is what the client calls it. Raises RequestError."""
     if len(data) <= _SLICE_BYTES:
-        return _parse(data, _count_values(data, settings, noun), settings, noun)
+        return parse_json_in_place(data, settings, noun)
     size = await asyncio.to_thread(_count_values, data, settings, noun)
     threads = _thread if size > _VALUES_IN_ONE_GO else None
     return await asyncio.get_running_loop().run_in_executor(threads, _parse, data, size, settings, noun)
+
+
+def parse_json_in_place(data: bytes | bytearray, settings: ServerSettings, noun: str) -> Any:
+    """For short data, or off the event loop."""
+    return _parse(data, _count_values(data, settings, noun), settings, noun)
 
 
 def _count_values(data: bytes | bytearray, settings: ServerSettings, noun: str) -> int:

@@ -18,6 +18,7 @@ class ModelFacts:
     """What its checkpoint says. The defaults are for one that could not be opened."""
 
     model_type: str | None = None
+    file_format: str | None = None
     tasks: tuple[Task, ...] = ()
     modalities: tuple[Modality, ...] = ()  # that it takes beside text
     context_tokens: int | None = None  # a small KV pool may lower it once the model is loaded
@@ -34,6 +35,7 @@ class ModelFacts:
         tuned_for = checkpoint.pooling.max_tokens if checkpoint.pooling else None
         return cls(
             model_type=checkpoint.config.get("model_type"),
+            file_format="gguf" if checkpoint.gguf else "safetensors",
             tasks=(checkpoint.task,),
             modalities=checkpoint.family.modalities,
             context_tokens=engine.max_model_len or min(tuned_for or num_positions, num_positions),

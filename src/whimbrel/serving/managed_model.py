@@ -20,13 +20,15 @@ class Instance:
         self.num_leases = 0  # requests that use it, or wait for it to load
         self.last_used = time.monotonic()
         self.is_retiring = False  # it takes no new lease, and is unloaded after the last
+        self.retiring_reason = ""  # for the log
         self.served: ServedModel | None = None
         self.error: str | None = None
         self.has_settled = asyncio.Event()  # one of the two above is set
         self.has_changed = asyncio.Event()
         self.has_ended = asyncio.Event()
 
-    def retire(self) -> None:
+    def retire(self, reason: str) -> None:
+        self.retiring_reason = reason
         self.is_retiring = True
         self.has_changed.set()
 

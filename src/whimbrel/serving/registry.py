@@ -14,6 +14,7 @@ from whimbrel.serving.access_log import AccessLog
 from whimbrel.serving.listing import ModelListing
 from whimbrel.serving.managed_model import Lease, ManagedModel
 from whimbrel.serving.residency import Residency
+from whimbrel.serving.response_store import ResponseStore
 from whimbrel.serving.served_model import ServedModel
 from whimbrel.serving.settings import ModelSpec, ServerSettings, check_names
 from whimbrel.system.machine import usable_threads
@@ -41,6 +42,7 @@ class ModelRegistry:
         self.models[0].cluster = cluster
         self.residency = Residency(settings, self._spawn)
         self.access_log = AccessLog([model.name for model in self.models], settings.disable_log_requests)
+        self.stored_responses = ResponseStore(settings.max_stored_responses_size)
         self.is_started = False
         self.is_draining = False
         self.created = int(time.time())

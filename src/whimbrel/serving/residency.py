@@ -89,7 +89,7 @@ class Residency:
         """A busy model finishes the requests that it has; its later ones wait, and load it again."""
         while self._resident and not self._fits(model):
             victim = min(self._resident, key=_eviction_order)
-            victim.retire()
+            victim.retire("another model needs its place")
             await victim.has_ended.wait()
 
     def _fits(self, model: ManagedModel) -> bool:
@@ -115,7 +115,7 @@ class Residency:
             wait_seconds = None
             if instance.num_leases == 0:
                 if instance.is_retiring:
-                    return "another model needs its place"
+                    return instance.retiring_reason
                 wait_seconds = _MEMORY_CHECK_SECONDS
                 if model.idle_seconds is not None:
                     seconds_left = instance.last_used + model.idle_seconds - time.monotonic()

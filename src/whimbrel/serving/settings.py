@@ -132,6 +132,7 @@ class ServerSettings(ModelSettings):
     disable_log_requests: bool = option(False, "log no line for a request", switch, ("--disable-uvicorn-access-log",))
     stream_by_default: bool = option(False, "stream the replies to requests that have no `stream` field", switch)
     max_body_size: int = option(128 * 2**20, "largest request body or frame, such as 64MiB", byte_size)
+    max_stored_responses_size: int = option(256 * 2**20, "memory for stored responses; 0 stores none", byte_size)
     max_json_depth: int = option(256, "most levels of nesting in a body or frame", whole_number(1, 400))
     max_json_values: int = option(2**22, "most values in a body or frame, judged by its punctuation", whole_number(1))
     client_timeout: float = option(

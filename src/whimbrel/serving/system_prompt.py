@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from whimbrel.core.errors import RequestError, StartupError
+from whimbrel.prompts.placed_part import has_part_at
 
 _SEPARATOR = "\n\n---\n\n"
 
@@ -50,7 +51,7 @@ class SystemPrompt:
         try:
             yield merged
         except RequestError as error:
-            if not error.param:
+            if not error.param or has_part_at(messages, error.param):
                 raise
             param = re.sub(shifted, lambda place: str(max(int(place[0]) - 1, 0)), error.param)
             raise type(error)(str(error).replace(error.param, param), param, error.status) from None
