@@ -17,6 +17,7 @@ pytestmark = [needs_source, pytest.mark.slow]
 CLASSES = {
     "qwen3_vl": "Qwen3VL",
     "qwen3_vl_moe": "Qwen3VLMoe",
+    "lighton_ocr": "LightOnOCR",
 }
 
 
@@ -26,6 +27,9 @@ def write_checkpoint(name, folder):
     edit_config(folder, architectures=[f"{CLASSES[name]}ForConditionalGeneration"])
     if name.startswith("qwen"):
         edit_config(folder, file="preprocessor_config.json", size={"shortest_edge": 65536, "longest_edge": 16777216})
+    if name == "lighton_ocr":
+        edit_config(folder, "text_config", architectures=["Qwen3ForCausalLM"])
+        edit_config(folder, "image_processor", "processor_config.json", patch_size=28)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.checkpoints import TINY, seed_weights
-from tests.models import tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_qwen2_vl, tiny_qwen3_vl
+from tests.models import (
+    tiny_llama4,
+    tiny_minicpm,
+    tiny_mllama,
+    tiny_penguinvl,
+    tiny_pixtral,
+    tiny_qwen2_vl,
+    tiny_qwen3_vl,
+)
 from tests.models.gemma4_checkpoints import GEMMA4, write_gemma4
 from tests.models.hybrids import HYBRIDS, write_hybrid
 from tests.models.image_families import write_json
@@ -35,6 +43,7 @@ WRITERS = {
     **{name: partial(write_hybrid, name) for name in HYBRIDS},
     **{name: partial(tiny_qwen2_vl.write, name) for name in tiny_qwen2_vl.CONFIGS},
     **{name: partial(tiny_qwen3_vl.write, name) for name in tiny_qwen3_vl.CONFIGS},
+    **{name: partial(tiny_pixtral.write, name) for name in tiny_pixtral.CONFIGS},
     **{f"gemma4_{name}": partial(write_gemma4, name) for name in GEMMA4},
     **{f"llama4_{name}": partial(tiny_llama4.write, name) for name in tiny_llama4.VARIANTS},
     "mllama": tiny_mllama.write,

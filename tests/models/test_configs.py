@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING
 
 from tests.checkpoints import TINY
 from tests.driving import make_engine
-from tests.models import tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl
+from tests.models import tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_pixtral
 from tests.models.gemma4_checkpoints import GEMMA4
 from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.checkpoints.configs.gemma4 import Gemma4TextConfig
@@ -26,7 +26,10 @@ FLAT_QWEN2_VL = dict(model_type="qwen2_vl", hidden_size=1536, num_attention_head
 CONFIGS = {
     **{name: {"model_type": name} for name in ("llama", "qwen2", "qwen3", "qwen3_moe")},
     **{name: {"model_type": name} | SECTIONS for name in ("qwen2_vl", "qwen2_5_vl", "llama4", "mllama")},
-    **{name: {"model_type": name} | SECTIONS for name in ("qwen3_vl", "qwen3_vl_moe")},
+    **{name: {"model_type": name} | SECTIONS for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5")},
+    **{
+        f"tiny {name}": {"vision_config": tiny_pixtral.VISION} | values for name, values in tiny_pixtral.CONFIGS.items()
+    },
     **{name: {"model_type": name, "audio_config": {}} | SECTIONS for name in ("gemma4", "gemma4_unified")},
     **{
         name: dict(model_type=name, text_config=dict(model_type="llama"), vision_config={}, scale_factor=1)

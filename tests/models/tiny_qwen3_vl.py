@@ -1,5 +1,8 @@
-"""Tiny Qwen3-VL checkpoints in the published layout."""
+"""Tiny checkpoints of Qwen3-VL, and of Qwen3.5 with its tower, in the published layout."""
 
+import torch
+
+from tests.models.hybrids import HYBRIDS
 from tests.models.image_families import write_json, write_model, write_tokenizer
 from tests.models.tiny_qwen2_vl import ID, SPECIAL
 
@@ -35,9 +38,24 @@ IDS = {
     "vision_start_token_id": ID["<|vision_start|>"],
     "vision_end_token_id": ID["<|vision_end|>"],
 }
+
+
+def hybrid(name):
+    model_type, text = HYBRIDS[name]
+    rope = text["rope_parameters"] | {"rope_theta": 10.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    own = {"model_type": model_type, "rope_parameters": rope, "vocab_size": 272, "eos_token_id": TEXT["eos_token_id"]}
+    return {
+        "model_type": name,
+        "text_config": text | own,
+        "vision_config": VISION | {"depth": 2, "deepstack_visual_indexes": []},
+        "tie_word_embeddings": text.get("tie_word_embeddings", False),
+    }
+
+
 CONFIGS = {
     "qwen3_vl": {"text_config": TEXT, "vision_config": VISION, "tie_word_embeddings": True},
     "qwen3_vl_moe": {"text_config": TEXT | EXPERTS, "vision_config": VISION | {"deepstack_visual_indexes": [1, 3]}},
+    "qwen3_5_vision": hybrid("qwen3_5"),
 }
 PIXELS = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 CLIP_AREAS = {"shortest_edge": 4096, "longest_edge": 25165824}
@@ -47,8 +65,17 @@ def inputs_first(name, weight):
     return weight.transpose(1, 2) if ".experts." in name else weight
 
 
-def write(model_type, folder, adjust=inputs_first):
-    write_model(folder, CONFIGS[model_type] | IDS | {"model_type": model_type}, adjust=adjust)
+def lasting(name, weight):
+    """As `seed_recurrence` does: states that do not fade at once, and norms that are stored less 1."""
+    if name.endswith("A_log"):
+        return torch.linspace(-4.5, 1, len(weight))
+    is_offset = "language_model" in name and name.endswith("norm.weight") and "linear_attn" not in name
+    return weight - 1 if is_offset else weight
+
+
+def write(name, folder, adjust=None):
+    adjust = adjust or (lasting if name.startswith("qwen3_5") else inputs_first)
+    write_model(folder, {"model_type": name} | CONFIGS[name] | IDS, adjust=adjust)
     write_processor(folder)
     return folder
 

@@ -51,10 +51,12 @@ FAMILIES = {
     "qwen2_5_vl": Family("qwen2_vl:Qwen25VL", "qwen2_vl:Qwen25VLConfig", "qwen2_vl:Qwen2VLProcessor", _PICTURES),
     "qwen3_vl": Family("qwen3_vl:Qwen3VL", "qwen3_vl:Qwen3VLConfig", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
     "qwen3_vl_moe": Family("qwen3_vl:Qwen3VLMoe", "qwen3_vl:Qwen3VLMoeConfig", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
+    "qwen3_5": Family("qwen3_vl:Qwen35VL", "qwen3_5:Qwen35Config", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
     "gemma4": Family("gemma4.model:Gemma4", "gemma4:Gemma4Config", "gemma4:Gemma4Processor", _ALL_MEDIA),
     "gemma4_unified": Family(
         "gemma4.model:Gemma4Unified", "gemma4:Gemma4UnifiedConfig", "gemma4:Gemma4UnifiedProcessor", _ALL_MEDIA
     ),
+    "lighton_ocr": Family("pixtral:LightOnOcr", "pixtral:LightOnOcrConfig", "pixtral:LightOnOcrProcessor", _IMAGES),
     "llama4": Family("llama4:Llama4", "llama4:Llama4Config", "llama4:Llama4Processor", _IMAGES),
     "mllama": Family("mllama:Mllama", "mllama:MllamaConfig", "mllama:MllamaProcessor", _IMAGES),
     "minicpmv": Family("minicpm:MiniCPM", "minicpm:MiniCPMConfig", "minicpm:MiniCPMProcessor", _PICTURES),
@@ -73,18 +75,23 @@ FAMILIES |= {
     f"{name}_text_model" if name == "mllama" else f"{name}_text": FAMILIES[name].without_towers()
     for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "gemma4", "gemma4_unified", "llama4", "mllama")
 }
+# Where one `model_type` stands for several decoders: by that and the `model_type` of its `text_config`.
+_BY_DECODER = {("mistral3", "qwen3"): FAMILIES["lighton_ocr"]}  # as LightOnOCR is published
 _TOWER_KEYS = ("vision_config", "audio_config", "vision_encoder_config", "vision_encoder")
 
 
 def family_of(config: dict[str, Any]) -> Family:
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    text_config = config.get("text_config")
+    decoder_type = text_config.get("model_type") if isinstance(text_config, dict) else None
+    family = _BY_DECODER.get((str(model_type), str(decoder_type))) or FAMILIES.get(str(model_type))
+    if family is None:
         raise StartupError(
             f"The architecture {config.get('architectures') or ''} (model_type {model_type!r}) is not supported. "
             f"Choose a model of type {', '.join(sorted(FAMILIES))}."
         )
     has_towers = any(config.get(key) is not None for key in _TOWER_KEYS)
-    return FAMILIES[model_type] if has_towers else FAMILIES[model_type].without_towers()
+    return family if has_towers else family.without_towers()
 
 
 def _find(package: str, name: str) -> Any:

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from whimbrel.checkpoints.configs.decoder import MultimodalConfig
 from whimbrel.checkpoints.configs.llama import LlamaConfig
+from whimbrel.checkpoints.configs.qwen3_vl import Qwen35VisionConfig, WithQwen3VisionConfig
 from whimbrel.checkpoints.configs.recurrent import KeyDim, Taps
 from whimbrel.checkpoints.configs.rope import RopeConfig
 from whimbrel.checkpoints.configs.section import DERIVED, Count, Depth, Index, Positive, Values, renamed
@@ -81,8 +81,9 @@ class Qwen3NextConfig(Qwen35MoeTextConfig, frozen=True):
     num_experts_per_tok: Count = 10
 
 
-class Qwen35Config(MultimodalConfig, frozen=True):
+class Qwen35Config(WithQwen3VisionConfig, frozen=True):
     text_config: Qwen35TextConfig = Qwen35TextConfig()
+    vision_config: Qwen35VisionConfig | None = None
 
 
 class Qwen35MoeConfig(Qwen35Config, frozen=True):

@@ -1,4 +1,4 @@
-"""Qwen3-VL, dense and with experts."""
+"""Qwen3-VL, dense and with experts, and the tower that Qwen3.5 has from it."""
 
 import math
 
@@ -58,8 +58,13 @@ class Qwen3VLVisionConfig(Qwen2VLVisionConfig, frozen=True):
         self.require(are_in_order, "deepstack_visual_indexes", f"must ascend, and stay below {self.depth}")
 
 
-class Qwen3VLConfig(QwenVLConfig, frozen=True):
-    text_config: Qwen3VLTextConfig = Qwen3VLTextConfig()
+class Qwen35VisionConfig(Qwen3VLVisionConfig, frozen=True):
+    @classmethod
+    def upgraded(cls, values: Values) -> Values:
+        return super().upgraded(values) | {"deepstack_visual_indexes": []}
+
+
+class WithQwen3VisionConfig(QwenVLConfig, frozen=True):
     vision_config: Qwen3VLVisionConfig | None = None
 
     def check(self) -> None:
@@ -69,8 +74,12 @@ class Qwen3VLConfig(QwenVLConfig, frozen=True):
             vision.require(len(vision.deepstack_visual_indexes) < count, "deepstack_visual_indexes", rule)
 
 
-class Qwen3VLMoeConfig(Qwen3VLConfig, frozen=True):
-    text_config: Qwen3VLMoeTextConfig = Qwen3VLMoeTextConfig()  # type: ignore[assignment]
+class Qwen3VLConfig(WithQwen3VisionConfig, frozen=True):
+    text_config: Qwen3VLTextConfig = Qwen3VLTextConfig()
+
+
+class Qwen3VLMoeConfig(WithQwen3VisionConfig, frozen=True):
+    text_config: Qwen3VLMoeTextConfig = Qwen3VLMoeTextConfig()
 
     @property
     def is_tied(self) -> bool:

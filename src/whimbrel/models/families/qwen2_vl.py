@@ -17,7 +17,7 @@ from whimbrel.models.layers.encoder import MLP, EncoderLayer, Step, convolution
 from whimbrel.models.layers.mrope import in_sections
 from whimbrel.models.layers.names import find_module
 from whimbrel.models.layers.pixels import leveled
-from whimbrel.models.layers.rope import Rope, plain_frequencies, rope_frequencies
+from whimbrel.models.layers.rope import Rope, plain_frequencies
 from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Tensor
 
@@ -147,9 +147,7 @@ class Qwen2VL(Qwen2[Qwen2VLTextConfig]):
             self.visual = self.tower_class(find_tower(builder), config.vision_config, self.hidden_size)
 
     def make_rope(self, config: Qwen2VLTextConfig) -> Rope:
-        head_dim, sections = config.head_dim, config.rope_parameters.mrope_section
-        frequencies, scale = rope_frequencies(config.rope_parameters, head_dim)
-        return Rope(self.ops, np.tile(in_sections(frequencies, sections), 2), head_dim // 2, scale)
+        return in_sections(super().make_rope(config), config.rope_parameters.mrope_section)
 
     def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
         return self.visual.encode_frames(tensors["frames"], tensors["levels"])

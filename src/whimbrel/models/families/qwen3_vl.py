@@ -1,4 +1,7 @@
-"""Qwen3-VL: Qwen2-VL's tower with learned positions, whose inner layers also feed the decoder's first (DeepStack)."""
+"""Qwen3-VL, and Qwen3.5 with its tower: that of Qwen2-VL, with learned positions.
+
+In Qwen3-VL some of the tower's inner layers also feed the decoder's first layers (DeepStack).
+"""
 
 import math
 from dataclasses import replace
@@ -6,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from whimbrel.checkpoints.configs.qwen3_vl import Qwen3VLConfig, Qwen3VLVisionConfig
+from whimbrel.checkpoints.configs.qwen3_vl import Qwen3VLVisionConfig, WithQwen3VisionConfig
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.batch import Batch
+from whimbrel.models.families.llama import Llama
 from whimbrel.models.families.qwen import Qwen3, Qwen3Moe
 from whimbrel.models.families.qwen2_vl import Qwen2Vision, find_tower
+from whimbrel.models.families.qwen3_5 import Qwen35
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer
 from whimbrel.models.layers.encoder import Step
 from whimbrel.models.layers.mrope import interleaved
 from whimbrel.models.layers.position_grid import PositionGrid
-from whimbrel.models.layers.rope import Rope, Rotation, rope_frequencies
+from whimbrel.models.layers.rope import Rope, Rotation
 from whimbrel.models.model import Encoding
 from whimbrel.ops.interface import Activation, Tensor
 
@@ -56,6 +61,23 @@ def _mlp(builder: LayerBuilder, width: int, inner_width: int, out_width: int, ac
     return lambda hidden: linear_fc2(linear_fc1(hidden))
 
 
+class WithQwen3Vision(Llama[Any]):
+    """A family derives from this and then from its decoder."""
+
+    num_position_axes = 3  # time, row, column
+
+    def __init__(self, builder: LayerBuilder, config: WithQwen3VisionConfig) -> None:
+        super().__init__(builder, config.text_config, tied=config.is_tied)
+        if config.vision_config:
+            self.visual = Qwen3Vision(find_tower(builder), config.vision_config, self.hidden_size)
+
+    def make_rope(self, config: Any) -> Rope:
+        return interleaved(super().make_rope(config), config.rope_parameters.mrope_section)
+
+    def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
+        return self.visual.encode_frames(tensors["frames"], tensors["levels"])
+
+
 class DeepStackLayer(DecoderLayer):
     """Before it, the tokens of pictures are given one more of the tower's outputs."""
 
@@ -68,26 +90,17 @@ class DeepStackLayer(DecoderLayer):
         return super().attend(ops.put_rows(hidden, targets, enriched), rotate, batch)
 
 
-class Qwen3VL(Qwen3[Any]):
+class Qwen3VL(WithQwen3Vision, Qwen3[Any]):
     """A tower's row has `num_levels` parts, and the layer of each number takes one. The first replaces embeddings."""
 
-    num_position_axes = 3  # time, row, column
-
-    def __init__(self, builder: LayerBuilder, config: Qwen3VLConfig) -> None:
+    def __init__(self, builder: LayerBuilder, config: WithQwen3VisionConfig) -> None:
         vision = config.vision_config
         self.num_levels = 1 + len(vision.deepstack_visual_indexes if vision else ())
-        super().__init__(builder, config.text_config, tied=config.is_tied)
-        if vision:
-            self.visual = Qwen3Vision(find_tower(builder), vision, self.hidden_size)
+        super().__init__(builder, config)
 
     @property
     def media_width(self) -> int:
         return self.num_levels * self.hidden_size
-
-    def make_rope(self, config: Any) -> Rope:
-        head_dim, sections = config.head_dim, config.rope_parameters.mrope_section
-        frequencies, scale = rope_frequencies(config.rope_parameters, head_dim)
-        return Rope(self.ops, np.tile(interleaved(frequencies, sections), 2), head_dim // 2, scale)
 
     def make_layer(self, builder: LayerBuilder, config: Any, index: int) -> DecoderLayer:
         if not 0 < index < self.num_levels:
@@ -103,9 +116,10 @@ class Qwen3VL(Qwen3[Any]):
     def embed(self, batch: Batch) -> Tensor:
         return super().embed(replace(batch, media_rows=self.media_level(batch, 0)))
 
-    def encode(self, modality: Modality, tensors: MediaTensors) -> Encoding:
-        return self.visual.encode_frames(tensors["frames"], tensors["levels"])
-
 
 class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
+    pass
+
+
+class Qwen35VL(WithQwen3Vision, Qwen35):
     pass

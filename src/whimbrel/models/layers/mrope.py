@@ -1,22 +1,32 @@
 """M-RoPE: a token has a time, a row and a column, and each frequency turns with one of them.
 
-Both functions take a head's frequencies, and give [3 axes, frequencies] with zeros for the other two axes.
+Both functions take the rotation that the decoder has on text, where the three are equal.
 """
 
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 
+from whimbrel.models.layers.rope import Rope
 
-def in_sections(frequencies: np.ndarray, sections: Sequence[int]) -> np.ndarray:
+
+def in_sections(rope: Rope, sections: Sequence[int]) -> Rope:
     """Qwen2-VL's: each axis has one run of neighbouring frequencies."""
-    axis_of_frequency = np.repeat(np.arange(len(sections)) % 3, sections)
-    return np.eye(3)[:, axis_of_frequency] * frequencies
+    return _on_three_axes(rope, np.repeat(np.arange(len(sections)) % 3, sections))
 
 
-def interleaved(frequencies: np.ndarray, sections: Sequence[int]) -> np.ndarray:
+def interleaved(rope: Rope, sections: Sequence[int]) -> Rope:
     """Qwen3-VL's: the axes take turns until rows and columns have had their shares, and time has the rest."""
-    axis_of_frequency = np.zeros(len(frequencies), int)
-    for axis in (1, 2):
-        axis_of_frequency[axis : 3 * sections[axis] : 3] = axis
-    return np.eye(3)[:, axis_of_frequency] * frequencies
+    axis_of_frequency = np.zeros(rope.pair_distance, int)
+    for axis, share in enumerate(sections[1:3], 1):
+        axis_of_frequency[axis : 3 * share : 3] = axis
+    return _on_three_axes(rope, axis_of_frequency)
+
+
+def _on_three_axes(rope: Rope, axis_of_frequency: np.ndarray) -> Rope:
+    (frequencies,) = rope.ops.download(rope.frequencies)
+    axis_of_element = np.resize(axis_of_frequency, len(frequencies))
+    spread = copy(rope)
+    spread.frequencies = rope.ops.upload(np.eye(3, dtype=np.float32)[:, axis_of_element].copy() * frequencies)
+    return spread

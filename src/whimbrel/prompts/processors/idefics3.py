@@ -41,7 +41,8 @@ class Idefics3ImageConfig(PixelConfig, frozen=True):
     do_image_splitting: bool = True
 
 
-def _size(value: Any) -> int:
+def longest_edge(value: Any) -> int:
+    """Of the option `size`."""
     try:
         return whole_number(1, _MAX_EDGE)(value["longest_edge"])
     except (KeyError, TypeError, ValueError):
@@ -52,7 +53,7 @@ class Idefics3Processor(Processor):
     placeholders: Mapping[Modality, str] = {"image": IMAGE}
     reserved = (BORDER, "<end_of_utterance>")
     accepted_kwargs: ClassVar[Mapping[Modality, Mapping[str, Callable[[Any], Any]]]] = {
-        "image": {"do_image_splitting": switch, "size": _size}
+        "image": {"do_image_splitting": switch, "size": longest_edge}
     }
 
     def __init__(self, checkpoint: Checkpoint, text: TextEncoder) -> None:

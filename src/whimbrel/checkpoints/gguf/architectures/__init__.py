@@ -11,6 +11,7 @@ from whimbrel.checkpoints.gguf.architectures import (
     llama,
     llama4,
     minicpm,
+    pixtral,
     qwen2_vl,
     qwen3_vl,
 )
@@ -55,6 +56,7 @@ PROJECTOR_TYPES = {
     "gemma4v": ProjectorType(gemma4_towers.with_towers, ("gemma4",)),
     "gemma4uv": ProjectorType(gemma4_towers.with_embedders, ("gemma4",)),
     "llama4": ProjectorType(llama4.with_tower, ("llama4",)),
+    "lightonocr": ProjectorType(pixtral.with_lighton_tower, ("qwen3",)),
     "resampler": ProjectorType(minicpm.with_tower, ("qwen2", "llama", "qwen3")),
 }
 # Ollama keeps a model's towers in its own file. These are read, by the file's architecture.
