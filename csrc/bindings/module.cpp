@@ -175,6 +175,8 @@ void define_program(nb::module_& module) {
 void define_thread_pool(nb::module_& module) {
   nb::class_<ThreadPool>(module, "ThreadPool")
       .def(nb::init<int>())
+      .def("keep_on", &ThreadPool::keep_on)
+      .def("counts", &ThreadPool::counts)
       .def("sample",
            [](ThreadPool& pool, const Array& logits, const std::vector<int32_t>& rows,
               const std::vector<DrawTuple>& tuples) {

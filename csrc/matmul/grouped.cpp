@@ -251,7 +251,7 @@ template <class Format, int kGroup> void run(ThreadPool& pool, const ProductJob&
                  [&](int64_t row, const Weight& weight, const float* x, float* buffer) {
                    prepare_row<Format, kGroup>(weight, x, buffer, inputs + row, job.out.rows);
                  });
-  const std::vector<Product> blocks = row_blocks(job);
+  const std::vector<Product> blocks = row_blocks(job, pool.size());
   pool.for_each(std::ssize(blocks) * num_tiles, [&](int64_t task, int) {
     const Product& block = blocks[task / num_tiles];
     if constexpr (std::is_same_v<Format, Int8> && Int8Paired::kIsUsed && kGroup == 32) {

@@ -32,8 +32,16 @@ const float* in_column_order(const Weight& weight, const float* x, float* buffer
 // The inputs of this many rows stay in the cache while the weights pass by. Passes of 6 rows or of 4 fill a unit.
 constexpr int64_t kRowUnit = 12, kBlockRows = 11 * kRowUnit;
 
-// The products, cut into blocks of at most kBlockRows. A task is one block and one tile.
-std::vector<Product> row_blocks(const ProductJob& job);
+// Each thread should find at least this many tasks, or some would idle for much of the job.
+constexpr int64_t kTasksPerThread = 2;
+
+// The products, cut into blocks of at most kBlockRows, and of fewer for many threads. A task is one block and one tile.
+std::vector<Product> row_blocks(const ProductJob& job, int num_threads);
+
+// Some of a tile's strips.
+struct Strips {
+  int first = 0, end = kTileStrips;
+};
 
 // Calls prepare(row, weight, x, buffer) with each row's input after its norm. x may be the thread's buffer.
 template <class Prepare>
@@ -60,7 +68,7 @@ INLINE void prefetch_tile(const ProductJob& job, const Weight& weight, int64_t r
 // Adds the bias to one tile's sums, applies the activation and the gate, adds the residual, and writes the result.
 using TileRow = float[kTileLanes];
 void finish_tile(const ProductJob& job, const Weight& weight, const TileRow* sums, int64_t row, int64_t num_rows,
-                 int64_t tile);
+                 int64_t tile, Strips strips = {});
 void finish_block(const ProductJob& job, const Product& block, const TileRow* sums, int64_t tile);
 
 }  // namespace whimbrel

@@ -10,6 +10,7 @@ struct Tile {
   const uint8_t* strips;
   int64_t strip_bytes;
   const Words* weight_products = nullptr;  // for Int8Paired: of each strip's weights with each other
+  Strips part = {};
 };
 
 // For a tile that is read only once: stays a little ahead in each strip, and goes on into the strips that come next.
@@ -39,13 +40,12 @@ template <class Format> INLINE typename Format::Sum start_of(const Tile& tile, i
     return splat_words(header.start);
 }
 
-template <class Format, int kRows, class Reader>
+template <class Format, int kRows, int kStrips, class Reader>
 NOINLINE void multiply_tile(const Tile& tile, const Inputs& inputs, int64_t row, Reader& ahead, TileSums& out) {
-  constexpr int kStrips = strips_beside<Format>(kRows);
   const int64_t strip_bytes = tile.strip_bytes;
   Reader reader = ahead;  // a copy stays in registers
   const auto read_ahead = [&](int64_t) INLINE_LAMBDA { reader.template step<kStrips>(); };
-  for (int first = 0; first < kTileStrips; first += kStrips) {
+  for (int first = tile.part.first; first < tile.part.end; first += kStrips) {
     const uint8_t* strips = tile.strips + first * strip_bytes;
     const auto strip_at = [&](int s) INLINE_LAMBDA { return strips + s * strip_bytes; };
     typename Format::Sum sums[kRows][kStrips];
@@ -66,7 +66,7 @@ NOINLINE void multiply_tile(const Tile& tile, const Inputs& inputs, int64_t row,
   ahead = reader;
 }
 
-template <class Format, class Reader>
+template <class Format, int kMaxStrips = kTileStrips, class Reader>
 void pass_over(const Tile& tile, const ProductJob& job, const Product& block, const Inputs& inputs, int64_t index,
                Reader ahead) {
   const Weight& weight = *block.weight;
@@ -75,9 +75,10 @@ void pass_over(const Tile& tile, const ProductJob& job, const Product& block, co
   for (int64_t pass = 0, row = block.first; pass < num_passes; ++pass) {
     const int64_t num_rows = ceil_div(block.first + block.count - row, num_passes - pass);
     prefetch_tile(job, weight, row, num_rows, index);
-    with_constant<Format::kMaxRows>(
-        num_rows, [&](auto rows) INLINE_LAMBDA { multiply_tile<Format, rows>(tile, inputs, row, ahead, sums); });
-    finish_tile(job, weight, sums, row, num_rows, index);
+    with_constant<Format::kMaxRows>(num_rows, [&](auto rows) INLINE_LAMBDA {
+      multiply_tile<Format, rows, std::min(kMaxStrips, strips_beside<Format>(rows))>(tile, inputs, row, ahead, sums);
+    });
+    finish_tile(job, weight, sums, row, num_rows, index, tile.part);
     row += num_rows;
   }
 }
@@ -90,11 +91,25 @@ template <class Format> void pass_over(const Tile& tile, const ProductJob& job, 
   pass_over<Format>(tile, job, block, inputs, index, ahead);
 }
 
+Tile tile_of(const Weight& weight, int64_t index) {
+  const uint8_t* bytes = weight.tile(index);
+  return {reinterpret_cast<const float*>(bytes), bytes + weight.scale_bytes(), weight.strip_bytes()};
+}
+
+template <class Format>
+void multiply_part(const ProductJob& job, const Product& block, const Inputs& inputs, int64_t index, Strips part) {
+  constexpr int64_t kDistance = 16 * kStepBytes;
+  Tile tile = tile_of(*block.weight, index);
+  tile.part = part;
+  const int64_t pace = kStepBytes / ceil_div(block.count, Format::kMaxRows);
+  const ReadAhead ahead{tile.strips + part.first * tile.strip_bytes + kDistance, pace};
+  pass_over<Format, 1>(tile, job, block, inputs, index, ahead);
+}
+
 template <class Format> void multiply_block(const ProductJob& job, const Product& block, const Inputs& inputs,
                                             int64_t index, float* buffer) {
   const Weight& weight = *block.weight;
-  const Tile tile{reinterpret_cast<const float*>(weight.tile(index)), weight.tile(index) + weight.scale_bytes(),
-                  weight.strip_bytes()};
+  const Tile tile = tile_of(weight, index);
   if constexpr (reg::kBytesAhead > 0) {
     if (block.count <= kTileRows)
       return pass_over<Format>(tile, job, block, inputs, index,
@@ -127,14 +142,23 @@ template <class Format> void multiply_block(const ProductJob& job, const Product
 template <class Format> void run(ThreadPool& pool, const ProductJob& job) {
   const Weight& shape = *job.products[0].weight;
   const int64_t size = shape.padded_inputs(), num_tiles = shape.num_tiles();
-  const std::vector<Product> blocks = row_blocks(job);
+  const std::vector<Product> blocks = row_blocks(job, pool.size());
   const Inputs inputs = Inputs::of<Format>(job.out.rows, size);
   const Tensor buffers = scratch(pool.size(), std::is_same_v<Format, Int4> ? kLanes * size : size + size / 4);
   for_each_input(pool, job, buffers, [&](int64_t row, const Weight& weight, const float* x, float* buffer) {
     inputs.prepare<Format>(row, weight, x, buffer);
   });
-  pool.for_each(int64_t(blocks.size()) * num_tiles, [&](int64_t task, int thread) {
-    multiply_block<Format>(job, blocks[task / num_tiles], inputs, task % num_tiles, buffers[thread]);
+  // With few rows and many threads, tiles are cut too. A gate's strip stays with that of its values.
+  const int64_t num_whole = std::ssize(blocks) * num_tiles;
+  int num_parts = 1;
+  while (num_whole * num_parts < kTasksPerThread * (pool.size() - 1) && num_parts < kTileStrips >> shape.is_gated)
+    num_parts *= 2;
+  pool.for_each(num_whole * num_parts, [&](int64_t task, int thread) {
+    if (num_parts == 1)
+      return multiply_block<Format>(job, blocks[task / num_tiles], inputs, task % num_tiles, buffers[thread]);
+    const int64_t whole = task / num_parts;
+    const int num_strips = kTileStrips / num_parts, first = int(task % num_parts) * num_strips;
+    multiply_part<Format>(job, blocks[whole / num_tiles], inputs, whole % num_tiles, {first, first + num_strips});
   });
 }
 

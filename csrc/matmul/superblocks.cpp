@@ -137,7 +137,7 @@ template <class Packed> bool run(ThreadPool& pool, const ProductJob& job) {
         for (int64_t i = 0; i < size / kSuperblockInputs; ++i)
           round_inputs<typename Packed::Groups>(x + i * kSuperblockInputs, Packed::kZero, inputs[i * num_rows + row]);
       });
-  const std::vector<Product> blocks = row_blocks(job);
+  const std::vector<Product> blocks = row_blocks(job, pool.size());
   pool.for_each(std::ssize(blocks) * num_tiles, [&](int64_t task, int) {
     multiply_block<Packed>(job, blocks[task / num_tiles], inputs, task % num_tiles);
   });

@@ -2,6 +2,11 @@
 
 #include <chrono>
 #include <stdexcept>
+#include <utility>
+
+#ifdef __linux__
+#include <pthread.h>
+#endif
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <immintrin.h>
@@ -13,6 +18,9 @@ namespace {
 // Long enough to outlast the Python between two steps, and short enough that an idle server uses no CPU.
 constexpr std::chrono::microseconds kSpinTime{1000};
 constexpr int kSpinsPerYield = 512;
+// A thread that shares its core offers it between tasks, before the system takes it in the middle of one, which the
+// whole job would wait for. Linux lets a thread run for at least 0.75 ms.
+constexpr std::chrono::microseconds kTimeBetweenYields{300};
 
 void relax(int num_spins) {
   if (num_spins % kSpinsPerYield == 0) return std::this_thread::yield();  // the thread we wait for may need this core
@@ -46,9 +54,24 @@ void ThreadPool::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
+void ThreadPool::keep_on([[maybe_unused]] int thread, [[maybe_unused]] const std::vector<int>& cpus) {
+#ifdef __linux__
+  cpu_set_t sets[8] = {};  // 1,024 CPUs each
+  for (int cpu : cpus) CPU_SET_S(cpu, sizeof sets, sets);
+  const pthread_t handle = thread ? threads_.at(thread - 1).native_handle() : pthread_self();
+  if (pthread_setaffinity_np(handle, sizeof sets, sets)) throw std::invalid_argument("a thread may not use these CPUs");
+#endif
+}
+
+std::tuple<int64_t, int64_t, int64_t> ThreadPool::counts() const {
+  int64_t num_looks = 0;
+  for (const TaskRange& each : ranges_) num_looks += each.num_looks;
+  return {int64_t(job_number_), num_tasks_, num_looks};
+}
+
 void ThreadPool::run(int64_t num_tasks, const void* task, Call call) {
   if (num_tasks > INT32_MAX) throw std::length_error("too many tasks for one job");
-  task_ = task, call_ = call;
+  task_ = task, call_ = call, num_tasks_ += num_tasks;
   num_unfinished_.store(num_tasks, std::memory_order_relaxed);
   const auto first_of = [&](int thread) { return uint64_t((num_tasks * thread + size() - 1) / size()); };
   for (int thread = 0; thread < size(); ++thread) {
@@ -61,26 +84,40 @@ void ThreadPool::run(int64_t num_tasks, const void* task, Call call) {
     }
     wake_.notify_all();
   }
-  work(0);
+  // The caller looks everywhere, so the job ends even if no other thread runs.
+  for (int owner = 0; owner < size(); ++owner) take_from(owner, 0);
   for (int spins = 1; num_unfinished_.load(std::memory_order_acquire) > 0; ++spins) relax(spins);
 }
 
-void ThreadPool::work(int thread) {
+void ThreadPool::take_from(int owner, int thread) {
+  std::atomic<uint64_t>& range = ranges_[owner].range;
+  TaskRange& own = ranges_[thread];
+  own.num_looks.store(own.num_looks.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   int64_t num_done = 0;
-  for (int turn = 0; turn < size(); ++turn) {
-    std::atomic<uint64_t>& range = ranges_[(thread + turn) % size()].range;
-    uint64_t seen = range.load(std::memory_order_relaxed);
-    while (uint32_t(seen) < seen >> 32) {
-      // The owner reads its weights front to back, so others take from the back.
-      const uint64_t left = turn == 0 ? seen + 1 : seen - (uint64_t(1) << 32);
-      if (!range.compare_exchange_weak(seen, left, std::memory_order_acquire, std::memory_order_relaxed)) continue;
-      // The job is read only now: it cannot end, and so cannot change, before this task is counted.
-      call_(task_, turn == 0 ? uint32_t(seen) : left >> 32, thread);
-      ++num_done;
-      seen = left;
+  for (uint64_t seen = range.load(std::memory_order_relaxed); uint32_t(seen) < seen >> 32;) {
+    // The owner reads its weights front to back, so others take from the back.
+    const uint64_t left = owner == thread ? seen + 1 : seen - (uint64_t(1) << 32);
+    if (!range.compare_exchange_weak(seen, left, std::memory_order_acquire, std::memory_order_relaxed)) continue;
+    // The job is read only now: it cannot end, and so cannot change, before this task is counted.
+    call_(task_, owner == thread ? uint32_t(seen) : left >> 32, thread);
+    ++num_done;
+    seen = left;
+    if (thread == 0) continue;
+    if (const auto now = std::chrono::steady_clock::now(); now - own.last_yield > kTimeBetweenYields) {
+      num_unfinished_.fetch_sub(std::exchange(num_done, 0), std::memory_order_release);
+      std::this_thread::yield();
+      own.last_yield = std::chrono::steady_clock::now();
+      seen = range.load(std::memory_order_relaxed);
     }
   }
   if (num_done) num_unfinished_.fetch_sub(num_done, std::memory_order_release);
+}
+
+// Its own tasks, then those of the threads 1, 2, 4 and so on further. If all looked everywhere, a job would cost the
+// square of their number.
+void ThreadPool::work(int thread) {
+  take_from(thread, thread);
+  for (int distance = 1; distance < size(); distance *= 2) take_from((thread + distance) % size(), thread);
 }
 
 void ThreadPool::serve(int thread) {

@@ -2,10 +2,12 @@
 // whoever is free takes over the tasks of one that the system has set aside.
 #pragma once
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 namespace whimbrel {
@@ -15,6 +17,9 @@ class ThreadPool {
   explicit ThreadPool(int num_threads);
   ~ThreadPool();
   int size() const { return int(ranges_.size()); }
+  void keep_on(int thread, const std::vector<int>& cpus);  // thread 0 is the one that calls
+  // Of the jobs that were shared out, of their tasks, and of the times that a thread looked into a range for one.
+  std::tuple<int64_t, int64_t, int64_t> counts() const;
 
   // Calls task(index, thread) for every index. Neighbouring indices mostly go to one thread. Tasks may not throw.
   template <class Task> void for_each(int64_t num_tasks, const Task& task) {
@@ -42,15 +47,20 @@ class ThreadPool {
   static constexpr int64_t kFloatsPerTask = 4096;
   struct alignas(128) TaskRange {
     std::atomic<uint64_t> range{0};  // next task in the low half, end in the high half
+    // Only the owner writes these.
+    alignas(128) std::atomic<int64_t> num_looks{0};
+    std::chrono::steady_clock::time_point last_yield;
   };
 
   void run(int64_t num_tasks, const void* task, Call call);
+  void take_from(int owner, int thread);
   void work(int thread);
   void serve(int thread);
   void stop();
 
   std::vector<TaskRange> ranges_;
   std::vector<std::thread> threads_;
+  int64_t num_tasks_ = 0;
   alignas(128) std::atomic<uint64_t> job_number_{0};
   const void* task_ = nullptr;
   Call call_ = nullptr;

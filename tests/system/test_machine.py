@@ -3,6 +3,7 @@ import os
 import pytest
 
 from whimbrel.system.machine import free_memory_bytes, physical_cores, usable_threads
+from whimbrel.system.topology import thread_homes
 
 
 def fake_root(root, files):
@@ -37,6 +38,37 @@ def test_cores_come_socket_by_socket_and_hold_only_usable_threads(tmp_path, monk
     files = {folder.format(n) + "thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
     files |= {folder.format(n) + "physical_package_id": str(n % 2) for n in range(8)}
     assert physical_cores(fake_root(tmp_path, files)) == [[0, 4], [2, 6], [1, 5], [3]]
+
+
+INTEL_HYBRID = {"sys/devices/cpu_core/cpus": "0-3"}
+ARM_HYBRID = {
+    f"sys/devices/system/cpu/cpu{n}/cpu_capacity": str([1024, 800, 800, 800, 300][min(n, 4)]) for n in range(8)
+}
+TWO_NODES = {
+    "sys/devices/system/node/has_cpu": "0-1",
+    "sys/devices/system/node/node0/cpulist": "0-1,4-5",
+    "sys/devices/system/node/node1/cpulist": "2-3,6-7",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "threads", "homes"),
+    [
+        ({}, range(8), None, []),
+        (INTEL_HYBRID, range(8), None, [{0, 1, 2, 3}] * 4),
+        (ARM_HYBRID, range(8), None, [{0, 1, 2, 3}] * 4),
+        (INTEL_HYBRID, range(8), 8, []),  # asked for by number
+        (INTEL_HYBRID, range(4, 8), None, []),
+        (TWO_NODES, range(8), None, [{0, 1, 4, 5}] * 4 + [{2, 3, 6, 7}] * 4),
+        (TWO_NODES, range(8), 2, [{0, 1, 4, 5}, {2, 3, 6, 7}]),
+        (TWO_NODES, range(1, 4), None, [{1}, {2, 3}, {2, 3}]),
+        (TWO_NODES, [2, 3], None, [{2, 3}] * 2),
+    ],
+)
+def test_threads_keep_to_performance_cores_and_to_their_node(tmp_path, monkeypatch, files, allowed, threads, homes):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    root = fake_root(tmp_path, files)
+    assert thread_homes(threads or usable_threads(root), root) == homes
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,12 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from whimbrel.system.kernel_files import read_setting
+from whimbrel.system.topology import compute_cores
 
 # Past memory.high a process is not killed, but slowed to a crawl.
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
@@ -16,21 +18,19 @@ _UNRECLAIMABLE_V1 = ("total_rss", "total_shmem")
 
 
 def physical_cores(root: Path = Path("/")) -> list[list[int]]:
-    """The hardware threads within this process's affinity, by core, and the cores by socket. Linux only."""
-    cores: dict[tuple[str, str], list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
-        core = _read(topology / "physical_package_id"), _read(topology / "thread_siblings_list") or str(cpu)
-        cores.setdefault(core, []).append(cpu)
-    return [cores[core] for core in sorted(cores, key=lambda core: core[0])]
+    """The hardware threads of each core that is worth computing on, with neighbouring cores together."""
+    return [core.cpus for core in compute_cores(root)]
 
 
 def usable_threads(root: Path = Path("/")) -> int:
-    """One thread a physical core, within affinity and the cgroup's quota. Spinning past a quota is ruinous."""
+    """One thread a performance core, within affinity and the cgroup's quota. Spinning past a quota is ruinous."""
     count = len(physical_cores(root)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     for folder in _cgroup_folders(root, "cpu"):
-        quota, _, period = _read(folder / "cpu.max").partition(" ")
-        quota, period = quota or _read(folder / "cpu.cfs_quota_us"), period or _read(folder / "cpu.cfs_period_us")
+        quota, _, period = read_setting(folder / "cpu.max").partition(" ")
+        quota, period = (
+            quota or read_setting(folder / "cpu.cfs_quota_us"),
+            period or read_setting(folder / "cpu.cfs_period_us"),
+        )
         if quota.isdigit() and period.isdigit():
             count = min(count, math.floor(int(quota) / int(period)))
     return max(count, 1)
@@ -40,29 +40,23 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
     """Cached files count as free, since the kernel gives them up."""
     free = psutil.virtual_memory().available
     for folder in _cgroup_folders(root, "memory"):
-        limits = [int(text) for name in _MEMORY_LIMITS if (text := _read(folder / name)).isdigit()]
+        limits = [int(text) for name in _MEMORY_LIMITS if (text := read_setting(folder / name)).isdigit()]
         if limits:
             free = min(free, min(limits) - _unreclaimable_bytes(folder))
     return max(free, 0)
 
 
 def _unreclaimable_bytes(cgroup: Path) -> int:
-    usage = dict(line.split() for line in _read(cgroup / "memory.stat").splitlines())
+    usage = dict(line.split() for line in read_setting(cgroup / "memory.stat").splitlines())
     names = _UNRECLAIMABLE_V1 if "total_rss" in usage else _UNRECLAIMABLE
     return sum(int(usage.get(name, 0)) for name in names)
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in either version of the hierarchy."""
-    for line in (_read(root / "proc/self/cgroup") or "0::/").splitlines():
+    for line in (read_setting(root / "proc/self/cgroup") or "0::/").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controllers and controller)
             own = Path(path.lstrip("/"))
             yield from (mount / part for part in (own, *own.parents))
-
-
-def _read(path: Path) -> str:
-    with suppress(OSError):
-        return path.read_text().strip()
-    return ""

@@ -108,11 +108,11 @@ class Leader(ModelExecutor):
             threads=max((settings.threads or usable_threads()) // size, 1),
             max_cpu_memory=settings.max_cpu_memory and settings.max_cpu_memory // size,
         )
-        ops = open_backend(settings)
         self.followers = Followers(size)
         self._end_followers = weakref.finalize(self, self.followers.close)
         try:
             self.followers.start(checkpoint, settings)
+            ops = open_backend(settings)  # only now, or they would inherit the CPUs that this thread keeps to
             self.process_group = open_group(0, self.followers.channels, ops.device)
             super().__init__(ops, load_model(checkpoint, settings, ops, self.process_group))
             self.followers.replies()

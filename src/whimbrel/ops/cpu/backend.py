@@ -31,6 +31,7 @@ from whimbrel.ops.interface import (
 )
 from whimbrel.ops.trace import Op, Operator, Trace, TracedTensor, Tracer
 from whimbrel.system.machine import free_memory_bytes, usable_threads
+from whimbrel.system.topology import has_several_nodes, thread_homes
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +87,9 @@ class CpuOps:
         self.num_threads = num_threads or usable_threads()
         self.num_spare_rows = self.core.num_spare_rows
         self.pool = self.core.ThreadPool(self.num_threads)
+        self.homes = thread_homes(self.num_threads) if instruction_set is None else []
+        for thread, cpus in enumerate(self.homes):
+            self.pool.keep_on(thread, sorted(cpus))
         self.eager = eager
         self.kv_precision = self.core.Precision["float32" if exact else "bfloat16"]
         self.packer = Packer(self.core, self.pool)
@@ -144,7 +148,7 @@ class CpuOps:
 
     def finish_loading(self, origin: Origin | None) -> None:
         entries, self.entries = list(self.entries.values()), {}  # if these are refused, later ones start afresh
-        self.packs.append(attach_entries(entries, origin))
+        self.packs.append(attach_entries(entries, origin, self.homes if has_several_nodes() else ()))
 
     def free_memory_bytes(self, rehearse: Callable[[], None]) -> int:
         # The system counts a mapped file as free. If the weights cannot all stay in memory, KV still needs some.

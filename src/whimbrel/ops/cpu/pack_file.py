@@ -25,6 +25,7 @@ import xxhash
 from whimbrel.core.errors import StartupError
 from whimbrel.ops.cpu import pack_store
 from whimbrel.ops.cpu.memory import HUGE_PAGE_BYTES, MappedFile, fresh_memory, touch_pages
+from whimbrel.ops.cpu.numa import local_copies
 from whimbrel.ops.cpu.pack_store import HEADER_BYTES
 from whimbrel.ops.cpu.packing import LAYOUT_VERSION, Entry, as_bytes
 from whimbrel.ops.interface import Origin
@@ -37,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 _LABEL_LENGTH = 300  # JSON may take 12 bytes a character
 _MAX_WAITING_WRITES = 4
+_NUMA_COPY_SHARE = 0.8  # of free memory; KV needs the rest
 _MAX_BUFFERS = 1024  # that one writev takes
 
 
@@ -47,8 +49,8 @@ class Pack:
     let_go: Callable[[], None] = lambda: None  # unmaps those
 
 
-def attach_entries(entries: Sequence[Entry], origin: Origin | None) -> Pack:
-    """Give every entry's handle its bytes."""
+def attach_entries(entries: Sequence[Entry], origin: Origin | None, homes: Sequence[frozenset[int]] = ()) -> Pack:
+    """Give every entry's handle its bytes. With several NUMA nodes, `homes` has the CPUs of each compute thread."""
     offsets = list(accumulate((_aligned(entry.handle.num_bytes) for entry in entries), initial=0))
     num_bytes, num_free = offsets[-1], free_memory_bytes()
     budget = num_bytes if origin is None or origin.max_resident_bytes is None else origin.max_resident_bytes
@@ -64,9 +66,12 @@ def attach_entries(entries: Sequence[Entry], origin: Origin | None) -> Pack:
             f"{available / 2**30:.1f}. {advice}"
         )
     contents = [memory[start : start + entry.handle.num_bytes] for entry, start in zip(entries, offsets, strict=False)]
+    # Tables stay in their file. Without one they are copied too, so that the first copy of everything can go.
+    moved = [index for index, entry in enumerate(entries) if entry.is_streamed or not file]
+    is_copied = bool(homes) and _spread_over_nodes(contents, moved, homes, num_bytes <= budget)
     for entry, content in zip(entries, contents, strict=True):
         entry.handle.attach(content)
-    if not file:
+    if not file or is_copied:
         return Pack()
     num_resident = bisect_right(offsets, budget) - 1
     resident_bytes = offsets[num_resident]
@@ -80,6 +85,21 @@ def attach_entries(entries: Sequence[Entry], origin: Origin | None) -> Pack:
         threading.Thread(target=touch_pages, args=(streamed,), name="touch-pack", daemon=True).start()
     offloaded = frozenset(entry.handle for entry in entries[num_resident:])
     return Pack(resident_bytes, offloaded, partial(file.let_go, HEADER_BYTES + resident_bytes))
+
+
+def _spread_over_nodes(
+    contents: list[np.ndarray], moved: Sequence[int], homes: Sequence[frozenset[int]], is_within_budget: bool
+) -> bool:
+    """Replaces these contents by copies near the threads that read them, if memory allows."""
+    weights = [contents[index] for index in moved]
+    if not is_within_budget or sum(map(len, weights)) > _NUMA_COPY_SHARE * free_memory_bytes():
+        logger.warning(
+            "Memory is too short to copy the weights to the NUMA nodes that read them, so decoding is slower."
+        )
+        return False
+    for index, copy in zip(moved, local_copies(weights, homes), strict=True):
+        contents[index] = copy
+    return True
 
 
 def _packed_in_memory(entries: Sequence[Entry], num_bytes: int) -> np.ndarray:
