@@ -27,6 +27,7 @@ class LoadedModel:
     cache_groups: list[CacheGroup]
     precision: str
     adapters: Adapters
+    weight_files: list[Path]
 
 
 def load_model(
@@ -49,7 +50,7 @@ def load_model(
         max_resident_bytes=settings.max_cpu_memory,
     )
     ops.finish_loading(origin if weights.files else None)
-    return LoadedModel(model, builder.cache_groups, builder.precision, adapters)
+    return LoadedModel(model, builder.cache_groups, builder.precision, adapters, weights.files)
 
 
 def _open_weights(checkpoint: Checkpoint, settings: EngineSettings) -> Weights:
