@@ -17,6 +17,7 @@ import safetensors
 from whimbrel.checkpoints.checkpoint import fault_in, listed
 from whimbrel.checkpoints.gguf.adapter import read_gguf_adapter
 from whimbrel.checkpoints.gguf.tensors import pairs_apart
+from whimbrel.checkpoints.gguf.value_heads import ValueHeads
 from whimbrel.checkpoints.stop_tokens import template_text
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterInfo, AdapterUse
@@ -67,6 +68,7 @@ class Adapter:
     modules: dict[str, LowRank]  # by their names in the model that was trained
     saved: dict[str, np.ndarray]  # tensors that take the place of the model's own, by their names there
     pairs_neighbours: bool = False  # whether its queries and keys are in the order of GGUF's `llama`
+    moves_value_heads: bool = False  # whether its recurrent layers' value heads are in the order of GGUF's `qwen35`
 
     def for_heads_of(self, head_dim: int) -> "Adapter":
         """With queries and keys in the model's order. An update that heads do not divide will not fit anyway."""
@@ -79,15 +81,31 @@ class Adapter:
         }
         return replace(self, modules=self.modules | reordered, pairs_neighbours=False)
 
+    def for_value_heads(self, heads: ValueHeads | None) -> "Adapter":
+        """With value heads in the model's order. An update of another size will not fit anyway."""
+        if not (self.moves_value_heads and heads):
+            return self
+        rows = {"in_proj_qkv": heads.channels, "in_proj_z": heads.values}
+        rows |= {"in_proj_b": heads.heads, "in_proj_a": heads.heads}
+        modules = dict(self.modules)
+        for name, module in self.modules.items():
+            kind = name.rpartition(".linear_attn.")[2]
+            if kind in rows and len(module.b) == len(rows[kind]):
+                modules[name] = replace(module, b=module.b[rows[kind]])
+            elif kind == "out_proj" and module.a.shape[1] == heads.width:
+                modules[name] = replace(module, a=module.a[:, heads.values])
+        return replace(self, modules=modules, moves_value_heads=False)
+
 
 def read_adapter(name: str, path: str) -> Adapter:
     """Verify all that can be verified without the model. Raises StartupError."""
     folder = Path(os.path.expanduser(path)).absolute()
     try:
         if os.path.isfile(folder) and folder.suffix not in (".json", ".safetensors"):
-            config, tensors, pairs_neighbours = read_gguf_adapter(folder)
+            config, tensors, pairs_neighbours, moves_value_heads = read_gguf_adapter(folder)
         else:
-            config, tensors, pairs_neighbours = _read_config(folder), _read_tensors(folder), False
+            config, tensors = _read_config(folder), _read_tensors(folder)
+            pairs_neighbours = moves_value_heads = False
         if damaged := [key for key, tensor in tensors.items() if not _is_moderate(tensor)]:
             raise ValueError(f"there are NaNs or huge values in {listed(damaged)}")
         halves, saved = _sorted_out(tensors)
@@ -101,6 +119,8 @@ def read_adapter(name: str, path: str) -> Adapter:
     digest = hashlib.sha256(json.dumps({key: module.scale for key, module in modules.items()}).encode())
     if pairs_neighbours:
         digest.update(b"pairs neighbours")
+    if moves_value_heads:
+        digest.update(b"moves value heads")
     for key, tensor in tensors.items():
         digest.update(f"{key} {tensor.dtype.name} {tensor.shape}".encode())
         digest.update(tensor.reshape(-1).view(np.uint8).data)
@@ -108,7 +128,7 @@ def read_adapter(name: str, path: str) -> Adapter:
     num_nonzero = sum(bool(tensor.any()) for tensor in tensors.values())
     num_modules = len(modules.keys() | {key.rpartition(".")[0] for key in saved})
     info = AdapterInfo(name, str(folder), digest.hexdigest(), num_modules, len(tensors), num_nonzero)
-    return Adapter(info, modules, saved, pairs_neighbours)
+    return Adapter(info, modules, saved, pairs_neighbours, moves_value_heads)
 
 
 def read_again(info: AdapterInfo) -> Adapter:

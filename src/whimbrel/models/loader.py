@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.gguf.value_heads import ValueHeads
 from whimbrel.checkpoints.gguf.weights import GgufWeights
 from whimbrel.checkpoints.weights import DummyWeights, SafetensorsWeights, Weights
 from whimbrel.core.settings import EngineSettings
@@ -35,7 +38,8 @@ def load_model(
 ) -> LoadedModel:
     weights = _open_weights(checkpoint, settings)
     adapter_format: Format = "float32" if settings.dtype == "float32" else "bfloat16"
-    adapters = Adapters(ops, weights, adapter_format, checkpoint.text_config.head_dim)
+    value_heads = ValueHeads.of_config(asdict(checkpoint.text_config))
+    adapters = Adapters(ops, weights, adapter_format, checkpoint.text_config.head_dim, value_heads)
     builder = LayerBuilder(ops, weights, settings, adapters, process_group)
     if checkpoint.pooling:
         model = build_pooling_model(builder, checkpoint, checkpoint.pooling)

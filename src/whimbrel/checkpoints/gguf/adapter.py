@@ -17,6 +17,7 @@ class PeftAdapter(NamedTuple):
     config: dict[str, Any]
     tensors: dict[str, np.ndarray]
     pairs_neighbours: bool  # the rows for queries and keys are still in GGUF's order, as the file has no size of a head
+    moves_value_heads: bool  # likewise, for those of a recurrent layer
 
 
 def read_gguf_adapter(path: Path) -> PeftAdapter:
@@ -39,7 +40,7 @@ def read_gguf_adapter(path: Path) -> PeftAdapter:
         values = Tensor.stored(info).values()
         module = weight.removesuffix(".weight")
         if half is None:
-            tensors[weight] = values
+            tensors[weight] = values - 1 if re.fullmatch(architecture.shifted_norms, name) else values
         elif half["weight"] == "token_embd.weight":  # the converter transposed its A
             tensors[f"{module}.lora_embedding_{half['half'].upper()}"] = (
                 values.T.copy() if half["half"] == "a" else values
@@ -52,4 +53,4 @@ def read_gguf_adapter(path: Path) -> PeftAdapter:
     config["rank_pattern"] = {module: rank for module, rank in ranks.items() if rank != config["r"]}
     if not config["lora_alpha"]:  # llama.cpp then takes a scale of 1
         config |= {"lora_alpha": config["r"], "alpha_pattern": config["rank_pattern"]}
-    return PeftAdapter(config, tensors, architecture.pairs_neighbours)
+    return PeftAdapter(config, tensors, architecture.pairs_neighbours, architecture.moves_value_heads)

@@ -14,7 +14,7 @@ from whimbrel.core.errors import StartupError
 
 # One decoder layer is model.layers.0, model.language_model.layers.0, language_model.model.layers.0 and more,
 # by the class that an adapter was trained on and the release of transformers.
-_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|llm)\.)*")
+_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|llm|backbone)\.)*")
 _BY_TOKEN = ("embed_tokens.weight", "lm_head.weight")
 _COMPARED_ROWS = 1024
 

@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from whimbrel.checkpoints.adapters import Adapter, LowRank
+from whimbrel.checkpoints.gguf.value_heads import ValueHeads
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.checkpoints.weights import Weights
 from whimbrel.core.request import AdapterUse
@@ -36,9 +37,11 @@ class RowScales(NamedTuple):
 class Adapters:
     """The targets of one model, and the adapters that are attached to them."""
 
-    def __init__(self, ops: Ops, weights: Weights, format: Format, head_dim: int) -> None:
+    def __init__(
+        self, ops: Ops, weights: Weights, format: Format, head_dim: int, value_heads: ValueHeads | None = None
+    ) -> None:
         self.ops, self.weights, self.format = ops, weights, format
-        self.head_dim = head_dim
+        self.head_dim, self.value_heads = head_dim, value_heads
         self.targets: list[Target[Any]] = []
         self.digests: set[str] = set()
         self.tower_digests: set[str] = set()  # of those that reach a tower
@@ -67,7 +70,8 @@ class Adapters:
         """Raises StartupError, and then nothing has changed."""
         digest = adapter.info.digest
         tensors = {name: matrix for target in self.targets for name, matrix in target.tensors().items()}
-        changes = fit(adapter.for_heads_of(self.head_dim), tensors, self.weights)
+        adapter = adapter.for_heads_of(self.head_dim).for_value_heads(self.value_heads)
+        changes = fit(adapter, tensors, self.weights)
         updates = {target: target.load(changes, f"{digest} {index}") for index, target in enumerate(self.targets)}
         self.ops.finish_loading(None)
         for target, update in updates.items():

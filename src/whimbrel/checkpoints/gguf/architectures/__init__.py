@@ -13,6 +13,7 @@ from whimbrel.checkpoints.gguf.architectures import (
     minicpm,
     pixtral,
     qwen2_vl,
+    qwen3_5,
     qwen3_vl,
 )
 from whimbrel.checkpoints.gguf.architectures.decoder import DECODER_NAMES, Conversion, Decoder
@@ -26,6 +27,8 @@ class Architecture:
     convert: Callable[[Decoder], Conversion]
     names: Mapping[str, str]  # which its adapters use too
     pairs_neighbours: bool = False  # whether the converter reordered the rows of queries and keys
+    moves_value_heads: bool = False  # whether it put them in the order of `ValueHeads`
+    shifted_norms: str = ""  # a pattern for the tensors to which it added 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ ARCHITECTURES = {
     "qwen2": Architecture(llama.qwen2, DECODER_NAMES),
     "qwen3": Architecture(llama.qwen3, DECODER_NAMES),
     "qwen3moe": Architecture(llama.qwen3_moe, DECODER_NAMES),
+    "qwen35": Architecture(qwen3_5.text, qwen3_5.NAMES, moves_value_heads=True, shifted_norms=qwen3_5.SHIFTED_NORMS),
     "qwen2vl": Architecture(llama.qwen2, DECODER_NAMES),  # on text, its three axes of position are one
     "qwen3vl": Architecture(llama.qwen3, DECODER_NAMES),
     "qwen3vlmoe": Architecture(llama.qwen3_moe, DECODER_NAMES),

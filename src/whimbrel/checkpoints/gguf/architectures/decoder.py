@@ -70,7 +70,8 @@ class Decoder:
         self.num_experts = self.keys.integer("expert_count", 0, lowest=0, highest=MAX_EXPERTS)
         if not self.keys.flag("attention.causal", True) and not vocabulary.is_of_encoder:
             raise StartupError(f"{self.path} is an encoder, whose tokens see those after them; it cannot generate.")
-        if self.keys.integer("rope.dimension_count", self.head_dim) != self.head_dim:
+        is_hybrid = "ssm.conv_kernel" in self.keys  # these rotate a part of each head, or none
+        if not is_hybrid and self.keys.integer("rope.dimension_count", self.head_dim) != self.head_dim:
             raise self.keys.wrong("rope.dimension_count", f"the size of a head, {self.head_dim}")
 
     def same_in_all_layers(self, key: str, default: int | None = None) -> int:
@@ -104,8 +105,11 @@ class Decoder:
             "num_key_value_heads": num_kv_heads,
             "head_dim": self.head_dim,
         }
-        rope = self._rope(config["max_position_embeddings"])
-        return config | {"rope_parameters": rope | {"rope_theta": self.keys.positive("rope.freq_base", 1e4)}}
+        return config | {"rope_parameters": self.rope_parameters()}
+
+    def rope_parameters(self) -> dict[str, Any]:
+        rope = self._rope(self.keys.integer("context_length", highest=MAX_POSITIONS))
+        return rope | {"rope_theta": self.keys.positive("rope.freq_base", 1e4)}
 
     def split_qkv(self, layer: int, num_kv_heads: int, head_dim: int) -> None:
         heads = {"q": self.num_heads, "k": num_kv_heads, "v": num_kv_heads}
