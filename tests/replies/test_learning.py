@@ -82,6 +82,20 @@ def test_a_template_that_shows_calls_but_lists_no_tools_is_told_of_them_in_its_o
     assert calls_of(family.hear(family.written(SEND), family.form(tools=TOOLS))) == [SEND]
 
 
+@pytest.mark.parametrize("first", [[], [{"role": "developer", "content": "Be brief."}]])
+def test_a_template_that_takes_tools_from_the_system_message_gets_them_there(first):
+    source = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ '#' + m.tools if m.tools }}</s>{% endfor %}"
+    family = Family(source, ["<|tool_call|>", "<|/tool_call|>"])
+    system = shown(family, *first, {"role": "user", "content": "Hi"}).partition("</s>")[0]
+    before, _, listed = system.partition("#")
+    assert before == "system:" + "Be brief." * len(first)
+    assert json.loads(listed) == [each["function"] for each in Tools.read(TOOLS, "auto").listed]
+    call = '<|tool_call|>[{"name": "now", "arguments": {}}]<|/tool_call|>'
+    answer = family.hear(call, family.form(tools=TOOLS))
+    assert (calls_of(answer), answer.text) == ([NOW], "")
+    assert family.accepts(family.form("required", tools=TOOLS), call)
+
+
 def test_a_template_without_system_messages_gets_the_tools_in_the_first_turn():
     source = "{% for m in messages %}{{ raise_exception('No') if m.role == 'system' else m.content }}</s>{% endfor %}"
     prompt = shown(Family(source, []), {"role": "user", "content": "Hi"})

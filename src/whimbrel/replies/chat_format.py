@@ -85,7 +85,9 @@ class OutputFormat:
 
     def grammar(self) -> Frame:
         answer = self._answer_rule()
-        rules = [f"start: thinking ({answer})", self.thinking.rules()] if self.thinking else [f"start: {answer}"]
+        rules = [f"start: {answer}"]
+        if self.thinking:
+            rules = [f"start: thinking ({answer})", self.thinking.rules(before_calls=self.must_call)]
         if not self.tools:
             return Frame("\n".join(rules))
         calls = self.tool_format.grammar(self.tools, beside_json=self.has_shape and not self.must_call)

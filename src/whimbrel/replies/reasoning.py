@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from whimbrel.replies.grammar.lark import Phrase
+from whimbrel.replies.grammar.lark import Phrase, literal
 from whimbrel.replies.phrases import common_start, is_tag, take_phrase, words_of
 from whimbrel.replies.samples import CONTENT, REASONING, Samples
 from whimbrel.replies.text_cursor import Reading, TextCursor, Write
@@ -25,6 +25,7 @@ class Thinking:
     closer: Phrase
     gap: Phrase  # before the answer
     ends_any_turn: bool  # the closer does, since thinking is a message of its own
+    is_gap_shown: bool = True  # by the template; otherwise it is a guess
     is_open: bool = False  # the prompt has written the opener
 
     @classmethod
@@ -40,7 +41,8 @@ class Thinking:
             return None
         opener, label, closer, gap = style
         ends_any_turn = samples.prompt.strip() == closer
-        return cls(vocabulary.phrase(opener), label, vocabulary.phrase(closer), vocabulary.phrase(gap), ends_any_turn)
+        phrase = vocabulary.phrase
+        return cls(phrase(opener), label, phrase(closer), phrase(gap), ends_any_turn, is_gap_shown=bool(shown))
 
     def after(self, prompt: str) -> "Thinking | None":
         """What is left of it for the answer to this prompt: a template may open the thinking, or close it."""
@@ -49,9 +51,10 @@ class Thinking:
             return None
         return replace(self, is_open=ending.endswith(self.opener.text + self.label))
 
-    def rules(self) -> str:
-        """Define `thinking`."""
-        rest = f"thought {self.gap.symbols}"
+    def rules(self, before_calls: bool) -> str:
+        """Define `thinking`. No content can follow `before_calls`, so a gap that is a guess need not be forced."""
+        is_loose = before_calls and not self.is_gap_shown
+        rest = "thought " + (" ".join(f"{literal(each)}?" for each in self.gap.text) if is_loose else self.gap.symbols)
         whole = rest if self.is_open else f"({self.opener.symbols} {rest})?"
         return f"thinking: {whole}\n{self.closer.rule_up_to('thought')}"
 

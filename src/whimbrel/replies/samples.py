@@ -54,5 +54,12 @@ class Samples:
         return ending.removesuffix(common_end(ending, self.turn_end))
 
     def shows_instructions(self) -> bool:
-        messages = [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": QUESTION}]
+        return self._shows_in_system_message(content=INSTRUCTION)
+
+    def shows_tools_of_system_message(self) -> bool:
+        """Phi-4-mini's takes them there, as text."""
+        return self._shows_in_system_message(content="", tools=INSTRUCTION)
+
+    def _shows_in_system_message(self, **keys: str) -> bool:
+        messages = [{"role": "system", **keys}, {"role": "user", "content": QUESTION}]
         return INSTRUCTION in (self._template.try_render(messages, None, True, self._variables) or "")

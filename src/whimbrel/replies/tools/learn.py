@@ -62,6 +62,10 @@ def learn_tool_format(
             return PromptedToolFormat(syntax, vocabulary, lacks, learner.example())
     if lists_tools and (known := PromptedToolFormat.by_tokens(vocabulary)):
         return known
+    if samples.shows_tools_of_system_message() and (
+        known := PromptedToolFormat.by_tokens(vocabulary, tools_variable=True)
+    ):
+        return known
     # A template that shows no calls may still ask for them in the form that we would.
     asks_for_json = lists_tools and "<tool_call>" in samples.whole_prompt
     lacks = TemplateLacks(tools=not asks_for_json, system_message=not samples.shows_instructions())

@@ -20,9 +20,10 @@ _JSON_EXAMPLE = """<tool_call>
 {"name": "the tool's name", "arguments": {"an argument": "its value"}}
 </tool_call>"""
 
-# Of models whose templates list tools and show results, but never a call. The first tag is a token of theirs.
+# Of models whose templates list tools and show results, but never a call. Their tags are tokens of theirs.
 _UNSHOWN_SYNTAXES = (
     CallSyntax("<|tool_call_start|>[", PythonCall(), ", ", "]<|tool_call_end|>"),  # LFM2
+    CallSyntax("<|tool_call|>[", _JSON_STYLE, ", ", "]<|/tool_call|>"),  # Phi-4-mini
     CallSyntax("<|tool_call|>[", _JSON_STYLE, ", ", "]"),  # Granite 3
 )
 
@@ -46,6 +47,7 @@ class TemplateLacks:
     calls: bool = True
     results: bool = True
     system_message: bool = False
+    tools_variable: bool = False  # it lists those of the system message instead
 
 
 class PromptedToolFormat(ToolFormat):
@@ -61,9 +63,12 @@ class PromptedToolFormat(ToolFormat):
         return cls(_JSON_SYNTAX, vocabulary, lacks or TemplateLacks(), _JSON_EXAMPLE)
 
     @classmethod
-    def by_tokens(cls, vocabulary: Vocabulary) -> "PromptedToolFormat | None":
-        syntax = next((each for each in _UNSHOWN_SYNTAXES if vocabulary.phrase(each.opening).token_ids), None)
-        return cls(syntax, vocabulary, TemplateLacks(tools=False, results=False), "") if syntax else None
+    def by_tokens(cls, vocabulary: Vocabulary, tools_variable: bool = False) -> "PromptedToolFormat | None":
+        for syntax in _UNSHOWN_SYNTAXES:
+            if all(vocabulary.phrase(text).token_ids for text in (syntax.opening, syntax.closing) if "<" in text):
+                lacks = TemplateLacks(tools=False, results=False, tools_variable=tools_variable)
+                return cls(syntax, vocabulary, lacks, "")
+        return None
 
     def for_template(self, messages: list[Any], tools: Tools | None) -> tuple[list[Any], list[Any] | None]:
         """What is malformed is left for the reader of messages to refuse."""
@@ -73,6 +78,8 @@ class PromptedToolFormat(ToolFormat):
             messages = _with_results_as_text(messages)
             if is_stuck:
                 messages[-1]["content"] = _joined([*messages[-1]["content"], f"\n{_AFTER_REPEAT}"])
+        if self.lacks.tools_variable:
+            return _with_tools_in_system_message(messages, tools) if tools and messages else messages, None
         if not self.lacks.tools:
             return super().for_template(messages, tools)
         if tools and tools.schemas and messages:
@@ -89,6 +96,14 @@ class PromptedToolFormat(ToolFormat):
             messages[0] = {**messages[0], "content": _joined([f"{text}\n", *_parts(messages[0])])}
         else:
             messages.insert(0, {"role": "system", "content": [text]})
+
+
+def _with_tools_in_system_message(messages: list[Any], tools: Tools) -> list[Any]:
+    listed = {"tools": _dumped([tool["function"] for tool in tools.listed])}
+    match messages[0]:
+        case {"role": "system" | "developer"} as first:
+            return [{**first, "role": "system"} | listed, *messages[1:]]
+    return [{"role": "system", "content": ""} | listed, *messages]
 
 
 def _with_results_as_text(messages: list[Any]) -> list[Any]:
