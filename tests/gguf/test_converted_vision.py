@@ -17,6 +17,7 @@ pytestmark = [needs_source, pytest.mark.slow]
 CLASSES = {
     "qwen3_vl": "Qwen3VL",
     "qwen3_vl_moe": "Qwen3VLMoe",
+    "qwen3_5_vision": "Qwen3_5",
     "lighton_ocr": "LightOnOCR",
 }
 

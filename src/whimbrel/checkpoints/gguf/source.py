@@ -36,7 +36,8 @@ def open_gguf(model: Path, mmproj: Path | None, is_mmproj_asked_for: bool) -> Ch
                 raise
             logger.warning(f"The model takes text only: {error}")
     elif not is_mmproj_asked_for and any(re.fullmatch(TOWER_TENSORS, name) for name in source.model.tensors):
-        if source.model.metadata.text("general.architecture") in OWN_TOWERS:
+        architecture = source.model.metadata.text("general.architecture")
+        if architecture in OWN_TOWERS and f"{architecture}.vision.embedding_length" in source.model.metadata:
             return GgufSource(GgufFiles(str(model), str(model))).checkpoint()
         logger.warning(
             f"The model takes text only: {model} has towers in Ollama's form; give a projector with --mmproj."
