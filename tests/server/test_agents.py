@@ -82,6 +82,7 @@ def test_claude_code_calls_a_tool_and_its_second_turn_is_cached(host, script, ho
         "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{host.port}",
         "ANTHROPIC_AUTH_TOKEN": KEY,
         "ANTHROPIC_MODEL": "tiny",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "65536",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "DISABLE_TELEMETRY": "1",
         "DISABLE_ERROR_REPORTING": "1",
@@ -90,7 +91,7 @@ def test_claude_code_calls_a_tool_and_its_second_turn_is_cached(host, script, ho
     claude = ["claude", "--output-format", "json", "-p"]
     assert json.loads(run(home, variables, *claude, "What is its bill like? See note.txt."))["result"] == "Curved."
     second = json.loads(run(home, variables, *claude, "--continue", "And its legs?"))
-    assert second["result"] == "Long."
+    assert (second["result"], second["modelUsage"]["tiny"]["contextWindow"]) == ("Long.", 65536)
     assert second["usage"]["cache_read_input_tokens"] > 10 * second["usage"]["input_tokens"]
     assert "I need the note." in script.prompts[-1]
     check_cached(host, "/v1/messages")

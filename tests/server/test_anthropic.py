@@ -76,6 +76,30 @@ def test_claude_code_s_billing_block_and_reminders_leave_each_prompt_the_start_o
     assert f"tool\nError:\n\nNo city.\n\n<system-reminder>Mind.</system-reminder>\n\n1 tokens are left.{END}" in third
 
 
+def test_a_deferred_tool_is_described_where_it_is_loaded_and_can_then_be_called(ask, script):
+    script.say(call("find"), after={"Of a city.": call("weather", city="Oslo")})
+    tools = [TOOLS[0] | {"defer_loading": True}, {"name": "find", "input_schema": {"type": "object"}}]
+    body = dict(tools=tools, thinking={"type": "adaptive"})
+    (use,) = ask(**body, messages=user("Hi")).content
+    reference = {"type": "tool_reference", "tool_name": "weather"}
+    found = {"type": "tool_result", "tool_use_id": use.id, "content": [reference]}
+    loaded = ask(**body, messages=[*user("Hi"), {"role": "assistant", "content": [use]}, *user([found])])
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TOOLS[0]}}
+    defined = ask(**body, messages=[*user("Hi"), {"role": "system", "content": [added]}])
+    assert (use.name, loaded.content[0].name, defined.content[0].name) == ("find", "weather", "weather")
+    assert script.prompts[1].startswith(script.prompts[0])
+    assert len({prompt.partition(END)[0] for prompt in script.prompts}) == 1
+
+
+def test_a_text_model_is_told_of_an_image_in_a_result_and_refuses_one_in_a_question(server):
+    use = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}
+    messages = [*user("Look."), {"role": "assistant", "content": [use]}, *user([result])]
+    response = server.http.post("/v1/messages/count_tokens", json={"messages": messages})
+    assert (response.status_code, response.headers["x-whimbrel-ignored"]) == (200, "tool_result.image")
+    assert "takes no image" in server.http.post("/v1/messages", json={"messages": user([IMAGE])}).text
+
+
 def test_thinking_is_off_unless_asked_for_and_a_last_answer_is_continued(ask, script):
     script.say("lo.")
     ask(messages=user("Hi"))

@@ -1,5 +1,6 @@
 """A conversation as chat templates take it, put together from the blocks or items of a protocol."""
 
+from collections.abc import Collection
 from itertools import groupby
 from typing import Any
 
@@ -10,12 +11,16 @@ from whimbrel.server.request_body import Json
 Parts = list[str | Json]  # text, and media or files as prompts/messages.py reads them
 
 _GAP = "\n\n"
+_UNSEEN_IMAGE = "[An image is left out here, since you cannot see images.]"
 
 
 class Conversation:
     """A turn gives the same message as a string and as blocks, so that a client's next request finds it cached."""
 
-    def __init__(self) -> None:
+    def __init__(self, modalities: Collection[str]) -> None:
+        """`modalities` are those that the model takes."""
+        self.left_out: list[str] = []
+        self._sees_images = "image" in modalities
         self._messages: list[Json] = []
 
     def add_instructions(self, parts: Parts) -> None:
@@ -34,6 +39,10 @@ class Conversation:
         self._add("user", parts)
 
     def add_result(self, call_id: str, parts: Parts) -> None:
+        """An agent sends a result again with each later request, so one that is refused would end its work."""
+        if not self._sees_images and any(map(_is_image, parts)):
+            parts = [_UNSEEN_IMAGE if _is_image(part) else part for part in parts]
+            self.left_out.append("tool_result.image")
         self._add("tool", parts)["tool_call_id"] = call_id
 
     def add_answer(self, parts: Parts) -> None:
@@ -88,6 +97,10 @@ def arguments_object(text: str) -> Json:
         return msgspec.json.decode(text or "{}", type=dict)
     except (msgspec.DecodeError, RecursionError):
         return {"arguments": text}
+
+
+def _is_image(part: str | Json) -> bool:
+    return isinstance(part, dict) and part["type"] in ("image", "input_image")
 
 
 def _joined(parts: Parts) -> Any:

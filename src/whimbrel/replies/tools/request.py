@@ -16,7 +16,7 @@ _COMPOSITIONS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 @dataclass(frozen=True)
 class Tools:
-    listed: list[dict[str, Any]]  # as the prompt shows them
+    listed: list[dict[str, Any]]  # as the prompt shows them; the messages may describe more
     schemas: dict[str, dict[str, Any]]  # of the arguments of those that may be called, by name
     is_required: bool
     is_parallel: bool
@@ -37,7 +37,8 @@ class Tools:
         schemas = {name: _arguments_schema(functions[name].get("parameters") or {}) for name in names}
         is_named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
         strict_names = frozenset(name for name in names if functions[name].get("strict") is True)
-        return cls(tools, schemas, is_required, is_parallel and not is_named, strict_names)
+        listed = [tool for tool in tools if not tool.get("is_described_elsewhere")] or tools
+        return cls(listed, schemas, is_required, is_parallel and not is_named, strict_names)
 
 
 def is_name_character(character: str) -> bool:

@@ -8,8 +8,9 @@ from whimbrel.compat.request_fields import unknown_fields
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import OutputConstraint
 from whimbrel.prompts.placed_part import PlacedPart
+from whimbrel.server.anthropic.tools import AnthropicTool, MessageTools
 from whimbrel.server.chat_fields import ChatFields
-from whimbrel.server.conversation import Conversation, Parts, function_tool, named_choice
+from whimbrel.server.conversation import Conversation, Parts, named_choice
 from whimbrel.server.request_body import Json, convert
 from whimbrel.serving.requests import ChatRequest
 from whimbrel.serving.served_model import ServedModel
@@ -25,15 +26,7 @@ _HOSTED_BLOCKS = ("_tool_use", "_tool_result", "redacted_thinking", "container_u
 
 class AnthropicTurn(Struct):
     role: Literal["user", "assistant", "system"]
-    content: Content
-
-
-class AnthropicTool(Struct):
-    type: str | None = None  # any other than "custom" is defined or run by Anthropic
-    name: str = ""
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
+    content: Content = ""
 
 
 class AnthropicToolChoice(Struct):
@@ -93,6 +86,15 @@ class _ToolReference(Struct):
     tool_name: str
 
 
+class _ChangedTool(Struct):
+    name: str = ""
+    definition: AnthropicTool | None = None
+
+
+class _ToolChange(Struct):
+    tool: _ChangedTool
+
+
 class _SearchResult(Struct):
     title: str
     source: str
@@ -104,19 +106,22 @@ class _Sourced(Struct):
 
 
 class MessagesReader:
-    def __init__(self, content: Json) -> None:
+    def __init__(self, content: Json, served: ServedModel) -> None:
+        self._served = served
         self._body = MessagesBody.read(content)
-        self._conversation = Conversation()
+        served.limits.check_messages(self._body.messages, content.get("tools"))
+        self._conversation = Conversation(served.prompts.modalities)
+        self._tools = MessageTools(self._body.tools)
         self.left_out = unknown_fields(content, MessagesBody.__struct_fields__, _WITHOUT_EFFECT)
 
-    def request(self, served: ServedModel) -> ChatRequest:
-        body = self._body
-        served.limits.check_messages(body.messages)
+    def request(self) -> ChatRequest:
+        body, served = self._body, self._served
         if not body.messages:
             raise RequestError("messages must be a list of at least one message.", "messages")
         self._read_system()
         for place, turn in enumerate(body.messages):
             self._read_turn(turn, f"messages[{place}].content")
+        self.left_out += [f"tools.{kind}" for kind in self._tools.left_out] + self._conversation.left_out
         shape = body.output_config.format or body.output_format
         constraint = OutputConstraint.read(shape and {"json": shape.schema}, "output_config")
         choice = body.tool_choice
@@ -127,30 +132,21 @@ class MessagesReader:
             constraint_param="output_config",
             messages=self._conversation.messages(),
             continue_final_message=self._conversation.ends_in_answer_text,
-            tools=self._tools(),
+            tools=self._tools.functions(choice.name),
             tool_choice=named_choice(choice.name) if choice.type == "tool" else choice.type,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            enable_thinking=self._thinks(served),
+            enable_thinking=self._thinks(),
             reasoning_effort=body.output_config.effort,
         )
 
-    def _thinks(self, served: ServedModel) -> bool:
+    def _thinks(self) -> bool:
         """As at Anthropic, only on request; unless the server was told otherwise."""
         thinking = self._body.thinking
         if thinking is None:
-            return bool((served.settings.default_chat_template_kwargs or {}).get("enable_thinking"))
+            return bool((self._served.settings.default_chat_template_kwargs or {}).get("enable_thinking"))
         if thinking.budget_tokens is not None:
             self.left_out.append("thinking.budget_tokens")
         return thinking.type != "disabled"
-
-    def _tools(self) -> list[Json]:
-        tools = []
-        for tool in self._body.tools:
-            if tool.type in (None, "custom"):
-                tools.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
-            else:
-                self.left_out.append(f"tools.{tool.type}")
-        return tools
 
     def _read_system(self) -> None:
         parts = self._parts(self._body.system, "system")
@@ -212,7 +208,9 @@ class MessagesReader:
                 found = convert(place, block, _SearchResult)
                 return [f"{found.title} ({found.source})", *(passage.text for passage in found.content)]
             case "tool_reference":
-                return [f"The tool {convert(place, block, _ToolReference).tool_name} can be called."]
+                return [self._tools.introduce(convert(place, block, _ToolReference).tool_name)]
+            case "tool_addition" | "tool_removal":
+                return [self._tool_change(convert(place, block, _ToolChange).tool, is_added=kind == "tool_addition")]
             case str() if kind.endswith(_HOSTED_BLOCKS):
                 self.left_out.append(f"messages.{kind}")
                 return []
@@ -221,6 +219,13 @@ class MessagesReader:
             "an assistant text, thinking and tool_use.",
             place,
         )
+
+    def _tool_change(self, tool: _ChangedTool, is_added: bool) -> str:
+        if not is_added:
+            return f"Do not call the tool {tool.name} any more."
+        if tool.definition:
+            self._tools.define(tool.definition)
+        return self._tools.introduce(tool.definition.name if tool.definition else tool.name)
 
 
 def _blocks(content: Content, param: str) -> list[tuple[str, Json]]:

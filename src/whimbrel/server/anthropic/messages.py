@@ -142,8 +142,8 @@ class MessagesExchange(Exchange):
         self._id = f"msg_{uuid.uuid4().hex}"
 
     def read(self, served: ServedModel) -> ChatRequest:
-        reader = MessagesReader(self._content)
-        request = reader.request(served)
+        reader = MessagesReader(self._content, served)
+        request = reader.request()
         self.ignored_fields = note_ignored(reader.left_out, MessagesBody.__struct_fields__)
         return request
 

@@ -56,7 +56,8 @@ class OllamaBody(ModelBody, kw_only=True):
     top_logprobs: int = 0
     cache_salt: str | None = None
 
-    def request(self, served: ServedModel) -> ChatRequest | TextRequest:
+    def request(self, served: ServedModel, left_out: list[str]) -> ChatRequest | TextRequest:
+        """Adds to `left_out`."""
         raise NotImplementedError
 
     def left_out(self, content: Json) -> list[str]:
@@ -125,9 +126,9 @@ class OllamaChatBody(OllamaBody, kw_only=True):
     messages: list[OllamaTurn] = field(default_factory=list)
     tools: list[Json] | None = None
 
-    def request(self, served: ServedModel) -> ChatRequest:
+    def request(self, served: ServedModel, left_out: list[str]) -> ChatRequest:
         served.limits.check_messages(self.messages)
-        conversation = Conversation()
+        conversation = Conversation(served.prompts.modalities)
         open_calls: list[tuple[str, str]] = []  # the id and the name of each that has no result yet
         for index, turn in enumerate(self.messages):
             place = f"messages[{index}]"
@@ -144,6 +145,7 @@ class OllamaChatBody(OllamaBody, kw_only=True):
                 case _:
                     fault = f"{place}.role must be system, user, assistant or tool, not {turn.role!r:.60}."
                     raise RequestError(fault, place)
+        left_out += conversation.left_out
         return self._chat_request(served, conversation, self.tools)
 
 
@@ -157,7 +159,7 @@ class OllamaGenerateBody(OllamaBody, kw_only=True):
     template: str = ""
     context: list[Any] | None = None
 
-    def request(self, served: ServedModel) -> ChatRequest | TextRequest:
+    def request(self, served: ServedModel, left_out: list[str]) -> ChatRequest | TextRequest:
         for name in ("suffix", "template"):
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported; write the whole prompt, and set raw.", name)
@@ -169,7 +171,7 @@ class OllamaGenerateBody(OllamaBody, kw_only=True):
             images = {"image": [f"data:;base64,{data}" for data in self.images]} if self.images else None
             prompt = "\n\n".join(filter(None, (self.system, self.prompt)))
             return TextRequest(**self._request_fields(served), prompts=[prompt], multi_modal_data=images)
-        conversation = Conversation()
+        conversation = Conversation(served.prompts.modalities)
         conversation.add_instructions([self.system])
         conversation.add_question(_parts(self.prompt, self.images, "images"))
         return self._chat_request(served, conversation)

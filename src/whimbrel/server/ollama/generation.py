@@ -94,8 +94,10 @@ class OllamaExchange(Exchange):
     def read(self, served: ServedModel) -> ChatRequest | TextRequest:
         body = self.body_type.read(self._content)
         own = (*body.__struct_fields__, *(f"options.{name}" for name in OllamaOptions.__struct_fields__))
-        self.ignored_fields = note_ignored(body.left_out(self._content), own)
-        return body.request(served)
+        left_out = body.left_out(self._content)
+        request = body.request(served, left_out)
+        self.ignored_fields = note_ignored(left_out, own)
+        return request
 
     async def answer(self, http: Request) -> Response:
         if any(self._content.get(name) for name in self.input_fields):

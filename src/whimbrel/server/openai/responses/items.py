@@ -58,8 +58,8 @@ class _AdditionalTools(Struct):
 
 
 class ItemReader:
-    def __init__(self, tools: ResponseTools) -> None:
-        self.conversation = Conversation()
+    def __init__(self, conversation: Conversation, tools: ResponseTools) -> None:
+        self.conversation = conversation
         self.left_out: list[str] = []  # types of items
         self._tools = tools
 

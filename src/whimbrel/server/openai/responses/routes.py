@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from whimbrel.compat.request_fields import note_ignored, unknown_fields
 from whimbrel.core.errors import RequestError
+from whimbrel.server.conversation import Conversation
 from whimbrel.server.encoding import encode
 from whimbrel.server.endpoint import Endpoint
 from whimbrel.server.errors import ErrorDetail, describe_error
@@ -66,7 +67,7 @@ class ResponsesExchange(Exchange):
         )
         left_out = unknown_fields(self._content, ResponsesBody.__struct_fields__, WITHOUT_EFFECT)
         left_out += [f"tools.{kind}" for kind in self._tools.left_out]
-        left_out += [f"input.{kind}" for kind in reader.left_out]
+        left_out += [f"input.{kind}" for kind in reader.left_out] + reader.conversation.left_out
         left_out += ["text.verbosity"] if body.text.verbosity else []
         self.ignored_fields = note_ignored(left_out, ResponsesBody.__struct_fields__)
         self._repeat_in_response(request)
@@ -105,7 +106,7 @@ class ResponsesExchange(Exchange):
         earlier = stored.items_of(self._history, self._registry)
         served.limits.check_messages(earlier + body.items)
         items = stored.with_references_resolved(body.items, store, self._registry.settings.max_body_size)
-        reader = ItemReader(self._tools)
+        reader = ItemReader(Conversation(served.prompts.modalities), self._tools)
         reader.conversation.add_instructions([body.instructions or ""])
         reader.read(earlier, "previous_response_id")
         reader.read(items, "input")
