@@ -78,7 +78,7 @@ class Traffic:
             if self.open and self.rng.random() < 0.35:
                 self.interrupt(self.rng.choice(list(self.open)))
         for _ in range(5000):
-            if not self.open:
+            if not self.open and not (self.toy.kv_cache.disk and self.toy.disk.has_work):
                 assert not self.engine.has_work and not self.engine.towers.open_jobs
                 assert all(not pool.ref_counts for pool in self.toy.pools)
                 return self.seen + self.scheduler.totals
@@ -169,7 +169,7 @@ class Traffic:
         overrun = ITEM_TOKENS if any(each.request.prompt.spans for each in planned) else 0
         assert sum(chunk.num_rows for chunk in self.toy.chunks) <= self.budget + overrun
         assert len(self.scheduler.running) <= self.num_slots
-        assert self.toy.chunks or plan.to_encode or was_in_flight, "a step did nothing"
+        assert self.toy.chunks or plan.to_encode or was_in_flight or self.toy.kv_cache.disk, "a step did nothing"
         assert not running or running[0] not in self.scheduler.waiting, "the oldest gave way"
         for sequence in decoding:
             assert sequence in planned or sequence.was_preempted
@@ -234,3 +234,28 @@ def test_any_traffic_keeps_every_invariant_and_gives_each_request_its_defined_an
     paths = ["preemptions", "cached_tokens", "accepted_draft_tokens", "encoder_hits", "evicted", "resumed", "passed"]
     paths += ["scored from the cache"] + ["planned ahead"] * (ops is AsynchronousToyOps)
     assert [name for name in paths if not seen[name]] == []
+
+
+@pytest.mark.parametrize(
+    "kinds", [(CHUNK, WINDOW, MEDIA), (WINDOW, FULL, STATE), (STATE,)], ids=["media", "hybrid", "state"]
+)
+def test_any_traffic_gives_the_same_answers_from_a_disk_that_loses_and_damages_entries(kinds, tmp_path, monkeypatch):
+    monkeypatch.setattr("whimbrel.engine.cache.state.SNAPSHOT_INTERVAL_TOKENS", 2 * BLOCK)
+    monkeypatch.setattr("whimbrel.engine.cache.disk._BLOCKS_AT_ONCE", 3)
+    monkeypatch.setattr("whimbrel.engine.cache.disk._SHARE_OF_BUSY_TIME", 10**9)
+    num_restored_tokens = num_errors = 0
+    for seed in range(NUM_SEEDS // 4):
+        folder, rng = tmp_path / str(seed), Random(seed)
+        for ops in (ToyOps, AsynchronousToyOps):  # one seed gives both the same stems
+            traffic = Traffic(kinds, seed, ops)
+            if traffic.toy.kv_cache.shares_prefixes:
+                disk = traffic.toy.use_disk(folder, rng.choice([2**18, 2**30])).disk
+                traffic.run()
+                num_restored_tokens += disk.num_restored_tokens
+                num_errors += disk.num_errors
+            for entry in sorted(folder.rglob("*.entry")):
+                if rng.random() < 0.15:
+                    entry.write_bytes(entry.read_bytes()[:-1] + b"?")
+                elif rng.random() < 0.05:
+                    entry.unlink()
+    assert num_restored_tokens and num_errors

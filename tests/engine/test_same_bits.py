@@ -19,7 +19,7 @@ SUBJECT = make_request(PROMPT, "subject", **SAMPLED)
 OTHERS = [
     make_request(PROMPT[: 35 * n] + RNG.choices(range(9000), k=n + 1), str(n), max_tokens=5 + 5 * n) for n in range(8)
 ]
-MODELS = [("qwen3", None), ("qwen3", "int8"), ("qwen3_moe", "int4"), ("qwen2_sliding", None)]
+MODELS = [("qwen3", None), ("qwen3", "int8"), ("qwen3_moe", "int4"), ("qwen2_sliding", None), ("qwen3_5", "int8")]
 
 
 @pytest.fixture(scope="module", params=MODELS, ids=str)
@@ -55,7 +55,11 @@ def test_a_cached_prompt_gives_the_same_bits(start, alone):
 @pytest.mark.parametrize("caching", [False, True])
 def test_a_preempted_request_gives_the_same_bits(start, alone, caching):
     bytes_per_token = 2**28 // start(max_num_seqs=9999).info.kv_capacity_tokens
-    engine = start(kv_cache_memory=bytes_per_token * 430, enable_prefix_caching=caching)
+    if start().kv_cache.state:  # so little memory would leave one slot of state, and the two would not meet
+        engine = start(max_num_seqs=5, enable_prefix_caching=caching)
+        engine.kv_cache.groups[0].pool.num_blocks = 430 // 32
+    else:
+        engine = start(kv_cache_memory=bytes_per_token * 430, enable_prefix_caching=caching)
     engine.add(make_request(range(90), "older", max_tokens=100))
     engine.add(SUBJECT)
     assert drain(engine)["subject"] == alone and engine.load().num_preemptions > 0

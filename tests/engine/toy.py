@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from tests.driving import make_request
 from whimbrel.core.request import EngineInfo, MediaItem, Prompt
 from whimbrel.core.settings import EngineSettings
+from whimbrel.engine.cache.disk import DiskCache, DiskSettings
 from whimbrel.engine.cache.sizing import PoolSize, longest_sequence
+from whimbrel.engine.cache.transfer import run_transfer
 from whimbrel.engine.engine import Engine
 from whimbrel.engine.plan import Chunk
 from whimbrel.engine.sampling.grammar import Grammars
@@ -83,6 +85,15 @@ class ToyOps:
     """A row of logits is a token's last hash."""
 
     max_logit_rows = 7
+    num_threads = 1
+
+    def export_block(self, pools, block):
+        [(held, size)] = pools
+        return [np.array([held.get(size * block + at, 0) for at in range(size)], np.int64)]
+
+    def import_block(self, pools, block, content):
+        [(held, size)] = pools
+        held.update(enumerate(content.view(np.int64).tolist(), size * block))
 
     def sample(self, logits, rows, draws):
         return [token_after(logits[row]) for row in rows]
@@ -160,7 +171,7 @@ class Toy:
 
     def finish(self):
         for _ in range(5000):
-            if not self.scheduler.sequences:
+            if not self.scheduler.sequences and not self.engine.has_work:
                 assert all(pool.num_free == pool.num_blocks for pool in self.pools)
                 return self.outputs
             self.step()
@@ -174,6 +185,15 @@ class Toy:
 
     def allocate(self, num_blocks, block_size):
         self.slots = [{} for _ in num_blocks]
+
+    def use_disk(self, folder, cap_bytes=2**30):
+        settings = DiskSettings(str(folder), cap_bytes, "toy", "toy", 1, [8 * BLOCK] * len(self.specs))
+        self.disk = self.kv_cache.disk = DiskCache(settings, self.kv_cache.groups, self.transfer)
+        return self
+
+    def transfer(self, transfer):
+        pools = [[(held, 1 if kind is STATE else BLOCK)] for kind, held in zip(self.specs, self.slots, strict=True)]
+        return run_transfer(transfer, self.ops, pools, 0)
 
     def run(self, task, arrays, scales):
         if task == "store_media":

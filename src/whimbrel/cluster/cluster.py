@@ -30,6 +30,8 @@ __all__ = ["Cluster", "Generation", "WorkerStatus"]
 
 _MAX_FAILED_STARTS = 3  # in a row, of every worker, before requests stop waiting for one
 _BUSY_CHECK_SECONDS = 0.2
+_SAVE_SECONDS = 8.0  # for the prompt cache at the end; `docker stop` kills after 10
+_SAVE_CHECK_SECONDS = 0.02
 
 
 def _placement(engine: EngineSettings, settings: ClusterSettings, turn_file: int | None) -> Placement:
@@ -144,16 +146,30 @@ class Cluster:
 
     async def close(self) -> None:
         self._is_closed = True
-        for task in self._tasks:
-            task.cancel()
         if self._started and not self._started.done():
             self._started.set_exception(StartupError("The engine was shut down while it started."))
         for generation in list(self._generations.values()):
+            if generation.worker_id is not None and self._workers[generation.worker_id].is_alive:
+                self._workers[generation.worker_id].send(messages.encode(Abort(generation.request.request_id)))
             self._end(generation, WorkerError("The engine was shut down before the answer was complete."))
-        self.kill()
+        try:
+            await self._let_workers_save()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            self.kill()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self.publisher:
             self.publisher.close()
+
+    async def _let_workers_save(self) -> None:
+        """With no request left, they write what their prompt cache on disk still lacks."""
+        deadline = time.monotonic() + _SAVE_SECONDS
+        while self.engine_settings.prompt_cache_dir and time.monotonic() < deadline:
+            loads = [worker.load for worker in self._workers if worker.is_alive and worker.load]
+            if not any(load.num_unsaved_blocks or load.num_running for load in loads):
+                return
+            await asyncio.sleep(_SAVE_CHECK_SECONDS)
 
     def kill(self) -> None:
         """End the workers now, from any thread."""

@@ -72,6 +72,10 @@ class Supervisor:
         # Time is counted in checks, so that a pause of the front end itself is not held against the worker.
         self._silent_seconds = 0.0
 
+    @property
+    def is_alive(self) -> bool:
+        return self._is_spawned and self._link is not None
+
     def status(self) -> WorkerStatus:
         return WorkerStatus(self.id, self._process.pid if self._is_spawned else None, self.state, self.load)
 

@@ -52,3 +52,8 @@ class EngineLoad(Struct, frozen=True):
     num_preemptions: int
     num_encoder_hits: int
     num_encoder_misses: int
+    # Of the prompt cache on disk. All but the last are totals too.
+    num_restored_tokens: int = 0
+    num_saved_bytes: int = 0
+    num_disk_errors: int = 0
+    num_unsaved_blocks: int = 0

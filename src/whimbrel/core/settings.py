@@ -171,6 +171,10 @@ class EngineSettings(Settings):
     )
     encoder_cache_memory: int = option(256 * 2**20, "size of the cache of encoded media", byte_size)
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that start alike", switch)
+    prompt_cache_dir: str | None = option(
+        None, "folder in which cached prompts outlast a restart (default: none)", absolute_path
+    )
+    prompt_cache_size: int = option(16 * 2**30, "the most that --prompt-cache-dir holds, such as 50GiB", byte_size)
     enforce_eager: bool = option(False, "run op by op in place of replaying a recorded step", switch)
     speculation: str = option(
         "auto", "auto or off: guess tokens from the prompt, with the same bits", one_of("auto", "off")
@@ -188,6 +192,11 @@ class EngineSettings(Settings):
     )
     lora: str | None = option(None, "PEFT folder or GGUF file of an adapter to apply to every request", absolute_path)
     lora_scale: float = option(1.0, "multiplies the own scale of --lora", number(-MAX_LORA_SCALE, MAX_LORA_SCALE))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt_cache_dir and not self.enable_prefix_caching:
+            raise StartupError("--prompt-cache-dir needs prefix caching; leave out --no-enable-prefix-caching.")
 
     @property
     def adapter_paths(self) -> list[tuple[str, str]]:

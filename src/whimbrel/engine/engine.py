@@ -8,6 +8,7 @@ from whimbrel.core.request import AdapterInfo, EngineInfo, MediaTensors, NewToke
 from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings
 from whimbrel.core.work import doubling_position
+from whimbrel.engine.cache.disk import DiskCache, DiskSettings
 from whimbrel.engine.cache.encoder import EncoderCache
 from whimbrel.engine.cache.manager import KVCacheManager
 from whimbrel.engine.cache.sizing import PoolSize, longest_sequence, size_pools
@@ -20,6 +21,7 @@ from whimbrel.engine.sampling.penalties import Penalties
 from whimbrel.engine.scheduler import Budgets, Scheduler
 from whimbrel.engine.sequence import Sequence
 from whimbrel.engine.towers import Towers
+from whimbrel.models.caches import CacheSpec
 from whimbrel.models.loader import load_model
 from whimbrel.ops.backends import open_backend, step_tokens
 from whimbrel.ops.interface import AsynchronousOps
@@ -80,6 +82,9 @@ class Engine:
         self.grammars = Grammars(checkpoint.read_tokenizer().json if checkpoint.has_tokenizer else None, self.info)
         self._suppressed_ids = [each for each in checkpoint.suppressed_token_ids if 0 <= each < model.vocab_size]
         self._assemble(settings, sizes, budgets)
+        if settings.prompt_cache_dir:
+            disk_settings = _disk_settings(checkpoint, settings, executor)
+            self.kv_cache.disk = DiskCache(disk_settings, self.kv_cache.groups, executor.transfer)
 
     def _assemble(self, settings: EngineSettings, sizes: list[PoolSize], budgets: Budgets) -> None:
         self._events: list[CacheEvent] = []
@@ -148,6 +153,8 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Whether a step would do anything. False too while all requests wait for media."""
+        if self.kv_cache.disk and self.kv_cache.disk.has_work:
+            return True
         return bool(self.grammars.pending) or (bool(self.scheduler.sequences) and not self._waits_for_media)
 
     def step(self) -> list[NewTokens]:
@@ -158,6 +165,8 @@ class Engine:
         if self.grammars.pending:
             for sequence in self.grammars.take_ready(is_idle=self._waits_for_media or not self.scheduler.sequences):
                 self.scheduler.add(sequence)
+        if self.kv_cache.disk:
+            self.kv_cache.disk.work(is_idle=self._waits_for_media or not self.scheduler.sequences)
         before, self._in_flight = self._in_flight, None
         plan = self.scheduler.plan()
         self._waits_for_media = bool(plan.to_encode) and not (plan.num_sequences or self.towers.encodings or before)
@@ -194,7 +203,7 @@ class Engine:
         ]
 
     def load(self) -> EngineLoad:
-        scheduler, totals = self.scheduler, self.scheduler.totals
+        scheduler, totals, disk = self.scheduler, self.scheduler.totals, self.kv_cache.disk
         return EngineLoad(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting) + len(self.grammars.pending),
@@ -206,6 +215,10 @@ class Engine:
             num_preemptions=totals["preemptions"],
             num_encoder_hits=totals["encoder_hits"],
             num_encoder_misses=totals["encoder_misses"],
+            num_restored_tokens=disk.num_restored_tokens if disk else 0,
+            num_saved_bytes=disk.num_written_bytes if disk else 0,
+            num_disk_errors=disk.num_errors if disk else 0,
+            num_unsaved_blocks=len(disk.unsaved) if disk else 0,
         )
 
     def _check_adapters(self, request: Request) -> None:
@@ -272,18 +285,32 @@ def _open_executor(checkpoint: Checkpoint, settings: EngineSettings) -> ModelExe
     return ModelExecutor(ops, load_model(checkpoint, settings, ops))
 
 
+def _disk_settings(checkpoint: Checkpoint, settings: EngineSettings, executor: ModelExecutor) -> DiskSettings:
+    from whimbrel.engine.cache.fingerprint import fingerprint
+
+    assert settings.prompt_cache_dir
+    return DiskSettings(
+        folder=settings.prompt_cache_dir,
+        cap_bytes=settings.prompt_cache_size,
+        fingerprint=fingerprint(checkpoint, settings, executor),
+        label=f"{executor.loaded.precision:8} {checkpoint.folder}",
+        num_ranks=settings.tensor_parallel_size,
+        block_bytes=list(_block_bytes(executor, settings.block_size).values()),
+    )
+
+
+def _block_bytes(executor: ModelExecutor, block_size: int) -> dict[CacheSpec, int]:
+    groups = executor.loaded.cache_groups
+    return {group.spec: group.num_layers * group.spec.bytes_per_block(executor.ops, block_size) for group in groups}
+
+
 def _size_pools(executor: ModelExecutor, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
-    ops, loaded = executor.ops, executor.loaded
-    block_bytes = {
-        group.spec: group.num_layers * group.spec.bytes_per_block(ops, settings.block_size)
-        for group in loaded.cache_groups
-    }
-    max_step_tokens = step_tokens(settings) + loaded.model.max_span_tokens  # a span may run past the budget
+    max_step_tokens = step_tokens(settings) + executor.model.max_span_tokens  # a span may run past the budget
     memory_bytes = settings.kv_cache_memory
     if memory_bytes is None:
         memory_bytes = int(settings.gpu_memory_utilization * executor.free_memory_bytes(max_step_tokens))
     return size_pools(
-        block_bytes,
+        _block_bytes(executor, settings.block_size),
         memory_bytes,
         block_size=settings.block_size,
         max_model_len=max_model_len,

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from whimbrel.checkpoints.adapters import Adapter
+from whimbrel.engine.cache.transfer import Transfer, run_transfer
 from whimbrel.engine.step_inputs import StepInputs
 from whimbrel.models.batch import Batch, GroupBatch, StateBatch
 from whimbrel.models.caches import CrossSpec
@@ -65,6 +66,11 @@ class ModelExecutor:
         result = recording(*scales.values(), *arrays)
         self._hidden = result if task == "forward" else None
         return result if task == "step" else None
+
+    def transfer(self, transfer: Transfer, rank: int = 0) -> list[str | None]:
+        """Save blocks to their files, or load them. Gives for each what went wrong."""
+        pools = [spec.pools(pages) for spec, pages in zip(self.specs, self.pages, strict=True)]
+        return run_transfer(transfer, self.ops, pools, rank)
 
     def close(self) -> None:
         """One rank alone holds nothing but memory."""

@@ -37,6 +37,10 @@ class CacheSpec(ABC):
     def batch(self, pages: list[Handle], inputs: dict[str, Tensor]) -> Any:
         """The group's part of a `Batch`."""
 
+    def pools(self, pages: list[Handle]) -> list[Handle]:
+        """What the backend gave for all the group's layers."""
+        return pages
+
     def limits_length(self, num_blocks: int, peak_blocks: int) -> bool:
         """Whether a sequence can have no more tokens than a pool of this size holds."""
         return False
@@ -143,8 +147,11 @@ class StateSpec(CacheSpec):
         return {"links": links}
 
     def batch(self, pages: list[Handle], inputs: dict[str, Tensor]) -> StateBatch:
+        return StateBatch(self.pools(pages), **inputs)
+
+    def pools(self, pages: list[Handle]) -> list[Handle]:
         (pools,) = pages
-        return StateBatch(pools, **inputs)
+        return list(pools)
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,12 @@ class Ops(Protocol):
     def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
         """One layer's recurrent states, in float32. A slot must be stored to before it is read."""
 
+    def export_block(self, pools: Sequence[Handle], block: int) -> list[np.ndarray]:
+        """The bytes of one block of these pages, or one slot of these states. They are good until the next op."""
+
+    def import_block(self, pools: Sequence[Handle], block: int, content: np.ndarray) -> None:
+        """`content` is what `export_block` gave, end to end. Several threads may do both at once, to other blocks."""
+
     # Running
 
     def upload(self, array: np.ndarray) -> Tensor:

@@ -94,6 +94,15 @@ class ReferenceOps:
     def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
         return torch.empty(num_slots, num_floats)
 
+    def export_block(self, pools: Sequence[Handle], block: int) -> list[np.ndarray]:
+        members = [each for pool in pools for each in (pool if isinstance(pool, tuple) else [pool])]
+        # Latent values are a part of their keys.
+        return [each[block].view(-1).view(torch.uint8).numpy() for each in members if each.is_contiguous()]
+
+    def import_block(self, pools: Sequence[Handle], block: int, content: np.ndarray) -> None:
+        for part in self.export_block(pools, block):
+            part[:], content = content[: len(part)], content[len(part) :]
+
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.array(array))
 

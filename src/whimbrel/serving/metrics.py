@@ -25,6 +25,10 @@ _OF_WORKERS = {
     "vllm:num_preemptions_total": ("num_preemptions", "Times that a request gave up its KV for lack of memory."),
     "whimbrel:encoder_cache_hits_total": ("num_encoder_hits", "Media items whose encoding was cached."),
     "whimbrel:encoder_cache_misses_total": ("num_encoder_misses", "Media items that were encoded."),
+    "whimbrel:disk_cache_hits_total": ("num_restored_tokens", "Prompt tokens that were read from --prompt-cache-dir."),
+    "whimbrel:disk_cache_written_bytes_total": ("num_saved_bytes", "Bytes written to --prompt-cache-dir."),
+    "whimbrel:disk_cache_errors_total": ("num_disk_errors", "Damaged entries, and reads and writes that failed."),
+    "whimbrel:disk_cache_unsaved_blocks": ("num_unsaved_blocks", "Blocks that wait to be written."),
 }
 
 

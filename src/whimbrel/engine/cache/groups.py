@@ -5,7 +5,7 @@ A new kind is a `CacheSpec`, a `Group` and a row of the manager's `GROUP_CLASSES
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -62,6 +62,18 @@ class Group(ABC):
     def step_inputs(self, rows: Rows) -> dict[str, np.ndarray]:
         """By the spec's `input_names`."""
 
+    @abstractmethod
+    def blocks_for_hit(self, sequence: Sequence, first: int, end: int) -> Iterable[tuple[int, bytes]]:
+        """The places and hashes of what a sequence that has `first` blocks would read, to go on from block `end`."""
+
+    @abstractmethod
+    def blocks_to_save(self, sequence: Sequence, first: int, end: int) -> Iterable[tuple[int, bytes]]:
+        """Likewise, of what its blocks from `first` to `end` have put here that is worth keeping on disk."""
+
+    def publish_loaded(self, sequence: Sequence, index: int, block: int, block_hash: bytes) -> None:
+        """One of `blocks_for_hit` has been read into `block`."""
+        self.pool.publish(block, block_hash)
+
     def can_hold(self, sequences: list[Sequence]) -> bool:
         """Of one that is to be admitted, and the prompts that are under way."""
         return sum(map(self.num_lacking, sequences)) <= self.pool.num_free
@@ -87,6 +99,22 @@ class Group(ABC):
 
     def _num_blocks(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+
+def common_hit(sequence: Sequence, groups: list[tuple[Group, Container[bytes]]]) -> int:
+    """In blocks, if each group has these hashes. One may lower the end to where another cannot go on from, so they are
+    asked until all agree."""
+    if not groups:
+        return 0
+    block_size = groups[0][0].block_size
+    first, end = sequence.num_computed_tokens // block_size, sequence.first_wanted_slot // block_size
+    while end > first:
+        offered = end
+        for group, cached in groups:
+            end = group.longest_hit(sequence.block_hashes, first, end, cached)
+        if end == offered:
+            return end
+    return first
 
 
 class FullGroup(Group):
@@ -130,9 +158,7 @@ class FullGroup(Group):
             return
         table = sequence.tables[self.index]
         for index in range(table.num_published, num_tokens // self.block_size):
-            is_new = self.pool.publish(table.ids[index], sequence.block_hashes[index])
-            if is_new and self.on_publish:
-                self.on_publish(sequence, index)
+            self._publish(sequence, index, table.ids[index])
             table.num_published = index + 1
 
     def publish_computed(self, sequence: Sequence) -> None:
@@ -144,6 +170,20 @@ class FullGroup(Group):
         pairs = zip(rows.per_row(tables), rows.slots, strict=True)
         slots = [ids[slot // size] * size + slot % size for ids, slot in pairs]
         return {"slots": column(slots), "table": table, "key_ranges": _key_ranges(offsets, *self._seen_by(rows))}
+
+    def blocks_for_hit(self, sequence: Sequence, first: int, end: int) -> Iterable[tuple[int, bytes]]:
+        return self.blocks_to_save(sequence, max(first, self._first_block_seen(end * self.block_size)), end)
+
+    def blocks_to_save(self, sequence: Sequence, first: int, end: int) -> Iterable[tuple[int, bytes]]:
+        return enumerate(sequence.block_hashes[first:end], first)
+
+    def publish_loaded(self, sequence: Sequence, index: int, block: int, block_hash: bytes) -> None:
+        self._publish(sequence, index, block)
+
+    def _publish(self, sequence: Sequence, index: int, block: int) -> None:
+        is_new = self.pool.publish(block, sequence.block_hashes[index])
+        if is_new and self.on_publish:
+            self.on_publish(sequence, index)
 
     def _seen_by(self, rows: Rows) -> tuple[list[int], list[int]]:
         """For each row, the first token that it sees and the one after the last."""
@@ -263,6 +303,20 @@ class CrossGroup(Group):
         items = [sequence.tables[self.index].item for sequence in rows.sequences]
         ends = rows.per_row([item.num_rows if item else 0 for item in items])
         return {"slots": column([]), "table": table, "key_ranges": _key_ranges(offsets, [0] * len(ends), ends)}
+
+    def blocks_for_hit(self, sequence: Sequence, first: int, end: int) -> Iterable[tuple[int, bytes]]:
+        """They spare the tower."""
+        prompt = sequence.request.prompt
+        attended = prompt.media_in(0, end * self.block_size + 1)[-1:]
+        items = prompt.media_in(attended[0].start if attended else 0, len(sequence.token_ids))
+        return self._placed_hashes(sequence, items)
+
+    def blocks_to_save(self, sequence: Sequence, first: int, end: int) -> Iterable[tuple[int, bytes]]:
+        items = sequence.request.prompt.media_in(first * self.block_size, end * self.block_size)
+        return self._placed_hashes(sequence, items)
+
+    def _placed_hashes(self, sequence: Sequence, items: Iterable[MediaItem]) -> Iterable[tuple[int, bytes]]:
+        return [(item.start // self.block_size, each) for item in items for each in self._hashes(sequence, item)]
 
     def _hashes(self, sequence: Sequence, item: MediaItem) -> list[bytes]:
         stem = root_hash(sequence.request) + item.digest.encode()

@@ -1,9 +1,12 @@
 """All the cache groups of a model as one: a sequence grows in all or none, and a prefix hit must hold in each."""
 
+from collections.abc import Container
+
 from whimbrel.core.events import BlockRemoved, BlockStored, CacheEvent
 from whimbrel.core.hashing import block_hashes
 from whimbrel.core.request import TokenLogprobs
-from whimbrel.engine.cache.groups import CrossGroup, FullGroup, Group, WindowGroup
+from whimbrel.engine.cache.disk import DiskCache
+from whimbrel.engine.cache.groups import CrossGroup, FullGroup, Group, WindowGroup, common_hit
 from whimbrel.engine.cache.scores import ScoreCache
 from whimbrel.engine.cache.sizing import PoolSize
 from whimbrel.engine.cache.state import StateGroup
@@ -27,6 +30,8 @@ class KVCacheManager:
             GROUP_CLASSES[type(size.spec)](index, size, block_size, shares_prefixes) for index, size in enumerate(sizes)
         ]
         self.state = next((group for group in self.groups if isinstance(group, StateGroup)), None)
+        self.disk: DiskCache | None = None
+        self._in_memory: list[tuple[Group, Container[bytes]]] = [(group, group.pool.block_of) for group in self.groups]
         self.scores = ScoreCache(block_size)
         # Routers hear of one group that has a block for each run of tokens: the one whose blocks last longest.
         by_token = [group for group in self.groups if isinstance(group, FullGroup)]
@@ -50,11 +55,15 @@ class KVCacheManager:
 
     def should_wait(self, sequence: Sequence) -> bool:
         """Whether a sequence that has skipped what is cached had better sit out the step that is being planned."""
+        if self.disk and sequence in self.disk.restores:
+            return True
         return self.state is not None and self.state.should_wait(sequence)
 
     def admit(self, sequence: Sequence) -> None:
         if self.state:
             self.state.admit(sequence)
+        if self.disk:
+            self.disk.admit(sequence)
 
     def num_uncached_tokens(self, sequence: Sequence) -> int:
         """Of a sequence that has not started."""
@@ -65,7 +74,7 @@ class KVCacheManager:
         first = sequence.num_computed_tokens // self.block_size
         end = self._longest_hit(sequence)
         if self.state and self.shares_prefixes:
-            self.state.note_fork(sequence, self._common_hit(sequence, self.groups[: self.state.index]))
+            self.state.note_fork(sequence, common_hit(sequence, self._in_memory[: self.state.index]))
         if end == first:
             return 0
         for group in self.groups:
@@ -98,12 +107,16 @@ class KVCacheManager:
         """Every sequence of the step has its new `num_computed_tokens`."""
         if self.state:
             self.state.finish_step()
+        if self.disk:
+            self.disk.finish_step()
 
     def publish_computed(self, sequence: Sequence) -> None:
         """A step has completed a block."""
         self._hash(sequence)
         for group in self.groups:
             group.publish_computed(sequence)
+        if self.disk:
+            self.disk.note_growth(sequence)
 
     def add_scores(self, sequence: Sequence, logprobs: list[TokenLogprobs]) -> None:
         assert sequence.prompt_logprobs is not None
@@ -114,6 +127,8 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         for group in self.groups:
             group.free(sequence)
+        if self.disk:
+            self.disk.free(sequence)
         sequence.num_computed_tokens = sequence.num_reserved_tokens = 0
         sequence.is_decoding = False
 
@@ -124,19 +139,7 @@ class KVCacheManager:
         self._hash(sequence)
         if sequence.is_being_scored:
             self.scores.recall(sequence)
-        return self._common_hit(sequence, self.groups)
-
-    def _common_hit(self, sequence: Sequence, groups: list[Group]) -> int:
-        """A group may lower the end to one that another cannot go on from, so ask until all agree."""
-        first = sequence.num_computed_tokens // self.block_size
-        end = sequence.first_wanted_slot // self.block_size
-        while end > first:
-            offered = end
-            for group in groups:
-                end = group.longest_hit(sequence.block_hashes, first, end, group.pool.block_of)
-            if end == offered:
-                return end
-        return first
+        return common_hit(sequence, self._in_memory)
 
     def _hash(self, sequence: Sequence) -> None:
         known = sequence.block_hashes

@@ -27,7 +27,7 @@ def size_pools(
     """Every KV group gets the same number of blocks, unless that leaves too few for the longest context."""
     context_blocks = -(-max_model_len // block_size)
     peaks = {spec: spec.peak_blocks(block_size, max_model_len, max_step_tokens) for spec in block_bytes}
-    counts = {
+    counts: dict[CacheSpec, int] = {
         spec: _num_state_slots(spec, block_bytes, peaks, memory_bytes, context_blocks, max_num_seqs)
         for spec in block_bytes
         if isinstance(spec, StateSpec)

@@ -4,7 +4,7 @@ Nothing is ever copied. A row reads its state from any slot and stores it to any
 itself, a snapshot is one more store, and each guess stores to a slot of its own.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,10 +21,10 @@ from whimbrel.models.batch import FROM_ROW_BEFORE, FROM_ZEROS, NOT_STORED
 SNAPSHOT_INTERVAL_TOKENS = 64
 _QUESTION_TOKENS = 256  # prompts that share a document mostly part this close to their ends
 
-# Weights. Of the regular snapshots every second has 2, every fourth 4 and every eighth SPARSE, so they thin out evenly.
-SPARSE = 8
+# Weights. Of the regular snapshots every second has 2, every fourth 4 and every eighth 8, so they thin out evenly.
+_SPARSE = 8
 _MESSAGE_END = 16
-LANDMARK = 32  # where a prompt or an answer ends, and where one has gone on from
+_LANDMARK = 32  # where a prompt or an answer ends, and where one has gone on from
 _FORK = 64  # where prompts have parted
 
 
@@ -74,7 +74,7 @@ class StateGroup(Group):
     def adopt(self, sequence: Sequence, first: int, end: int) -> None:
         slots = self.slots.setdefault(sequence, StateSlots())
         self._move_source(slots, self.pool.acquire(sequence.block_hashes[end - 1]))
-        self.pool.refresh(sequence.block_hashes[end - 1], LANDMARK)
+        self.pool.refresh(sequence.block_hashes[end - 1], _LANDMARK)
         # The first message's end, which the next conversation will want, must not age while a long one goes on.
         for block_hash in sequence.block_hashes[first:end]:
             slot = self.pool.block_of.get(block_hash)
@@ -98,6 +98,21 @@ class StateGroup(Group):
         if end > first:
             self._awaited.add(sequence.block_hashes[end - 1])
         return end > first
+
+    # The disk
+
+    def blocks_for_hit(self, sequence: Sequence, first: int, end: int) -> Iterable[tuple[int, bytes]]:
+        return [(end - 1, sequence.block_hashes[end - 1])]
+
+    def blocks_to_save(self, sequence: Sequence, first: int, end: int) -> Iterable[tuple[int, bytes]]:
+        """All snapshots together would be tens of times as large as the keys and values."""
+        for index, block_hash in enumerate(sequence.block_hashes[first:end], first):
+            slot = self.pool.block_of.get(block_hash)
+            if slot is not None and self.pool.weight_of[slot] >= _SPARSE:
+                yield index, block_hash
+
+    def publish_loaded(self, sequence: Sequence, index: int, block: int, block_hash: bytes) -> None:
+        self.pool.publish(block, block_hash, _LANDMARK)
 
     # A sequence's own slot
 
@@ -127,7 +142,7 @@ class StateGroup(Group):
         # The next turn, a retry or the sequence itself will go on from its latest snapshot.
         last = min(sequence.num_computed_tokens // self.block_size, len(sequence.block_hashes))
         if end := self.longest_hit(sequence.block_hashes, 0, last, self.pool.block_of):
-            self.pool.refresh(sequence.block_hashes[end - 1], LANDMARK)
+            self.pool.refresh(sequence.block_hashes[end - 1], _LANDMARK)
 
     # A step
 
@@ -143,7 +158,7 @@ class StateGroup(Group):
         """Deal out the slots that no sequence needs: to landmarks, to guesses, and then to the other snapshots."""
         sequences = plan.decodes + [chunk.sequence for chunk in plan.chunks]
         wanted = sorted(self._wanted_snapshots(plan), key=lambda each: (each.weight, each.num_tokens), reverse=True)
-        landmarks = [snapshot for snapshot in wanted if snapshot.weight >= LANDMARK]
+        landmarks = [snapshot for snapshot in wanted if snapshot.weight >= _LANDMARK]
         for snapshot in landmarks:
             if self.pool.has_slot_for(snapshot.weight):
                 self._plan_snapshot(snapshot)
@@ -243,14 +258,14 @@ class StateGroup(Group):
         if num_blocks == self.slots[sequence].fork:
             return _FORK
         if 0 < num_left <= size:
-            return LANDMARK
+            return _LANDMARK
         weight = self._regular_weight(num_blocks)
         if num_left <= 0:
             return weight
         if not sequence.turn_end_ids.isdisjoint(sequence.token_ids[num_tokens - 1 : num_tokens - 1 + size]):
             return _MESSAGE_END
-        return SPARSE if weight and num_left <= _QUESTION_TOKENS else weight
+        return _SPARSE if weight and num_left <= _QUESTION_TOKENS else weight
 
     def _regular_weight(self, num_blocks: int) -> int:
         count, rest = divmod(num_blocks, self._interval)
-        return 0 if rest else min(count & -count, SPARSE)
+        return 0 if rest else min(count & -count, _SPARSE)

@@ -10,6 +10,7 @@ from typing import IO
 from whimbrel.checkpoints.adapters import read_again
 from whimbrel.core.arrays import decode_array
 from whimbrel.core.errors import WhimbrelError
+from whimbrel.engine.cache.transfer import Transfer
 from whimbrel.engine.executor import ModelExecutor
 from whimbrel.engine.parallel import messages
 from whimbrel.engine.parallel.groups import open_group
@@ -36,6 +37,9 @@ def follow(incoming: IO[bytes], outgoing: IO[bytes]) -> None:
             case messages.Run(task, arrays, scales):
                 columns = {digest: decode_array(*each) for digest, each in scales.items()}
                 executor.run(task, [decode_array(*each) for each in arrays], columns)
+            case Transfer():
+                errors = executor.transfer(command, load.rank)
+                messages.send(messages.FollowerStatus(transfer_errors=errors), outgoing)
             case messages.Connect():
                 process_group.connect()
             case messages.Measure(max_step_tokens):

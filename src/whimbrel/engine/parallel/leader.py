@@ -18,6 +18,7 @@ from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.arrays import encode_array
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
+from whimbrel.engine.cache.transfer import Transfer
 from whimbrel.engine.executor import ModelExecutor, Task
 from whimbrel.engine.parallel import messages
 from whimbrel.engine.parallel.collectives import Channels
@@ -146,6 +147,12 @@ class Leader(ModelExecutor):
         columns = {digest: encode_array(each) for digest, each in scales.items()}
         with self._together(messages.Run(task, [encode_array(each) for each in arrays], columns)):
             return super().run(task, arrays, scales)
+
+    def transfer(self, transfer: Transfer, rank: int = 0) -> list[str | None]:
+        self.followers.send(transfer)
+        own = super().transfer(transfer)
+        others = [reply.transfer_errors for reply in self.followers.replies()]
+        return [next(filter(None, errors), None) for errors in zip(own, *others, strict=True)]
 
     def close(self) -> None:
         self._end_followers()

@@ -9,6 +9,7 @@ from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.arrays import ArrayLayout
 from whimbrel.core.request import AdapterInfo
 from whimbrel.core.settings import EngineSettings
+from whimbrel.engine.cache.transfer import Transfer
 from whimbrel.engine.executor import Task
 from whimbrel.engine.parallel.collectives import Channels
 
@@ -25,10 +26,11 @@ class Measure(Struct, frozen=True, tag=True):
 
 
 class FollowerStatus(Struct, frozen=True, tag=True):
-    """A follower's answer to `Load` and to `Measure`. It answers nothing else."""
+    """A follower's answer to `Load`, `Measure` and `Transfer`. It answers nothing else."""
 
     failure: str | None = None
     free_memory_bytes: int = 0
+    transfer_errors: list[str | None] = []
 
 
 class Connect(Struct, frozen=True, tag=True):
@@ -50,7 +52,7 @@ class Run(Struct, frozen=True, tag=True):
     scales: dict[str, tuple[ArrayLayout, memoryview]]
 
 
-Message: TypeAlias = Load | Measure | FollowerStatus | Connect | Allocate | Attach | Run
+Message: TypeAlias = Load | Measure | FollowerStatus | Connect | Allocate | Attach | Run | Transfer
 _DECODER = msgspec.msgpack.Decoder(Message)
 
 

@@ -95,6 +95,7 @@ class CpuOps:
         self.packer = Packer(self.core, self.pool)
         self.entries: dict[str, Entry] = {}
         self.packs: list[Pack] = []
+        self.blocks_of: dict[Handle, np.ndarray] = {}  # the memory of pages and states, as [blocks, bytes]
         self.tracer = Tracer(self)
         self.num_kv_bytes_to_touch = _TOUCHED_KV_BYTES
         if instruction_set is None:
@@ -171,12 +172,22 @@ class CpuOps:
         memory[: num_touched : mmap.PAGESIZE] = 0
         self.num_kv_bytes_to_touch -= num_touched
         pages.attach(memory)
+        self.blocks_of[pages] = memory.reshape(num_blocks, -1)
         return pages
 
     def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
         states = self.core.States(num_slots, num_floats)
-        states.attach(fresh_memory(states.num_bytes))
+        memory = fresh_memory(states.num_bytes)
+        states.attach(memory)
+        self.blocks_of[states] = memory.reshape(num_slots, -1)
         return states
+
+    def export_block(self, pools: Sequence[Handle], block: int) -> list[np.ndarray]:
+        return [self.blocks_of[pool][block] for pool in pools]
+
+    def import_block(self, pools: Sequence[Handle], block: int, content: np.ndarray) -> None:
+        for part in self.export_block(pools, block):
+            part[:], content = content[: len(part)], content[len(part) :]
 
     def _enter(self, entry: Entry) -> Handle:
         known = self.entries.setdefault(entry.name, entry)

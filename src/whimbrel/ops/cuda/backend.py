@@ -43,6 +43,18 @@ _while_running = explaining_shortage(
 )
 
 
+def _block_parts(pools: Sequence[Handle], block: int) -> list[torch.Tensor]:
+    """Views of a block's bytes. Every tensor of a layer's pages has a row a token."""
+    parts = []
+    for pool in pools:
+        if isinstance(pool, rotary.Pages):
+            tokens = slice(block * pool.block_size, (block + 1) * pool.block_size)
+            parts += [each[tokens] for each in pool if isinstance(each, torch.Tensor)]
+        else:
+            parts.append(pool[block])
+    return [part.view(-1).view(torch.uint8) for part in parts]
+
+
 class CudaOps:
     device = "cuda"
     num_threads = 1
@@ -147,6 +159,14 @@ class CudaOps:
     def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
         with explaining_shortage("for recurrent states", "Lower --kv-cache-memory or --gpu-memory-utilization."):
             return torch.zeros((num_slots, num_floats), dtype=torch.float32, device=self.gpu.device)
+
+    def export_block(self, pools: Sequence[Handle], block: int) -> list[np.ndarray]:
+        return [torch.cat(_block_parts(pools, block)).cpu().numpy()]
+
+    def import_block(self, pools: Sequence[Handle], block: int, content: np.ndarray) -> None:
+        parts = _block_parts(pools, block)
+        for part, piece in zip(parts, self.gpu.send(content).split([len(part) for part in parts]), strict=True):
+            part.copy_(piece)
 
     # Running
 
