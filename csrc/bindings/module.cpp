@@ -6,8 +6,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "formats/byte_pages.h"
 #include "runtime/program.h"
-#include "simd/vec.h"
 
 namespace nb = nanobind;
 
@@ -133,8 +133,9 @@ void define_layouts(nb::module_& module) {
              require(num_blocks > 0 && block_size > 0 && block_size % kLanes == 0 && num_heads > 0 && head_dim > 0,
                      "KV pages have a wrong shape");
              require(0 <= latent_dim && latent_dim <= head_dim, "latent values are a part of the keys");
-             require(precision == Precision::float32 || precision == Precision::bfloat16,
-                     "KV pages are float32 or bfloat16");
+             require(precision == Precision::float32 || precision == Precision::bfloat16 ||
+                         (precision == Precision::int8 && !latent_dim && head_dim <= kMaxByteHeadDim),
+                     "KV pages are float32, bfloat16, or int8 for heads of up to 1,024 that are not latent");
              require_size(8. * num_blocks * block_size * num_heads * (head_dim + 16.));
              new (self) Pages{precision, num_blocks, block_size, num_heads, head_dim, latent_dim};
            })

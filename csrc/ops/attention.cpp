@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "matmul/tile.h"
+#include "formats/byte_pages.h"
 #include "ops/row_math.h"
 
 namespace whimbrel {
@@ -31,6 +31,7 @@ struct Softmax {
   int64_t size;
   float& largest() const { return sums[size]; }
   float& total() const { return sums[size + 1]; }
+  float& share_unit() const { return sums[size + 2]; }  // with 8-bit pages: what 1 stands for in a rounded share
 
   void clear() const { std::fill_n(sums, size, 0.f), largest() = kMinusInfinity, total() = 0; }
   INLINE void merge(const Softmax& next) const {
@@ -74,10 +75,10 @@ template <class Format> class Attention {
         scale_(scale * kLog2E),
         soft_cap_(soft_cap * kLog2E),
         dim_(pages.padded_dim()),
-        value_dim_(round_up(pages.value_dim(), kLanes)),
+        value_dim_(pages.latent_dim ? round_up(pages.latent_dim, kLanes) : dim_),
         group_(queries.width / (pages.num_heads * pages.head_dim)),
         softmax_floats_(value_dim_ + kLanes),
-        query_bytes_(dim_ * Format::kInputBytes),
+        query_bytes_(dim_ * Format::kInputBytes + (kHasScales ? 64 : 0)),
         out_(Tensor::empty(queries.rows, pages.num_heads * group_ * pages.value_dim())) {}
 
   Tensor run(ThreadPool& pool) {
@@ -124,6 +125,8 @@ template <class Format> class Attention {
   }
 
  private:
+  static constexpr bool kHasScales = kIsInteger<Format>;  // then a prepared query ends with its own
+
   // A segment's pages in the order they are read: keys, values, and the first keys of the next segment.
   struct Route {
     const uint8_t* pages[2 * kSegmentPages + 2 * kPagesAhead];
@@ -132,6 +135,12 @@ template <class Format> class Attention {
   using Scores = float[kTileRows][kSegment];
   using Shares = uint8_t[kTileRows][kSegment * Format::kInputBytes];
 
+  static INLINE typename Format::Sum zero() {
+    if constexpr (kHasScales)
+      return splat_words(0);
+    else
+      return splat(0);
+  }
   Softmax softmax(float* rows, int64_t row) const { return {rows + row * softmax_floats_, value_dim_}; }
   const int32_t* view(const Bundle& bundle, int64_t row) const {
     return key_ranges_.integers(bundle.first_token + int32_t(row) / int32_t(group_));
@@ -162,11 +171,24 @@ template <class Format> class Attention {
     }
     for (int64_t row = 0; row < bundle.num_tokens * group_; ++row, prepared += query_bytes_) {
       const float* query = queries_[bundle.first_token + row / group_] + query_head(head, row) * pages_.head_dim;
+      if constexpr (kHasScales) {
+        round_query(query, prepared);
+        continue;
+      }
       for (int64_t i = 0; i < dim_; i += kLanes) {
         Format::store_inputs(prepared + i * Format::kInputBytes, load(query + i, pages_.head_dim - i) * splat(scale_));
       }
     }
   }
+
+  void round_query(const float* query, uint8_t* prepared) const {
+    const Head head(query, pages_.head_dim, dim_, true);
+    const float range = BytesByHalves::largest_input(dim_), scale = head.largest / range * scale_;
+    const Vec inverse = splat(head.largest > 1e-30f ? range / head.largest : 0);
+    for (int64_t i = 0; i < dim_; i += kLanes) Format::store_inputs(prepared + 2 * i, load(head.values + i) * inverse);
+    std::memcpy(prepared + 2 * dim_, &scale, 4);
+  }
+  Vec scales_of(const uint8_t* page) const { return load(reinterpret_cast<const float*>(page + kLanes * dim_)); }
 
   void finish(const Bundle& bundle, int64_t head, int64_t row, const Softmax& whole) const {
     const int64_t size = pages_.value_dim();
@@ -191,7 +213,8 @@ template <class Format> class Attention {
       if (i < route.num_pages) route.pages[i] = keys, keys += page_bytes;
       route.pages[route.num_pages + i] = keys;
     }
-    if (pages_.latent_dim) {  // the cache holds no values, so the segment's are made once for all the bundle's rows
+    if (!kHasScales &&
+        pages_.latent_dim) {  // the cache holds no values, so the segment's are made once for all the bundle's rows
       for (int64_t i = 0; i < route.num_pages; ++i) {
         uint8_t* values = reinterpret_cast<uint8_t*>(latent_values_[thread] + i * kLanes * value_dim_ / Format::kDepth);
         keys_as_values<Format>(route.pages[i], value_dim_, values);
@@ -248,6 +271,7 @@ template <class Format> class Attention {
     }
     exponentiate<kRows>(scores, first_page * kLanes, end_page * kLanes, shares, parts);
     const uint8_t* const* values = route.pages + route.num_pages;
+    if constexpr (kHasScales) round_shares(scores, kRows, values, first_page, end_page, shares, parts);
     int64_t i = 0;
     for (; i + kStrips * kLanes <= value_dim_; i += kStrips * kLanes)
       weigh_values<kRows, kStrips, kReadsAhead>(values, shares, first, end, i, parts);
@@ -256,19 +280,30 @@ template <class Format> class Attention {
 
   template <int kRows, int kStrips, bool kReadsAhead>
   NOINLINE void score_pages(const uint8_t* const* pages, const uint8_t* queries, Scores& scores, int64_t first) const {
-    Vec sums[kRows][kStrips];
+    typename Format::Sum sums[kRows][kStrips];
     const uint8_t *keys[kStrips], *ahead[kStrips];
     UNROLLED(int s = 0; s < kStrips; ++s) keys[s] = pages[s], ahead[s] = pages[s + kPagesAhead];
     UNROLLED(int r = 0; r < kRows; ++r)
-      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = splat(0);
+      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = zero();
     accumulate<Format>(
         sums, queries, query_bytes_, [&](int s) INLINE_LAMBDA { return keys[s]; }, kStepBytes, dim_ / Format::kDepth,
         [&](int64_t offset) INLINE_LAMBDA {
           if constexpr (kReadsAhead)
             UNROLLED(int s = 0; s < kStrips; ++s) prefetch(ahead[s] + offset);
         });
+    if constexpr (kHasScales && kReadsAhead) {  // the scales of the next keys, and of these keys' values
+      UNROLLED(int s = 0; s < kStrips; ++s)
+        prefetch(ahead[s] + kLanes * dim_), prefetch(keys[s] + 2 * pages_.page_bytes() - kStepBytes);
+    }
     UNROLLED(int r = 0; r < kRows; ++r)
-      UNROLLED(int s = 0; s < kStrips; ++s) store(scores[r] + first + s * kLanes, sums[r][s]);
+      UNROLLED(int s = 0; s < kStrips; ++s) {
+        if constexpr (kHasScales) {
+          const Vec of_query = splat(*reinterpret_cast<const float*>(queries + r * query_bytes_ + 2 * dim_));
+          store(scores[r] + first + s * kLanes, to_float(sums[r][s]) * scales_of(keys[s]) * of_query);
+        } else {
+          store(scores[r] + first + s * kLanes, sums[r][s]);
+        }
+      }
   }
 
   NOINLINE void cap_scores(Scores& scores, int num_rows, int64_t first, int64_t end) const {
@@ -279,7 +314,7 @@ template <class Format> class Attention {
     }
   }
 
-  template <int kRows> NOINLINE void exponentiate(const Scores& scores, int64_t first, int64_t end, Shares& shares,
+  template <int kRows> NOINLINE void exponentiate(Scores& scores, int64_t first, int64_t end, Shares& shares,
                                                   float* parts) const {
     Vec tops[kRows], totals[kRows];
     // A finite start, so that a row that sees no key here gets zeros and not NaN.
@@ -291,10 +326,34 @@ template <class Format> class Attention {
       UNROLLED(int r = 0; r < kRows; ++r) {
         const Vec share = exp2(load(scores[r] + i) - tops[r]);
         totals[r] = totals[r] + share;
-        Format::store_inputs(shares[r] + i * Format::kInputBytes, share);
+        if constexpr (kHasScales)
+          store(scores[r] + i, share);
+        else
+          Format::store_inputs(shares[r] + i * Format::kInputBytes, share);
       }
     }
     UNROLLED(int r = 0; r < kRows; ++r) softmax(parts, r).total() = lane_sum(totals[r]);
+  }
+
+  // Folds the values' scales into the shares, which are then rounded with one unit for a row's segment.
+  NOINLINE void round_shares(Scores& exact, int num_rows, const uint8_t* const* pages, int64_t first_page,
+                             int64_t end_page, Shares& shares, float* parts) const {
+    constexpr float kRange = BytesByHalves::largest_input(kSegment);
+    for (int r = 0; r < num_rows; ++r) {
+      Vec tops = splat(0), probes = splat(0);
+      for (int64_t page = first_page; page < end_page; ++page) {
+        const Vec share = load(exact[r] + page * kLanes);
+        // The scale of a token that is out of sight may be anything.
+        const Vec scaled = if_less(splat(0), share, share * scales_of(pages[page]), splat(0));
+        store(exact[r] + page * kLanes, scaled);
+        tops = max(scaled, tops), probes = probes + scaled;
+      }
+      const float top = lane_max(tops);
+      softmax(parts, r).share_unit() = top / kRange + 0 * lane_sum(probes);
+      const Vec inverse = splat(top > 1e-30f ? kRange / top : 0);
+      for (int64_t i = first_page * kLanes; i < end_page * kLanes; i += kLanes)
+        Format::store_inputs(shares[r] + 2 * i, load(exact[r] + i) * inverse);
+    }
   }
 
   // Reads no step past the keys in sight: what lies there is not this sequence's.
@@ -303,9 +362,9 @@ template <class Format> class Attention {
                              int64_t column, float* parts) const {
     constexpr int64_t kPageSteps = kLanes / Format::kDepth;
     const int64_t step_stride = 4 * value_dim_, end_step = ceil_div(end, Format::kDepth);
-    Vec sums[kRows][kStrips];
+    typename Format::Sum sums[kRows][kStrips];
     UNROLLED(int r = 0; r < kRows; ++r)
-      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = splat(0);
+      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = zero();
     for (int64_t step = first / Format::kDepth; step < end_step;) {
       const int64_t page = uint64_t(step) / kPageSteps, num_steps = std::min(end_step, (page + 1) * kPageSteps) - step;
       const int64_t start = (step - page * kPageSteps) * step_stride + 4 * column;
@@ -320,7 +379,13 @@ template <class Format> class Attention {
       step += num_steps;
     }
     UNROLLED(int r = 0; r < kRows; ++r)
-      UNROLLED(int s = 0; s < kStrips; ++s) store(softmax(parts, r).sums + column + s * kLanes, sums[r][s]);
+      UNROLLED(int s = 0; s < kStrips; ++s) {
+        const Softmax part = softmax(parts, r);
+        if constexpr (kHasScales)
+          store(part.sums + column + s * kLanes, to_float(sums[r][s]) * splat(part.share_unit()));
+        else
+          store(part.sums + column + s * kLanes, sums[r][s]);
+      }
   }
 
   const Tensor& queries_;
@@ -349,12 +414,15 @@ Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pag
   }
   if (pages->precision == Precision::float32)
     return Attention<Float32>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
+  if (pages->has_scales())
+    return Attention<BytesByHalves>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
   return Attention<BFloat16>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
 }
 
 // The keys and values go into one block of their own.
 Tensor attention(ThreadPool& pool, const Tensor& queries, const Tensor& keys, const Tensor& values,
                  const Tensor& ranges, int64_t head_dim, float scale, Precision precision) {
+  require(precision == Precision::float32 || precision == Precision::bfloat16, "a tower's keys are floats");
   require(head_dim > 0 && keys && keys.width % head_dim == 0, "the keys are not made of whole heads");
   require(ranges.rows == queries.rows && ranges.width == 2 && ranges.holds_indices(0, keys.rows + 1),
           "a range reaches past the keys");

@@ -1,8 +1,8 @@
 // Write keys and values into their pages.
 #include <bit>
 
+#include "formats/byte_pages.h"
 #include "ops/ops.h"
-#include "simd/vec.h"
 
 namespace whimbrel {
 namespace {
@@ -51,6 +51,25 @@ void clear_partner_key(const Pages& pages, uint8_t* page, int64_t token) {
   for (int64_t pair = 0; pair < pages.padded_dim() / 2; ++pair) column[pair * kLanes] = 0;
 }
 
+void write_bytes(const Pages& pages, uint8_t* page, int64_t token, const float* key, const float* value) {
+  const int64_t size = pages.padded_dim();
+  int8_t rounded[kMaxByteHeadDim];
+  const auto round = [&](const Head& head, uint8_t* into) {
+    reinterpret_cast<float*>(into + kLanes * size)[token] = round_row(head.values, head.largest, rounded, size);
+  };
+  round(Head(key, pages.head_dim, size, true), page);
+  for (int64_t i = 0; i < size; i += 4) {
+    int8_t word[4];
+    UNROLLED(int byte = 0; byte < 4; ++byte) word[BytesByHalves::byte_of(byte)] = rounded[i + byte];
+    std::memcpy(page + kLanes * i + 4 * token, word, 4);
+  }
+  page += pages.page_bytes();
+  round(Head(value, pages.head_dim, size, false), page);
+  uint32_t* words = reinterpret_cast<uint32_t*>(page) + token / 4 * size;
+  const int shift = 8 * BytesByHalves::byte_of(token);
+  for (int64_t i = 0; i < size; ++i) words[i] = (words[i] & ~(255u << shift)) | uint32_t(uint8_t(rounded[i])) << shift;
+}
+
 }  // namespace
 
 Tensor write_kv(ThreadPool& pool, const Pages* pages, const Tensor& keys, const Tensor& values, const Tensor& slots) {
@@ -81,6 +100,8 @@ Tensor write_kv(ThreadPool& pool, const Pages* pages, const Tensor& keys, const 
           prefetch(key + head_dim, head_dim), prefetch(value + head_dim, head_dim);
         if (pages->precision == Precision::float32) {
           write_floats(*pages, page, token, key, value);
+        } else if (pages->has_scales()) {
+          write_bytes(*pages, page, token, key, value);
         } else {
           write_key_pairs(*pages, page, token, key);
           if (value)

@@ -13,15 +13,16 @@ namespace whimbrel {
 enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, relu2, sigmoid, tanh };
 
 // One layer's keys and values: [block][head][page of 16 tokens][keys, values].
-// A page of keys is a strip whose outputs are tokens. A page of values has a step for each token or pair of them.
+// A page of keys is a strip whose outputs are tokens. A page of values has a step for each 1, 2 or 4 tokens.
 // Latent pages have keys alone, whose first `latent_dim` elements are also the values.
 struct Pages {
-  Precision precision;  // float32 or bfloat16
+  Precision precision;  // float32, bfloat16, or int8 (formats/byte_pages.h)
   int64_t num_blocks, block_size, num_heads, head_dim, latent_dim = 0;
   uint8_t* data = nullptr;
 
-  int64_t padded_dim() const { return (head_dim + 15) / 16 * 16; }
-  int64_t page_bytes() const { return 16 * padded_dim() * (precision == Precision::float32 ? 4 : 2); }
+  bool has_scales() const { return precision == Precision::int8; }
+  int64_t padded_dim() const { return has_scales() ? (head_dim + 31) / 32 * 32 : (head_dim + 15) / 16 * 16; }
+  int64_t page_bytes() const { return 2 * padded_dim() * bits_of(precision) + (has_scales() ? 64 : 0); }
   int64_t value_dim() const { return latent_dim ? latent_dim : head_dim; }
   int64_t page_stride() const { return (latent_dim ? 1 : 2) * page_bytes(); }
   int64_t num_bytes() const { return num_blocks * num_heads * (block_size / 16) * page_stride(); }

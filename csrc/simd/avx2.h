@@ -26,6 +26,10 @@ inline void store_i8(int8_t* p, Int x) {
   const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(halves, halves));
 }
+inline void store_i16(void* p, Int x) {
+  _mm_storeu_si128(static_cast<__m128i*>(p),
+                   _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
+}
 inline Float add(Float a, Float b) { return _mm256_add_ps(a, b); }
 inline Float sub(Float a, Float b) { return _mm256_sub_ps(a, b); }
 inline Float mul(Float a, Float b) { return _mm256_mul_ps(a, b); }
@@ -53,6 +57,7 @@ inline Int shift_right_signed(Int x, int bits) { return _mm256_srai_epi32(x, bit
 inline Int look_up_bytes(Int indices, const void* table) {
   return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(table))), indices);
 }
+inline Int signed_halves(Int x, int odd) { return _mm256_srai_epi16(odd ? x : _mm256_slli_epi16(x, 8), 8); }
 template <int kDistance> Float swap_lanes(Float x) {
   if constexpr (kDistance <= 2)
     return _mm256_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);

@@ -22,6 +22,7 @@ inline Int load_i8(const void* p) { return _mm512_cvtepi8_epi32(_mm_loadu_si128(
 inline Int load_u16(const void* p) { return _mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(p))); }
 inline void store(float* p, Float x) { _mm512_storeu_ps(p, x); }
 inline void store_i8(int8_t* p, Int x) { _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(x)); }
+inline void store_i16(void* p, Int x) { _mm256_storeu_si256(static_cast<__m256i*>(p), _mm512_cvtepi32_epi16(x)); }
 inline Float add(Float a, Float b) { return _mm512_add_ps(a, b); }
 inline Float sub(Float a, Float b) { return _mm512_sub_ps(a, b); }
 inline Float mul(Float a, Float b) { return _mm512_mul_ps(a, b); }
@@ -50,6 +51,7 @@ inline Int shift_right_signed(Int x, int bits) { return _mm512_srai_epi32(x, bit
 inline Int look_up_bytes(Int indices, const void* table) {
   return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(table))), indices);
 }
+inline Int signed_halves(Int x, int odd) { return _mm512_srai_epi16(odd ? x : _mm512_slli_epi16(x, 8), 8); }
 template <int kDistance> Float swap_lanes(Float x) {
   if constexpr (kDistance <= 2)
     return _mm512_permute_ps(x, kDistance == 1 ? 0xB1 : 0x4E);

@@ -12,6 +12,10 @@ inline Int dot_bytes(Int sum, Int weights, Int inputs) {
   return sum;
 }
 
+inline Int dot_halves(Int sum, Int weights, Int inputs) {  // both are signed
+  return sum + Int(int16_t(weights) * int16_t(inputs)) + Int(int16_t(weights >> 16) * int16_t(inputs >> 16));
+}
+
 // For weights below 128. With narrow sums a lane has two of 16 bits, which wrap around, and `widen_sums` adds them.
 constexpr bool kHasNarrowSums = false;
 inline Int dot_small(Int sums, Int weights, Int inputs) { return dot_bytes(sums, weights, inputs); }

@@ -11,6 +11,11 @@ inline Int dot_bytes(Int sum, Int weights, Int inputs) {
   return sum;
 }
 
+inline Int dot_halves(Int sum, Int weights, Int inputs) {
+  asm(WHIMBREL_VNNI_ENCODING "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  return sum;
+}
+
 constexpr bool kHasNarrowSums = false;
 inline Int dot_small(Int sums, Int weights, Int inputs) { return dot_bytes(sums, weights, inputs); }
 inline Int widen_sums(Int sums) { return sums; }

@@ -35,6 +35,7 @@ inline void store_i8(int8_t* p, Int x) {
   const int32_t word = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);
   std::memcpy(p, &word, 4);
 }
+inline void store_i16(void* p, Int x) { vst1_u8(static_cast<uint8_t*>(p), vreinterpret_u8_s16(vmovn_s32(x))); }
 inline Float add(Float a, Float b) { return vaddq_f32(a, b); }
 inline Float sub(Float a, Float b) { return vsubq_f32(a, b); }
 inline Float mul(Float a, Float b) { return vmulq_f32(a, b); }
@@ -68,6 +69,10 @@ inline Int shift_right(Int x, int bits) {
 inline Int shift_right_signed(Int x, int bits) { return vshlq_s32(x, splat(-bits)); }
 inline Int look_up_bytes(Int indices, const void* table) {
   return vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(static_cast<const uint8_t*>(table)), vreinterpretq_u8_s32(indices)));
+}
+inline Int signed_halves(Int x, int odd) {
+  const int16x8_t halves = vreinterpretq_s16_s32(x);
+  return vreinterpretq_s32_s16(vshrq_n_s16(odd ? halves : vshlq_n_s16(halves, 8), 8));
 }
 template <int kDistance> Float swap_lanes(Float x) { return kDistance == 1 ? vrev64q_f32(x) : vextq_f32(x, x, 2); }
 

@@ -39,6 +39,10 @@ inline Int load_u16(const void* p) {
 }
 inline void store(float* p, Float x) { *p = x; }
 inline void store_i8(int8_t* p, Int x) { *p = int8_t(x); }
+inline void store_i16(void* p, Int x) {
+  const uint16_t half = uint16_t(x);
+  std::memcpy(p, &half, 2);
+}
 inline Float add(Float a, Float b) { return a + b; }
 inline Float sub(Float a, Float b) { return a - b; }
 inline Float mul(Float a, Float b) { return a * b; }
@@ -67,6 +71,9 @@ inline Int look_up_bytes(Int indices, const void* table) {  // each byte is belo
   Int found = 0;
   for (int bit = 0; bit < 32; bit += 8) found |= Int(static_cast<const uint8_t*>(table)[indices >> bit & 15]) << bit;
   return found;
+}
+inline Int signed_halves(Int x, int odd) {  // a word's even or odd bytes, in 16 bits each
+  return Int(uint16_t(int8_t(x >> 8 * odd))) | Int(uint16_t(int8_t(x >> (16 + 8 * odd)))) << 16;
 }
 template <int kDistance> Float swap_lanes(Float x);  // lane i with lane i ^ kDistance
 

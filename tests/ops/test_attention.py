@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.ops.factories import compute, every_instruction_set, integers, normal, relative_error
+from whimbrel.core.errors import StartupError
 from whimbrel.ops.cpu.backend import CpuOps
 
 pytestmark = every_instruction_set
@@ -74,7 +75,30 @@ def test_latent_pages_hold_a_token_once(isa):
     assert CpuOps(1, instruction_set=isa).kv_bytes_per_token(1, 576, 512) == 576 * 2
 
 
-@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "option", "head_dim"),
+    [("causal", "plain", 128), ("some see nothing", "sinks", 40), ("window", "soft cap", 72), ("span", "plain", 600)],
+)
+def test_int8_pages_cost_their_rounding_alone_even_if_keys_have_an_outlier(isa, kind, option, head_dim):
+    queries, keys, values, key_ranges = inputs(kind, 6, 2, head_dim)
+    keys[:, 5] = 10
+    attend = partial(paged, head_dim=head_dim, **OPTIONS[option])
+    got, expected = (
+        compute(CpuOps(2, instruction_set=isa, kv_cache_dtype=dtype), attend, queries, keys, values, key_ranges)
+        for dtype in ("int8", "float32")
+    )
+    # Rounding costs values 0.007 and keys about as much. Unrotated, these keys would lose 0.023.
+    assert np.linalg.norm(got - expected) < 0.014 * np.linalg.norm(expected)
+
+
+def test_int8_pages_take_half_the_memory_and_refuse_a_latent_cache(isa):
+    ops = CpuOps(1, instruction_set=isa, kv_cache_dtype="int8")
+    assert ops.kv_bytes_per_token(8, 128) == 8 * 2 * (128 + 4)
+    with pytest.raises(StartupError, match="latent cache"):
+        ops.kv_bytes_per_token(1, 576, 512)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize(
     ("kind", "option"),
     [
@@ -86,11 +110,13 @@ def test_latent_pages_hold_a_token_once(isa):
         ("causal", "latent"),
     ],
 )
-def test_decode_has_the_bits_of_prefill_whatever_the_pages_held_before(isa, exact, kind, option):
+def test_decode_has_the_bits_of_prefill_whatever_the_pages_held_before(isa, dtype, kind, option):
+    if (dtype, option) == ("int8", "latent"):
+        pytest.skip("is refused")
     queries, keys, values, key_ranges = inputs(kind, 6 if option == "sinks" else 3, 1, 64)
     attend = partial(paged, head_dim=64, **OPTIONS[option])
-    whole = compute(CpuOps(1, exact=exact, instruction_set=isa), attend, queries, keys, values, key_ranges)
-    ops, step = CpuOps(4, exact=exact, instruction_set=isa), partial(attend, stale=np.nan)
+    whole = compute(CpuOps(1, kv_cache_dtype=dtype, instruction_set=isa), attend, queries, keys, values, key_ranges)
+    ops, step = CpuOps(4, kv_cache_dtype=dtype, instruction_set=isa), partial(attend, stale=np.nan)
     for start, end in [(40, 41), (255, 256), (256, 257), (250, 263), (512, 515), (600, 601), (390, 480)]:
         part = compute(ops, step, queries[start:end], keys[:end], values[:end], key_ranges[start:end])
         assert np.array_equal(part, whole[start:end])

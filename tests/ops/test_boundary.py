@@ -56,7 +56,16 @@ class Calls:
         down = self.filled(core.Weight(precision, width, outputs, False))
         table = self.filled(core.Table(pick(list(core.Precision)[:3]), outputs, width))
         latent_dim, is_clamped = pick((0, head_dim // 2)), pick((False, True))
-        pages = self.filled(core.Pages(kv_precision, 4, 32, heads, head_dim, latent_dim))
+        pages = self.filled(
+            core.Pages(
+                kv_precision if latent_dim else pick((kv_precision, core.Precision.int8)),
+                4,
+                32,
+                heads,
+                head_dim,
+                latent_dim,
+            )
+        )
         key_ranges = np.hstack([indices(3, rows, 1), np.sort(indices(32 * 10 + 1, rows, 2))])
         slots = self.rng.permutation(128)[:rows, None].astype(np.int32)
         # Each sequence starts from zeros, so a call can be repeated.

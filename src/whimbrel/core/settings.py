@@ -1,6 +1,7 @@
 """Settings. Each field made with `option` is a flag, a WHIMBREL_ variable and an argument of `LLM`."""
 
 import json
+import logging
 import math
 import os
 import re
@@ -125,6 +126,18 @@ def _dtype(value: Any) -> str:
     return one_of("auto", "bfloat16", "float16", "float32")({"half": "float16", "float": "float32"}.get(name, name))
 
 
+def _kv_cache_dtype(value: Any) -> str:
+    """Other engines' names for 8 and 16 bits are taken as ours."""
+    name = str(value).lower()
+    if name in ("q8_0", "fp8", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head", "fp8_per_token_head"):
+        meant = "int8"
+    else:
+        meant = {"bf16": "bfloat16", "f16": "bfloat16", "float16": "bfloat16", "f32": "float32"}.get(name, name)
+    if meant != name:
+        logging.getLogger(__name__).info(f"A KV cache of {name} is held as {meant}, Whimbrel's type of that size.")
+    return one_of("auto", "int8", "bfloat16", "float32")(meant)
+
+
 @dataclass(frozen=True)
 class EngineSettings(Settings):
     dtype: str = option(
@@ -192,6 +205,12 @@ class EngineSettings(Settings):
     )
     lora: str | None = option(None, "PEFT folder or GGUF file of an adapter to apply to every request", absolute_path)
     lora_scale: float = option(1.0, "multiplies the own scale of --lora", number(-MAX_LORA_SCALE, MAX_LORA_SCALE))
+    kv_cache_dtype: str = option(
+        "auto",
+        "auto, bfloat16, float32, or int8 for half the memory on a CPU; one type serves keys and values",
+        _kv_cache_dtype,
+        ("--cache-type-k", "--cache-type-v", "-ctk", "-ctv"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,7 +15,7 @@ Provenance = dict[str, Any]
 
 VERSION = 1
 # Those that change an answer by more than rounding. Threads, devices and limits may change between two runs.
-_ENGINE_SETTINGS = ("dtype", "quantization", "lora_scale")
+_ENGINE_SETTINGS = ("dtype", "quantization", "lora_scale", "kv_cache_dtype")
 _PROMPT_SETTINGS = ("max_image_tokens", "video_fps", "video_max_frames", "pdf_mode")
 _FILES = {
     "config": ("config.json", "generation_config.json", "*processor_config.json"),

@@ -60,6 +60,8 @@ def deal_gpus(settings: EngineSettings, num_workers: int) -> list[str | None]:
 def open_backend(settings: EngineSettings, rank: int = 0) -> Ops:
     """On CUDA, each rank of a worker takes the visible GPU of its number."""
     device = chosen_device(settings)
+    if device != "cpu" and settings.kv_cache_dtype not in ("auto", settings.dtype):
+        raise StartupError(f"--kv-cache-dtype {settings.kv_cache_dtype} is for a CPU; on {device} it follows --dtype.")
     if device == "reference":
         from whimbrel.ops.reference import ReferenceOps
 
@@ -72,4 +74,5 @@ def open_backend(settings: EngineSettings, rank: int = 0) -> Ops:
         return CudaOps(Device(rank, settings.max_gpu_memory), settings)
     from whimbrel.ops.cpu.backend import CpuOps
 
-    return CpuOps(settings.threads, eager=settings.enforce_eager, exact=settings.dtype == "float32")
+    is_exact = settings.dtype == "float32"
+    return CpuOps(settings.threads, settings.enforce_eager, is_exact, kv_cache_dtype=settings.kv_cache_dtype)

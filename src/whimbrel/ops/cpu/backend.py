@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
+from whimbrel.core.errors import StartupError
 from whimbrel.ops.cpu.memory import fresh_memory
 from whimbrel.ops.cpu.native import chosen_instruction_set, load_core
 from whimbrel.ops.cpu.pack_file import Pack, attach_entries
@@ -40,6 +41,7 @@ _RESCORED_LOGITS = 64
 # The first KV pages are touched at the start. A fresh page can cost as much as a fifth of the prefill that fills it,
 # on a virtual machine whose host hands out memory on demand.
 _TOUCHED_KV_TOKENS, _TOUCHED_KV_BYTES = 2048, 2**28
+_MAX_INT8_HEAD_DIM = 1024
 _NO_NORM: dict[str, Any] = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
 
 
@@ -80,8 +82,9 @@ class CpuOps:
         eager: bool = False,
         exact: bool = False,
         instruction_set: str | None = None,
+        kv_cache_dtype: str = "auto",
     ) -> None:
-        """`exact` keeps keys and values in float32."""
+        """`exact` keeps keys and values in float32: those of towers, and the cache's if its type is `auto`."""
         self.instruction_set = instruction_set or chosen_instruction_set()
         self.core = load_core(self.instruction_set)
         self.num_threads = num_threads or usable_threads()
@@ -92,6 +95,7 @@ class CpuOps:
             self.pool.keep_on(thread, sorted(cpus))
         self.eager = eager
         self.kv_precision = self.core.Precision["float32" if exact else "bfloat16"]
+        self.kv_cache_dtype = self.kv_precision.name if kv_cache_dtype == "auto" else kv_cache_dtype
         self.packer = Packer(self.core, self.pool)
         self.entries: dict[str, Entry] = {}
         self.packs: list[Pack] = []
@@ -99,7 +103,7 @@ class CpuOps:
         self.tracer = Tracer(self)
         self.num_kv_bytes_to_touch = _TOUCHED_KV_BYTES
         if instruction_set is None:
-            check_kernels(CpuOps(1, instruction_set=self.instruction_set))
+            check_kernels(CpuOps(1, instruction_set=self.instruction_set, kv_cache_dtype=kv_cache_dtype))
 
     # Loading
 
@@ -156,13 +160,20 @@ class CpuOps:
         free = free_memory_bytes()
         return max(free - sum(pack.num_cached_bytes for pack in self.packs), free // 8)
 
+    def _pages(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int, latent_dim: int) -> Handle:
+        if self.kv_cache_dtype == "int8" and (latent_dim or head_dim > _MAX_INT8_HEAD_DIM):
+            reason = "latent cache, which is compressed already" if latent_dim else f"heads of {head_dim}"
+            raise StartupError(f"--kv-cache-dtype int8 cannot hold this model's {reason}; leave the flag out.")
+        precision = self.core.Precision[self.kv_cache_dtype]
+        return self.core.Pages(precision, num_blocks, block_size, num_heads, head_dim, latent_dim)
+
     def kv_bytes_per_token(self, num_heads: int, head_dim: int, latent_dim: int = 0) -> int:
-        return self.core.Pages(self.kv_precision, 1, 16, num_heads, head_dim, latent_dim).num_bytes // 16
+        return self._pages(1, 16, num_heads, head_dim, latent_dim).num_bytes // 16
 
     def allocate_kv(
         self, num_blocks: int, block_size: int, num_heads: int, head_dim: int, latent_dim: int = 0
     ) -> Handle:
-        pages = self.core.Pages(self.kv_precision, num_blocks, block_size, num_heads, head_dim, latent_dim)
+        pages = self._pages(num_blocks, block_size, num_heads, head_dim, latent_dim)
         memory = fresh_memory(pages.num_bytes)
         num_touched = min(
             pages.num_bytes,

@@ -103,6 +103,11 @@ def _attention(ops: Ops) -> Iterator[Check]:
     is_seen = (ranges[:, :1] <= rows) & (rows < ranges[:, 1:])
     shares = _softmax(np.where(is_seen, 0.1 * _times(queries, keys), -np.inf))
     yield "attention", ops.download(got), _times(shares, values.T), _ROUNDING
+    pages = ops.allocate_kv(1, 32, 1, 48)
+    ops.write_kv(pages, ops.upload(keys), ops.upload(values), ops.upload(rows[:, None]))
+    table, key_ranges = np.zeros((1, 1), np.int32), np.column_stack([0 * rows, ranges])
+    got = ops.paged_attention(ops.upload(queries), pages, ops.upload(table), ops.upload(key_ranges), 0.1)
+    yield "the KV cache", ops.download(got), _times(shares, values.T), _ROUNDING
 
 
 def _rows(ops: Ops) -> Iterator[Check]:
