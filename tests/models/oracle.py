@@ -15,9 +15,11 @@ torch.set_num_threads(1)
 
 @lru_cache(maxsize=2)
 def reference_model(folder):
-    is_multimodal = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    config = AutoConfig.from_pretrained(folder)
+    is_multimodal = hasattr(config, "vision_config")
     maker = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-    return maker.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    options = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}  # the others skip its soft cap
+    return maker.from_pretrained(folder, dtype=torch.float32, **options).requires_grad_(False)
 
 
 @cache

@@ -12,7 +12,7 @@ from whimbrel.checkpoints import families
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-model.md"
 
 
-@pytest.mark.parametrize("family", ["granite", "llava"])
+@pytest.mark.parametrize("family", ["arcee", "llava"])
 def test_the_pages_family_matches_transformers(monkeypatch, tmp_path, family):
     for path, code in re.findall(r"```python\n# (\S+)\.py.*?\n(.*?)```", PAGE.read_text(), re.DOTALL):
         name = path.removeprefix("src/").replace("/", ".")

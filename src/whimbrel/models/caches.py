@@ -88,6 +88,19 @@ class FullSpec(KVSpec):
 
 
 @dataclass(frozen=True)
+class LatentSpec(FullSpec):
+    """Multi-head latent attention: one key a token, whose first `latent_dim` elements are also its value."""
+
+    latent_dim: int = 0
+
+    def bytes_per_block(self, ops: Ops, block_size: int) -> int:
+        return block_size * ops.kv_bytes_per_token(self.num_heads, self.head_dim, self.latent_dim)
+
+    def allocate(self, ops: Ops, num_blocks: int, block_size: int) -> Handle:
+        return ops.allocate_kv(num_blocks, block_size, self.num_heads, self.head_dim, self.latent_dim)
+
+
+@dataclass(frozen=True)
 class WindowSpec(KVSpec):
     """A token sees the last `size` tokens, itself included."""
 

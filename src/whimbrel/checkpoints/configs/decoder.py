@@ -1,9 +1,11 @@
 """What every family's config tells of its decoder."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from whimbrel.checkpoints.configs.section import DERIVED, Count, Depth, NotNegative, Section, Values
+
+LayerType: TypeAlias = Literal["full_attention", "sliding_attention"]
 
 
 class ModelConfig(Section, frozen=True):

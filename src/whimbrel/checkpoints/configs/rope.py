@@ -1,8 +1,9 @@
 """The settings of rotary positions."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from whimbrel.checkpoints.configs.section import DERIVED, Count, NotNegative, Positive, Section, Values, renamed
 
@@ -29,6 +30,7 @@ class RopeConfig(Section, frozen=True):
     mscale: NotNegative = 0.0
     mscale_all_dim: NotNegative = 0.0
     truncate: bool = True
+    llama_4_scaling_beta: NotNegative = 0.0  # Ministral 3's queries grow with their position
     # longrope
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
@@ -52,12 +54,45 @@ class RopeConfig(Section, frozen=True):
         needed = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
         for key in needed.get(self.rope_type, []):
             self.require(getattr(self, key), key, f"the RoPE of type {self.rope_type} needs")
+        self.check_partial()
+
+    def check_partial(self) -> None:
         if self.rope_type != "proportional":
             self.require(self.partial_rotary_factor == 1, "partial_rotary_factor", "is not supported; it must be 1")
 
     def check_fits(self, head_dim: int) -> None:
-        if key := {"longrope": "short_factor", "divisors": "divisors"}.get(self.rope_type):
-            self.require(len(getattr(self, key)) == head_dim // 2, key, f"must have {head_dim // 2} numbers")
+        count = self.rotary_dim(head_dim) // 2
+        keys = {"longrope": ("short_factor", "long_factor"), "divisors": ("divisors",)}.get(self.rope_type, ())
+        for key in keys:
+            self.require(len(getattr(self, key)) == count, key, f"must have {count} numbers")
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """How many of a head's elements turn."""
+        return head_dim
+
+    def for_context(self, max_model_len: int | None) -> Self:
+        """LongRoPE has factors for short sequences and for long ones, and transformers switches as a sequence grows.
+
+        Every cached key would then be stale. So one set holds for all of a server's tokens, and its context decides.
+        """
+        if self.rope_type == "longrope" and (max_model_len or 0) > self.original_max_position_embeddings:
+            return replace(self, short_factor=self.long_factor)
+        return self
+
+
+class PartialRopeConfig(RopeConfig, frozen=True):
+    """Of a family in which only the first `partial_rotary_factor` of a head turns."""
+
+    def check_partial(self) -> None:
+        self.require(self.partial_rotary_factor <= 1, "partial_rotary_factor", "must be 1 at most")
+
+    def check_fits(self, head_dim: int) -> None:
+        size = self.rotary_dim(head_dim)
+        self.require(size and size % 2 == 0, "partial_rotary_factor", f"must take an even part of {head_dim} elements")
+        super().check_fits(head_dim)
+
+    def rotary_dim(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
 
 
 def with_rope_parameters(values: Values, default: RopeConfig) -> Values:

@@ -20,7 +20,7 @@ Depth: TypeAlias = Annotated[int, Meta(ge=1, le=4096, description="a whole numbe
 Number: TypeAlias = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST, description="a finite number")]
 Positive: TypeAlias = Annotated[float, Meta(gt=0, le=_LARGEST, description="a finite number above 0")]
 NotNegative: TypeAlias = Annotated[float, Meta(ge=0, le=_LARGEST, description="a finite number of 0 or more")]
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 """Read under transformers' names, which are several for one function."""
 
 DERIVED: Any = None
@@ -35,6 +35,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
     "relu": "relu",
+    "relu2": "relu2",
 }
 
 Values: TypeAlias = dict[str, Any]
@@ -67,6 +68,9 @@ class Section(Struct, frozen=True):
     def require_multiple(self, key: str, of: str) -> None:
         divisor = getattr(self, of)
         self.require(getattr(self, key) % divisor == 0, key, f"must be a multiple of {of} ({divisor})")
+
+    def require_at_most(self, key: str, limit: str) -> None:
+        self.require(getattr(self, key) <= getattr(self, limit), key, f"is more than {limit}")
 
 
 SectionT = TypeVar("SectionT", bound=Section)

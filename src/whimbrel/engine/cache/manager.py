@@ -12,10 +12,11 @@ from whimbrel.engine.cache.sizing import PoolSize
 from whimbrel.engine.cache.state import StateGroup
 from whimbrel.engine.plan import Plan
 from whimbrel.engine.sequence import NO_TOKEN, Sequence
-from whimbrel.models.caches import CacheSpec, ChunkSpec, CrossSpec, FullSpec, StateSpec, WindowSpec
+from whimbrel.models.caches import CacheSpec, ChunkSpec, CrossSpec, FullSpec, LatentSpec, StateSpec, WindowSpec
 
 GROUP_CLASSES: dict[type[CacheSpec], type[Group]] = {
     FullSpec: FullGroup,
+    LatentSpec: FullGroup,
     WindowSpec: WindowGroup,
     ChunkSpec: WindowGroup,
     CrossSpec: CrossGroup,

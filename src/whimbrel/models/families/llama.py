@@ -1,13 +1,16 @@
 """Llama, and the decoder that other families vary by overriding `make_...`."""
 
+from dataclasses import replace
 from typing import Generic, TypeVar
+
+from msgspec import structs
 
 from whimbrel.checkpoints.configs.llama import LlamaConfig
 from whimbrel.models.batch import Batch
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention
 from whimbrel.models.layers.names import find_decoder
-from whimbrel.models.layers.rope import Rope, stretched_positions
+from whimbrel.models.layers.rope import Rope, Rotation, stretched_positions
 from whimbrel.models.model import Model
 from whimbrel.ops.interface import Tensor
 
@@ -15,6 +18,8 @@ ConfigT = TypeVar("ConfigT", bound=LlamaConfig)
 
 
 class Llama(Model, Generic[ConfigT]):
+    norm_offset = 0.0  # what the family adds to the stored weights of its norms
+
     def __init__(
         self,
         builder: LayerBuilder,
@@ -25,10 +30,13 @@ class Llama(Model, Generic[ConfigT]):
     ) -> None:
         """`body` and `head` are their published names. A multimodal config has its own say on `tied`."""
         self.ops = builder.ops
+        builder = replace(builder, norm_offset=self.norm_offset)
+        rope = config.rope_parameters.for_context(builder.settings.max_model_len)
+        config = structs.replace(config, rope_parameters=rope)
         is_tied = config.tie_word_embeddings if tied is None else tied
         body, embedding, head, self.vocab_size = find_decoder(builder, body, head, config.vocab_size, is_tied)
         self.hidden_size = config.hidden_size
-        self.max_positions = stretched_positions(config.rope_parameters, config.max_position_embeddings)
+        self.max_positions = stretched_positions(rope, config.max_position_embeddings)
         self.embed_tokens = builder.embedding(embedding, self.vocab_size, self.hidden_size)
         self.rope = self.make_rope(config)
         self.layers = [
@@ -54,9 +62,13 @@ class Llama(Model, Generic[ConfigT]):
     def embed(self, batch: Batch) -> Tensor:
         return self.ops.put_rows(self.embed_tokens(batch.token_ids), batch.media_targets, batch.media_rows)
 
+    def rotations(self, batch: Batch) -> list[Rotation]:
+        """One for each layer."""
+        return [self.rope(batch.positions)] * len(self.layers)
+
     def forward(self, batch: Batch) -> Tensor:
-        hidden, rotate = self.embed(batch), self.rope(batch.positions)
-        for layer in self.layers:
+        hidden = self.embed(batch)
+        for layer, rotate in zip(self.layers, self.rotations(batch), strict=True):
             hidden = layer.attend(hidden, rotate, batch)
             if layer is self.layers[-1]:  # past the last attention, no token matters to another
                 hidden = self.ops.take_rows(hidden, batch.wanted_rows)

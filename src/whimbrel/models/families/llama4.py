@@ -1,7 +1,6 @@
 """Llama 4: layers that see their chunk between layers without positions, top-1 experts, and a tiled tower."""
 
-from collections.abc import Callable, Generator
-from functools import lru_cache
+from collections.abc import Generator
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from whimbrel.models.families.llama import Llama
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, SelfAttention
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, seeing_all
-from whimbrel.models.layers.names import ExpertMatrices, find_experts, find_module
+from whimbrel.models.layers.names import ExpertMatrices, TransposedExperts, find_experts, find_module
 from whimbrel.models.layers.pixels import leveled, patchify, pixel_shuffle
 from whimbrel.models.layers.rope import Rope, Rotation, plain_frequencies, rope_frequencies
 from whimbrel.models.model import Encoding
@@ -24,7 +23,7 @@ class Llama4(Llama[Llama4TextConfig]):
     def __init__(self, builder: LayerBuilder, config: Llama4Config) -> None:
         text = config.text_config
         self.query_scales = _query_scales(builder, text) if text.attn_temperature_tuning else None
-        self.expert_reader = ExpertReader()
+        self.expert_reader = TransposedExperts()
         super().__init__(builder, text, "language_model.model", "language_model.lm_head", config.is_tied)
         del self.expert_reader  # so that what it holds is freed when loading ends
         if vision := config.vision_config:
@@ -84,49 +83,21 @@ class Llama4Attention(SelfAttention):
         return self.o_proj(self.cache.attend(queries, batch, self.scale))
 
 
-class ExpertReader:
-    """Meta's checkpoints have a layer's experts in one tensor, [experts, inputs, outputs].
-
-    An output's weights are thus spread over its whole expert, so the expert that is being read stays in memory.
-    """
-
-    def __init__(self) -> None:
-        self.block = lru_cache(maxsize=1)(lambda tensor, expert: tensor.read(expert, expert + 1))
-
-    def experts(self, builder: LayerBuilder, count: int, width: int, inner_width: int) -> ExpertMatrices:
-        if builder.has("experts.0.gate_proj.weight") or builder.has("experts.gate_proj.weight"):
-            return find_experts(builder, count, width, inner_width)  # as quantizers leave them
-        gate_up = builder.matrix("experts.gate_up_proj", count, width, 2 * inner_width)
-        down = builder.matrix("experts.down_proj", count, inner_width, width)
-        return ExpertMatrices(
-            self._matrices(gate_up, width, range(inner_width)),
-            self._matrices(gate_up, width, range(inner_width, 2 * inner_width)),
-            self._matrices(down, inner_width, range(width)),
-        )
-
-    def _matrices(self, tensor: Matrix, num_inputs: int, outputs: range) -> list[Matrix]:
-        def reader(expert: int) -> Callable[[int, int], np.ndarray]:
-            def read(start: int, end: int) -> np.ndarray:
-                block = self.block(tensor, expert).reshape(num_inputs, -1)
-                return np.ascontiguousarray(block[:, outputs.start + start : outputs.start + end].T)
-
-            return read
-
-        name = f"{tensor.name}[{{}},{outputs.start}:{outputs.stop}]"
-        return [
-            Matrix(name.format(expert), len(outputs), num_inputs, reader(expert), tensor.float_type)
-            for expert in range(tensor.num_outputs)
-        ]
+def _find_experts(builder: LayerBuilder, config: Llama4TextConfig, reader: TransposedExperts) -> ExpertMatrices:
+    count, width, inner_width = config.num_local_experts, config.hidden_size, config.intermediate_size
+    if builder.has("experts.0.gate_proj.weight") or builder.has("experts.gate_proj.weight"):
+        return find_experts(builder, count, width, inner_width)  # as quantizers leave them
+    return reader.matrices(builder, count, width, range(inner_width), range(inner_width, 2 * inner_width))
 
 
 class MixtureOfExperts:
     """A shared expert, plus the best other one, whose input is scaled by the sigmoid of its logit."""
 
-    def __init__(self, builder: LayerBuilder, config: Llama4TextConfig, reader: ExpertReader) -> None:
+    def __init__(self, builder: LayerBuilder, config: Llama4TextConfig, reader: TransposedExperts) -> None:
         width, inner_width, count = config.hidden_size, config.intermediate_size, config.num_local_experts
         self.ops = builder.ops
         self.router = builder.unquantized().linear("router", width, count)
-        self.experts = builder.experts(*reader.experts(builder, count, width, inner_width), config.hidden_act)
+        self.experts = builder.experts(*_find_experts(builder, config, reader), config.hidden_act)
         self.shared_expert = GatedMLP(builder / "shared_expert", width, inner_width, config.hidden_act)
         # The chosen logit is the sum of a row whose other logits are zeroed.
         self.one_hot = self.ops.upload(np.eye(count, dtype=np.float32))

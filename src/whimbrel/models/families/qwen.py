@@ -6,8 +6,8 @@ from whimbrel.checkpoints.configs.qwen import Qwen2Config, Qwen3MoeConfig
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import FeedForward, SelfAttention
+from whimbrel.models.layers.moe import SoftmaxRouter, SparseMLP
 from whimbrel.models.layers.names import find_experts
-from whimbrel.ops.interface import Tensor
 
 QwenT = TypeVar("QwenT", bound=Qwen2Config)
 
@@ -25,16 +25,11 @@ class Qwen3(Llama[QwenT]):
 
 class Qwen3Moe(Qwen3[Qwen3MoeConfig]):
     def make_mlp(self, builder: LayerBuilder, config: Qwen3MoeConfig, index: int) -> FeedForward:
-        return SparseMLP(builder, config) if config.has_experts(index) else super().make_mlp(builder, config, index)
+        return sparse_mlp(builder, config) if config.has_experts(index) else super().make_mlp(builder, config, index)
 
 
-class SparseMLP:
-    def __init__(self, builder: LayerBuilder, config: Qwen3MoeConfig) -> None:
-        width, count = config.hidden_size, config.num_experts
-        self.ops, self.top_k, self.renormalize = builder.ops, config.num_experts_per_tok, config.norm_topk_prob
-        self.gate = builder.unquantized().linear("gate", width, count)
-        matrices = find_experts(builder, count, width, config.moe_intermediate_size)
-        self.experts = builder.experts(*matrices, config.hidden_act)
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.experts(hidden, *self.ops.route(self.gate(hidden), self.top_k, self.renormalize))
+def sparse_mlp(builder: LayerBuilder, config: Qwen3MoeConfig) -> SparseMLP:
+    width, count = config.hidden_size, config.num_experts
+    router = SoftmaxRouter(builder, "gate", width, count, config.num_experts_per_tok, config.norm_topk_prob)
+    matrices = find_experts(builder, count, width, config.moe_intermediate_size)
+    return SparseMLP(router, builder.experts(*matrices, config.hidden_act))

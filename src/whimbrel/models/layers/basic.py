@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from whimbrel.models.batch import Batch
-from whimbrel.models.layers.lora import EmbeddingTarget, LoraTarget, NormTarget
+from whimbrel.models.layers.lora import EmbeddingTarget, HeadsTarget, LoraTarget, NormTarget
 from whimbrel.ops.interface import Activation, Handle, Ops, Tensor
 
 Collective: TypeAlias = Callable[[Any], Any]
@@ -51,6 +51,18 @@ class FusedLinear:
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         return [y for linear, widths in self.products for y in linear.ops.split(linear(x), widths)]
+
+
+@dataclass(frozen=True)
+class LinearByHead:
+    """Each head goes through a matrix of its own."""
+
+    ops: Ops
+    weights: Handle
+    lora_target: HeadsTarget
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.lora_target.add_updates(x, self.ops.linear_by_head(x, self.weights))
 
 
 @dataclass(frozen=True)
@@ -123,10 +135,13 @@ class KVCache:
     group: int
     layer: int
 
-    def write(self, keys: Tensor, values: Tensor, batch: Batch) -> None:
+    def write(self, keys: Tensor, values: Tensor | None, batch: Batch) -> None:
         group = batch.groups[self.group]
         self.ops.write_kv(group.pages[self.layer], keys, values, group.slots)
 
-    def attend(self, queries: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attend(
+        self, queries: Tensor, batch: Batch, scale: float, sinks: Tensor | None = None, soft_cap: float = 0.0
+    ) -> Tensor:
         group = batch.groups[self.group]
-        return self.ops.paged_attention(queries, group.pages[self.layer], group.table, group.key_ranges, scale)
+        pages = group.pages[self.layer]
+        return self.ops.paged_attention(queries, pages, group.table, group.key_ranges, scale, sinks, soft_cap)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -22,14 +22,31 @@ from whimbrel.models.layers.basic import (
     KVCache,
     LayerNorm,
     Linear,
+    LinearByHead,
     RMSNorm,
     ShardedEmbedding,
 )
 from whimbrel.models.layers.formats import Role, format_for
-from whimbrel.models.layers.lora import Adapters, EmbeddingTarget, LoraTarget, NormTarget, Projection, TowerOps
-from whimbrel.models.layers.sharding import ProcessGroup, Shard, as_shard, even_shards, head_shards, shard_matrix
+from whimbrel.models.layers.lora import (
+    Adapters,
+    EmbeddingTarget,
+    HeadsTarget,
+    LoraTarget,
+    NormTarget,
+    Projection,
+    TowerOps,
+)
+from whimbrel.models.layers.sharding import (
+    ProcessGroup,
+    Shard,
+    as_shard,
+    even_shards,
+    head_shards,
+    shard_matrix,
+    side_by_side,
+)
 from whimbrel.models.layers.state import StatePool
-from whimbrel.ops.interface import Activation, Format, Ops, Tensor
+from whimbrel.ops.interface import Activation, ClampedGate, Format, Ops, Tensor
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,8 @@ class LayerBuilder:
     prefix: str = ""
     role: Role = "decoder"
     is_in_tower: bool = False
+    norm_offset: float = 0.0  # what the family adds to the stored weights of its RMS norms
+    inputs_first: bool = False  # whether linear layers are stored as [inputs, outputs], as GPT-2's are
     # Shared by all levels of one model.
     layers_of_spec: Counter[CacheSpec] = field(default_factory=Counter)
     state_floats: list[int] = field(default_factory=list)
@@ -56,6 +75,10 @@ class LayerBuilder:
         """Encoders stay at 8 bits or more, and whole: rank 0 runs them alone."""
         ops = cast(Ops, TowerOps(self.adapters))
         return replace(self, ops=ops, role="tower", is_in_tower=True, process_group=None)
+
+    def for_values(self) -> "LayerBuilder":
+        """For what makes attention's values, which stays at 8 bits or more."""
+        return replace(self, role="values")
 
     def unquantized(self) -> "LayerBuilder":
         """For small layers that decide much, such as a router."""
@@ -119,15 +142,20 @@ class LayerBuilder:
         activation: Activation | None = None,
     ) -> Linear:
         inputs = as_shard(num_inputs)
-        return self._product(inputs, {name: self._projection(name, inputs, num_outputs)}, bias, activation)
+        return self._product(inputs, [self._projection(name, inputs, num_outputs, bias)], activation)
 
-    def fused_linear(self, num_inputs: int, bias: bool = False, **widths: int | Shard) -> FusedLinear:
-        """Neighbouring projections of one format make one product."""
+    def fused_linear(
+        self, num_inputs: int, bias: bool = False, module: str | None = None, **widths: int | Shard
+    ) -> FusedLinear:
+        """Neighbouring projections of one format make one product. `module` is the one that holds them all, if any."""
         inputs = as_shard(num_inputs)
-        projections = {name: self._projection(name, inputs, width) for name, width in widths.items()}
+        outputs = side_by_side(list(widths.values())) if module else widths.values()
+        projections = {
+            name: self._projection(module or name, inputs, own, bias) for name, own in zip(widths, outputs, strict=True)
+        }
         builders = dict.fromkeys(widths, self)
         if self.role == "decoder" and "v_proj" in widths:
-            builders["v_proj"] = replace(self, role="values")
+            builders["v_proj"] = self.for_values()
 
         def kind_of(name: str) -> object:
             matrix = projections[name].matrix
@@ -135,19 +163,20 @@ class LayerBuilder:
             return matrix.storage if chosen == "stored" else chosen
 
         products = []
-        for _, names in groupby(projections, kind_of):
-            run = {name: projections[name] for name in names}
-            linear = builders[next(iter(run))]._product(inputs, run, bias)
-            products.append((linear, tuple(len(each.outputs) for each in run.values())))
+        for _, (first, *others) in groupby(projections, kind_of):
+            run = [projections[name] for name in (first, *others)]
+            linear = builders[first]._product(inputs, run)
+            products.append((linear, tuple(len(each.outputs) for each in run)))
         return FusedLinear(tuple(products))
 
     def gated_linear(
         self, gate: str, up: str, num_inputs: int, num_outputs: int | Shard, activation: Activation
     ) -> Linear:
-        """activation(gate x) * up x"""
+        """activation(gate x) * up x. If both have one name, that module has the gate's outputs first."""
         inputs = as_shard(num_inputs)
-        projections = [self._projection(name, inputs, num_outputs) for name in (gate, up)]
-        gate_matrix, up_matrix = (shard_matrix(each.matrix, inputs, num_outputs) for each in projections)
+        outputs = side_by_side([num_outputs] * 2) if gate == up else [as_shard(num_outputs)] * 2
+        projections = [self._projection(name, inputs, own) for name, own in zip((gate, up), outputs, strict=True)]
+        gate_matrix, up_matrix = (shard_matrix(each.matrix, inputs, each.outputs) for each in projections)
         linear = self.linear_of(up_matrix, None, activation, gate_matrix)
         return replace(linear, lora_target=LoraTarget(self.adapters, self.is_in_tower, inputs, projections))
 
@@ -163,6 +192,14 @@ class LayerBuilder:
         chosen = self._format(matrix, gate) if gate else self._format(matrix)
         return Linear(self.ops, self.ops.load_linear(matrix, chosen, gate), bias_row, activation)
 
+    def linear_by_head(
+        self, name: str, matrix: Matrix, cut: Callable[[Matrix], Sequence[Matrix]], heads: Sequence[Matrix] = ()
+    ) -> LinearByHead:
+        """`cut` gives this rank's heads of the module's `matrix`. `heads` are the same, if the file has them apart."""
+        heads = heads or cut(matrix)
+        weights = self.ops.load_linear_by_head(heads, self._format(*heads))
+        return LinearByHead(self.ops, weights, HeadsTarget(self.adapters, False, self.prefix + name, matrix, cut))
+
     def head(self, name: str, num_inputs: int, vocab_size: int) -> Head:
         inputs, outputs = as_shard(num_inputs), self.shard(vocab_size)
         projection = self._projection(name, inputs, outputs)._replace(module="lm_head")  # even if its weight is tied
@@ -177,13 +214,22 @@ class LayerBuilder:
         return Head(self.ops, weight, LoraTarget(self.adapters, self.is_in_tower, inputs, [projection]), join)
 
     def experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        activation: Activation,
+        clamped: ClampedGate | None = None,
     ) -> Experts:
         """Each rank has a shard of every expert, so all have the same work whichever are chosen."""
-        width, inner = ups[0].num_inputs, self.shard(ups[0].num_outputs)
+        width, inner = ups[0].num_inputs, self._shard_between_groups(downs[0])
         gates, ups = ([shard_matrix(matrix, width, inner) for matrix in matrices] for matrices in (gates, ups))
         downs = [shard_matrix(down, inner, down.num_outputs) for down in downs]
-        weights = self.ops.load_experts(gates, ups, downs, self._format(*gates, *ups, *downs))
+        if clamped:
+            inner_biases = np.hstack([half[:, inner.span] for half in np.hsplit(clamped.inner_biases, 2)])
+            down_biases = clamped.down_biases * np.float32(inner.start == 0)  # of ranks that sum, one adds it
+            clamped = ClampedGate(clamped.limit, inner_biases, down_biases)
+        weights = self.ops.load_experts(gates, ups, downs, self._format(*gates, *ups, *downs), clamped)
         return Experts(self.ops, weights, activation, self.process_group.all_reduce if self.process_group else None)
 
     def embedding(self, name: str, num_rows: int, width: int) -> Embedding:
@@ -202,10 +248,11 @@ class LayerBuilder:
             self.ops, table, target, upload(own_rows), upload(is_own), self.process_group.all_reduce
         )
 
-    def rms_norm(self, name: str, width: int, eps: float) -> RMSNorm:
+    def rms_norm(self, name: str, width: int, eps: float, offset: float | None = None) -> RMSNorm:
         target = self._norm_target(width, f"{name}.weight")
-        (weight,) = (self.ops.upload(vector[None]) for vector in target.vectors.values())
-        return RMSNorm(self.ops, weight, eps, target)
+        (stored,) = target.vectors.values()
+        weight = stored + np.float32(self.norm_offset if offset is None else offset)
+        return RMSNorm(self.ops, self.ops.upload(weight[None]), eps, target)
 
     def weightless_norm(self, width: int, eps: float) -> RMSNorm:
         return RMSNorm(self.ops, self.ops.upload(np.ones((1, width), np.float32)), eps)
@@ -224,6 +271,13 @@ class LayerBuilder:
         self.state_floats.append(num_floats)
         return StatePool(len(self.state_floats) - 1)
 
+    def _shard_between_groups(self, matrix: Matrix) -> Shard:
+        """Of its inputs. Where it can, it cuts at a multiple of 32, so that a quantized matrix stays packed."""
+        num_groups, rest = divmod(matrix.num_inputs, 32)
+        if matrix.quantized and self.process_group and not rest and num_groups >= self.process_group.size:
+            return self.shard(num_groups).times(32)
+        return self.shard(matrix.num_inputs)
+
     def _format(self, *matrices: Matrix) -> Format:
         chosen = format_for(self.role, self.settings, *matrices)
         for matrix in matrices:
@@ -235,24 +289,24 @@ class LayerBuilder:
         vectors = {self.prefix + name: self.array(name, width) for name in names}
         return NormTarget(self.adapters, self.is_in_tower, vectors)
 
-    def _projection(self, name: str, inputs: Shard, num_outputs: int | Shard) -> Projection:
+    def _projection(self, name: str, inputs: Shard, num_outputs: int | Shard, has_bias: bool = False) -> Projection:
         outputs = as_shard(num_outputs)
-        return Projection(self.prefix + name, self.matrix(f"{name}.weight", outputs.total, inputs.total), outputs)
+        if self.inputs_first:
+            matrix = self.matrix(f"{name}.weight", inputs.total, outputs.total).transposed()
+        else:
+            matrix = self.matrix(f"{name}.weight", outputs.total, inputs.total)
+        bias = self.array(f"{name}.bias", outputs.total) if has_bias else None
+        return Projection(self.prefix + name, matrix, outputs, bias)
 
     def _product(
-        self, inputs: Shard, projections: Mapping[str, Projection], has_bias: bool, activation: Activation | None = None
+        self, inputs: Shard, projections: Sequence[Projection], activation: Activation | None = None
     ) -> Linear:
         assert not (inputs.process_group and activation), "an activation would come before the sum over ranks"
-        matrix = Matrix.stack([shard_matrix(each.matrix, inputs, each.outputs) for each in projections.values()])
-        if has_bias:
-            projections = {
-                name: each._replace(bias=self.array(f"{name}.bias", each.outputs.total))
-                for name, each in projections.items()
-            }
-        biases = [each.bias[each.outputs.span] for each in projections.values() if each.bias is not None]
-        bias = np.concatenate(biases) if has_bias and inputs.start == 0 else None  # of ranks that sum, one adds it
+        matrix = Matrix.stack([shard_matrix(each.matrix, inputs, each.outputs) for each in projections])
+        biases = [each.bias[each.outputs.span] for each in projections if each.bias is not None]
+        bias = np.concatenate(biases) if biases and inputs.start == 0 else None  # of ranks that sum, one adds it
         return replace(
             self.linear_of(matrix, bias, activation),
-            lora_target=LoraTarget(self.adapters, self.is_in_tower, inputs, list(projections.values())),
+            lora_target=LoraTarget(self.adapters, self.is_in_tower, inputs, projections),
             collective=inputs.process_group.all_reduce if inputs.process_group else None,
         )

@@ -218,6 +218,34 @@ class LoraTarget(Target[LinearUpdate]):
         return self.adapters.load_linear(f"{name} bias", np.concatenate(parts)[:, None])
 
 
+@dataclass(eq=False)
+class HeadsTarget(Target[tuple[Handle | None]]):
+    """A module that is cut into a matrix for each head. Its update is multiplied out, and cut in the same way."""
+
+    module: str
+    matrix: Matrix
+    cut: Callable[[Matrix], Sequence[Matrix]]
+
+    def add_updates(self, x: Tensor, total: Tensor) -> Tensor:
+        for (update,), scale in self._in_force(x):
+            total = total + self.adapters.ops.linear_by_head(x * scale, update)
+        return total
+
+    def tensors(self) -> dict[str, Matrix]:
+        return {f"{self.module}.weight": self.matrix}
+
+    def load(self, changes: Changes, name: str) -> tuple[Handle | None]:
+        parts = []
+        if module := changes.low_ranks.get(f"{self.module}.weight"):
+            parts.append(module.b.astype(np.float32) @ _scaled_a(module))
+        if difference := changes.differences.get(f"{self.module}.weight"):
+            parts.append(difference.read(0, difference.num_outputs))
+        if not parts:
+            return (None,)
+        update = Matrix.of_array(name, np.sum(parts, axis=0))
+        return (self.adapters.ops.load_linear_by_head(self.cut(update), self.adapters.format),)
+
+
 class EmbeddingUpdate(NamedTuple):
     low_rank: tuple[Handle, Handle] | None  # a as a table, and b
     dense: Handle | None

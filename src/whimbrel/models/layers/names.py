@@ -1,7 +1,11 @@
 """Where a checkpoint keeps its modules. Publishers, releases of transformers and mlx each have their own habits."""
 
 import logging
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.core.errors import StartupError
@@ -76,15 +80,22 @@ def find_experts(builder: LayerBuilder, count: int, width: int, inner_width: int
             stacks = (builder.expert_matrices(f"{module}.{name}.weight", count, *shapes[name]) for name in shapes)
             return ExpertMatrices(*stacks)
     if builder.has("experts.gate_up_proj"):
-        fused, downs = _packed_experts(builder / "experts", count, width, inner_width)
-        return ExpertMatrices(
-            [matrix.rows(0, inner_width) for matrix in fused],
-            [matrix.rows(inner_width, 2 * inner_width) for matrix in fused],
-            downs,
-        )
+        return _gates_above_ups(*_packed_experts(builder / "experts", count, width, inner_width))
+    if builder.has("input_linear.weight"):  # Granite's
+        fused = builder.expert_matrices("input_linear.weight", count, 2 * inner_width, width)
+        return _gates_above_ups(fused, builder.expert_matrices("output_linear.weight", count, width, inner_width))
+    names = ("w1", "w3", "w2") if builder.has("experts.0.w1.weight") else tuple(shapes)  # Mixtral's and LFM2's
     return ExpertMatrices(
-        *([builder.matrix(f"experts.{i}.{name}.weight", *shapes[name]) for i in range(count)] for name in shapes)
+        *(
+            [builder.matrix(f"experts.{index}.{name}.weight", *shape) for index in range(count)]
+            for name, shape in zip(names, shapes.values(), strict=True)
+        )
     )
+
+
+def _gates_above_ups(fused: list[Matrix], downs: list[Matrix]) -> ExpertMatrices:
+    size = downs[0].num_inputs
+    return ExpertMatrices([each.rows(0, size) for each in fused], [each.rows(size, 2 * size) for each in fused], downs)
 
 
 def _packed_experts(builder: LayerBuilder, count: int, width: int, inner_width: int) -> list[list[Matrix]]:
@@ -100,3 +111,35 @@ def _packed_experts(builder: LayerBuilder, count: int, width: int, inner_width: 
             "Choose a copy with a tensor for each expert, a GGUF, or the original with --quantization."
         )
     return [[matrix.transposed() for matrix in stack] for stack in stacks]
+
+
+class TransposedExperts:
+    """Llama 4 and gpt-oss have a layer's experts in one tensor of floats, [experts, inputs, outputs].
+
+    An output's weights are thus spread over its whole expert, so the expert that is being read stays in memory.
+    """
+
+    def __init__(self) -> None:
+        self.block = lru_cache(maxsize=1)(lambda tensor, expert: tensor.read(expert, expert + 1))
+
+    def matrices(self, builder: LayerBuilder, count: int, width: int, gates: range, ups: range) -> ExpertMatrices:
+        """`gates` and `ups` say which outputs of `gate_up_proj` are theirs."""
+        gate_up = builder.matrix("experts.gate_up_proj", count, width, 2 * len(gates))
+        down = builder.matrix("experts.down_proj", count, len(gates), width)
+        return ExpertMatrices(
+            self._cut(gate_up, width, gates), self._cut(gate_up, width, ups), self._cut(down, len(gates), range(width))
+        )
+
+    def _cut(self, tensor: Matrix, num_inputs: int, outputs: range) -> list[Matrix]:
+        def reader(expert: int) -> Callable[[int, int], np.ndarray]:
+            def read(start: int, end: int) -> np.ndarray:
+                block, wanted = self.block(tensor, expert).reshape(num_inputs, -1), outputs[start:end]
+                return np.ascontiguousarray(block[:, wanted.start : wanted.stop : wanted.step].T)
+
+            return read
+
+        name = f"{tensor.name}[{{}},{outputs.start}:{outputs.stop}]"
+        return [
+            Matrix(name.format(expert), len(outputs), num_inputs, reader(expert), tensor.float_type)
+            for expert in range(tensor.num_outputs)
+        ]

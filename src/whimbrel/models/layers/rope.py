@@ -12,35 +12,52 @@ from whimbrel.ops.interface import Ops, Tensor
 
 @dataclass(frozen=True)
 class Rotation:
-    """The angles of one step's tokens, which all layers blend."""
+    """The angles of one step's tokens, which all layers share."""
 
     ops: Ops
     table: Tensor
     pair_distance: int
+    head_dim: int = 0  # if only a part of each head turns
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.rotate(x, self.table, self.pair_distance)
+        return self.ops.rotate(x, self.table, self.pair_distance, self.head_dim)
+
+
+class NoRotation(Rotation):
+    """For a layer that has no positions."""
+
+    def __init__(self, ops: Ops) -> None:
+        super().__init__(ops, None, 0)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x
 
 
 class Rope:
-    def __init__(self, ops: Ops, frequencies: np.ndarray, pair_distance: int, scale: float = 1.0) -> None:
-        """`frequencies` is [position axes, head_dim]: how fast each element turns with each axis."""
-        self.ops, self.pair_distance, self.scale = ops, pair_distance, scale
+    def __init__(
+        self, ops: Ops, frequencies: np.ndarray, pair_distance: int, scale: float = 1.0, head_dim: int = 0
+    ) -> None:
+        """`frequencies` is [position axes, elements]: how fast each element turns with each axis.
+
+        `head_dim` is for heads that have more elements, which stand still.
+        """
+        self.ops, self.pair_distance, self.scale, self.head_dim = ops, pair_distance, scale, head_dim
         self.frequencies = ops.upload(frequencies.astype(np.float32))
 
     @classmethod
     def from_config(cls, ops: Ops, rope: RopeConfig, head_dim: int) -> "Rope":
-        """One position a token, and element i turns with i + head_dim / 2."""
+        """One position a token, and element i turns with the one half of the turning part further on."""
         frequencies, scale = rope_frequencies(rope, head_dim)
-        return cls(ops, np.tile(frequencies, 2)[None], head_dim // 2, scale)
+        return cls(ops, np.tile(frequencies, 2)[None], len(frequencies), scale, head_dim)
 
     def __call__(self, positions: Tensor) -> Rotation:
-        return Rotation(self.ops, self.ops.rotation(positions, self.frequencies, self.scale), self.pair_distance)
+        table = self.ops.rotation(positions, self.frequencies, self.scale)
+        return Rotation(self.ops, table, self.pair_distance, self.head_dim)
 
 
 def rope_frequencies(rope: RopeConfig, head_dim: int) -> tuple[np.ndarray, float]:
-    """The head_dim / 2 frequencies, and the factor on cosines and sines."""
-    return _STRETCHES[rope.rope_type](plain_frequencies(rope.rope_theta, head_dim), rope)
+    """A frequency for each pair that turns, and the factor on cosines and sines."""
+    return _STRETCHES[rope.rope_type](plain_frequencies(rope.rope_theta, rope.rotary_dim(head_dim)), rope)
 
 
 def plain_frequencies(theta: float, head_dim: int) -> np.ndarray:
@@ -54,7 +71,7 @@ def stretched_positions(rope: RopeConfig, max_positions: int) -> int:
         # Users turn YaRN on by adding it to config.json, and seldom raise max_position_embeddings to match.
         return max(max_positions, int(min(rope.factor * rope.original_max_position_embeddings, 2**31 - 1)))
     if rope.rope_type == "longrope" and rope.long_factor != rope.short_factor:
-        # Past this length every earlier key would turn at other rates, and no cache could hold.
+        # The short factors hold only so far. `RopeConfig.for_context` puts the long ones in their place.
         return min(max_positions, rope.original_max_position_embeddings)
     return max_positions
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -69,6 +70,16 @@ class Selection(Shard):
 
 def as_shard(width: int | Shard) -> Shard:
     return width if isinstance(width, Shard) else Shard(0, width, width)
+
+
+def side_by_side(widths: Sequence[int | Shard]) -> list[Shard]:
+    """Of projections that one module holds one after the other: each one's shard of that module's outputs."""
+    shards = [as_shard(width) for width in widths]
+    *firsts, total = accumulate((shard.total for shard in shards), initial=0)
+    return [
+        Shard(first + shard.start, first + shard.end, total, shard.process_group)
+        for first, shard in zip(firsts, shards, strict=True)
+    ]
 
 
 def even_shards(total: int, process_group: ProcessGroup) -> list[Shard]:
