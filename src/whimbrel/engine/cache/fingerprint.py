@@ -14,6 +14,7 @@ from whimbrel.engine.executor import ModelExecutor
 from whimbrel.system.cache_folder import content_digest, file_digest
 
 # Any other setting counts, so that a new one is safe before anyone has thought about it.
+# `max_model_len` does, since it chooses LongRoPE's factors.
 _SETTINGS_THAT_CHANGE_NO_BIT = (
     "device",  # what it came to counts
     "threads",

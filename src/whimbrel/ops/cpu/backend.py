@@ -3,6 +3,7 @@
 import logging
 import mmap
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 
 from whimbrel.core.errors import StartupError
-from whimbrel.ops.cpu.memory import fresh_memory
+from whimbrel.ops.cpu.memory import fresh_memory, populate
 from whimbrel.ops.cpu.native import chosen_instruction_set, load_core
 from whimbrel.ops.cpu.pack_file import Pack, attach_entries
 from whimbrel.ops.cpu.packing import Entry, Packer
@@ -42,6 +43,8 @@ _RESCORED_LOGITS = 64
 # on a virtual machine whose host hands out memory on demand.
 _TOUCHED_KV_TOKENS, _TOUCHED_KV_BYTES = 2048, 2**28
 _MAX_INT8_HEAD_DIM = 1024
+# So are the first slots of recurrent state, of which a prefill fills one every 64 tokens; but in the background.
+_TOUCHED_STATE_SLOTS, _TOUCHED_STATE_BYTES = 24, 2**29
 _NO_NORM: dict[str, Any] = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
 
 
@@ -102,6 +105,8 @@ class CpuOps:
         self.blocks_of: dict[Handle, np.ndarray] = {}  # the memory of pages and states, as [blocks, bytes]
         self.tracer = Tracer(self)
         self.num_kv_bytes_to_touch = _TOUCHED_KV_BYTES
+        self.num_state_bytes_to_touch = _TOUCHED_STATE_BYTES
+        self.toucher = ThreadPoolExecutor(1, "touch-states")
         if instruction_set is None:
             check_kernels(CpuOps(1, instruction_set=self.instruction_set, kv_cache_dtype=kv_cache_dtype))
 
@@ -189,6 +194,9 @@ class CpuOps:
     def allocate_state(self, num_slots: int, num_floats: int) -> Handle:
         states = self.core.States(num_slots, num_floats)
         memory = fresh_memory(states.num_bytes)
+        touched = memory[: min(self.num_state_bytes_to_touch, _TOUCHED_STATE_SLOTS * 4 * num_floats)]
+        self.num_state_bytes_to_touch -= len(touched)
+        self.toucher.submit(populate, touched)
         states.attach(memory)
         self.blocks_of[states] = memory.reshape(num_slots, -1)
         return states

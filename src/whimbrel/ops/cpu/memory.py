@@ -1,5 +1,6 @@
 """Large mappings, whose pages cost nothing until they are touched."""
 
+import ctypes
 import mmap
 import sys
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from whimbrel.core.errors import StartupError
 
 HUGE_PAGE_BYTES = 2**21
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_MADV_POPULATE_WRITE = 23  # from Linux 5.14
 
 
 def fresh_memory(num_bytes: int) -> np.ndarray:
@@ -38,6 +40,16 @@ def touch_pages(regions: Iterable[np.ndarray]) -> None:
     """Read a byte of each page. numpy gives up the GIL meanwhile, which `mmap.madvise` would not."""
     for region in regions:
         region[:: mmap.PAGESIZE].max(initial=0)
+
+
+def populate(region: np.ndarray) -> None:
+    """Have the system back the start of `fresh_memory` with pages. No byte changes, so others may be writing there."""
+    if sys.platform != "linux":
+        return
+    madvise = ctypes.CDLL(None).madvise  # which, unlike mmap's, gives up the GIL
+    madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    for start in range(0, len(region), HUGE_PAGE_BYTES):  # in pieces, since each call holds up every mmap
+        madvise(region.ctypes.data + start, min(HUGE_PAGE_BYTES, len(region) - start), _MADV_POPULATE_WRITE)
 
 
 def _with_huge_pages(mapping: mmap.mmap) -> np.ndarray:
