@@ -28,6 +28,6 @@ def locate_tokens(vocabulary: Vocabulary, token_ids: Sequence[int], text: str | 
     offsets, offset = [], 0
     for part in parts:
         offsets.append(offset)
-        # What the tokenizer added (a BOS, a leading space) is not in the text, and takes no room.
+        # What the tokenizer added (a BOS, a leading space) is not in the text, and has no width.
         offset += next((len(form) for form in (part, part.removeprefix(" ")) if text.startswith(form, offset)), 0)
     return text, offsets
