@@ -55,6 +55,7 @@ def files_of_at_most(num_bytes):
     [
         ("qwen3", {"quantization": "int8"}),
         ("qwen3", {"device": "reference"}),
+        ("qwen3", {"kv_cache_dtype": "int8"}),
         ("gemma4_e_series", {}),
         ("qwen3_5", {}),
         ("qwen3_5", {"tensor_parallel_size": 2}),

@@ -24,7 +24,7 @@ class StateBatch:
 
     Only a sequence's first row in the step names a slot or FROM_ZEROS; its other rows follow it, with FROM_ROW_BEFORE.
     Any of them may store to the slot that the first started from, unless another sequence starts from it too. No slot
-    is stored to twice in a step. A padding row is (FROM_ZEROS, NOT_STORED).
+    is stored to twice in a step. A padding row stores nothing.
     """
 
     pools: list[Handle]  # each float32 [slots, floats a slot]

@@ -60,5 +60,15 @@ class BlockPool:
         self.hash_of[block] = block_hash
         return True
 
+    def replace_unheld(self, block: int, block_hash: bytes) -> None:
+        """Let `block` stand for one with its content that nobody holds, and that would be evicted before the blocks
+        that follow this one."""
+        old = self.block_of[block_hash]
+        if old in self.evictable:
+            del self.evictable[old], self.hash_of[old]
+            self.blank.append(old)
+            self.block_of[block_hash] = block
+            self.hash_of[block] = block_hash
+
     def _next_to_evict(self) -> int:
         return next(iter(self.evictable))

@@ -181,8 +181,10 @@ class FullGroup(Group):
         self._publish(sequence, index, block)
 
     def _publish(self, sequence: Sequence, index: int, block: int) -> None:
-        is_new = self.pool.publish(block, sequence.block_hashes[index])
-        if is_new and self.on_publish:
+        block_hash = sequence.block_hashes[index]
+        if not self.pool.publish(block, block_hash):
+            self.pool.replace_unheld(block, block_hash)
+        elif self.on_publish:
             self.on_publish(sequence, index)
 
     def _seen_by(self, rows: Rows) -> tuple[list[int], list[int]]:
