@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.checkpoints import TINY, seed_weights
 from tests.models import (
+    tiny_gemma3,
     tiny_llama4,
     tiny_minicpm,
     tiny_mllama,
@@ -46,6 +47,7 @@ WRITERS = {
     **{name: partial(tiny_pixtral.write, name) for name in tiny_pixtral.CONFIGS},
     **{f"gemma4_{name}": partial(write_gemma4, name) for name in GEMMA4},
     **{f"llama4_{name}": partial(tiny_llama4.write, name) for name in tiny_llama4.VARIANTS},
+    "gemma3_vision": tiny_gemma3.write,
     "mllama": tiny_mllama.write,
     "minicpm": partial(tiny_minicpm.write, "v4.5"),
     "penguinvl": tiny_penguinvl.write,

@@ -24,7 +24,7 @@ class TestPixtral(TowerFamily):
     sizes = ((170, 120), (100, 400), (56, 56))  # rounded up, shrunk, and left as it is
     adapted_modules = ("q_proj", "o_proj", "gate_proj", "merging_layer", "linear_2")
 
-    @pytest.mark.parametrize("size", [(15, 15), (224, 15), (21, 300)])
+    @pytest.mark.parametrize("size", [(29, 15), (224, 15), (21, 300)])
     def test_odd_images_match_transformers(self, folder, size):
         """transformers fails on smaller ones, which the test of the cap sends."""
         super().test_odd_images_match_transformers(folder, size)

@@ -70,6 +70,8 @@ FAMILIES = {
     "gemma4_unified": Family(
         "gemma4.model:Gemma4Unified", "gemma4:Gemma4UnifiedConfig", "gemma4:Gemma4UnifiedProcessor", _ALL_MEDIA
     ),
+    "gemma3": Family("gemma3_vision:Gemma3WithVision", "gemma3_vision:Gemma3Config", "gemma3:Gemma3Processor", _IMAGES),
+    "mistral3": Family("pixtral:Mistral3", "pixtral:Mistral3Config", "pixtral:PixtralProcessor", _IMAGES),
     "lighton_ocr": Family("pixtral:LightOnOcr", "pixtral:LightOnOcrConfig", "pixtral:LightOnOcrProcessor", _IMAGES),
     "llama4": Family("llama4:Llama4", "llama4:Llama4Config", "llama4:Llama4Processor", _IMAGES),
     "mllama": Family("mllama:Mllama", "mllama:MllamaConfig", "mllama:MllamaProcessor", _IMAGES),
@@ -90,7 +92,10 @@ FAMILIES |= {
     for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "gemma4", "gemma4_unified", "llama4", "mllama")
 }
 # Where one `model_type` stands for several decoders: by that and the `model_type` of its `text_config`.
-_BY_DECODER = {("mistral3", "qwen3"): FAMILIES["lighton_ocr"]}  # as LightOnOCR is published
+_BY_DECODER = {
+    ("mistral3", "ministral3"): replace(FAMILIES["mistral3"], config="pixtral:Ministral3WithVisionConfig"),
+    ("mistral3", "qwen3"): FAMILIES["lighton_ocr"],  # as LightOnOCR is published
+}
 _TOWER_KEYS = ("vision_config", "audio_config", "vision_encoder_config", "vision_encoder")
 
 

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from whimbrel.checkpoints.configs.decoder import MultimodalConfig
+from whimbrel.checkpoints.configs.mistral import Ministral3Config, MistralConfig
 from whimbrel.checkpoints.configs.qwen import Qwen3Config
 from whimbrel.checkpoints.configs.rope import WithRope
 from whimbrel.checkpoints.configs.section import Activation, Count, Depth
@@ -30,6 +31,18 @@ class WithPixtralConfig(MultimodalConfig, frozen=True):
     multimodal_projector_bias: bool = False
     spatial_merge_size: Count = 2
     vision_feature_layer: Literal[-1] = -1
+
+
+class Mistral3TextConfig(MistralConfig, frozen=True):
+    model_type: Literal["mistral", "ministral"] = "mistral"
+
+
+class Mistral3Config(WithPixtralConfig, frozen=True):
+    text_config: Mistral3TextConfig = Mistral3TextConfig()
+
+
+class Ministral3WithVisionConfig(WithPixtralConfig, frozen=True):
+    text_config: Ministral3Config = Ministral3Config()
 
 
 class LightOnOcrTextConfig(Qwen3Config, frozen=True):

@@ -8,6 +8,7 @@ import numpy as np
 from whimbrel.checkpoints.configs.pixtral import PixtralConfig, WithPixtralConfig
 from whimbrel.core.request import MediaTensors, Modality
 from whimbrel.models.families.llama import Llama
+from whimbrel.models.families.mistral import Mistral
 from whimbrel.models.families.qwen import Qwen3
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import GatedMLP
@@ -97,6 +98,10 @@ class WithPixtral(Llama[Any]):
         pixels = leveled(tensors["pixels"], tensors["levels"])
         patches = yield from self.vision_tower.encode(pixels)
         return self.ops.download(self.projector(patches, pixels.shape[1] // self.vision_tower.patch_size))
+
+
+class Mistral3(WithPixtral, Mistral[Any]):
+    pass
 
 
 class LightOnOcr(WithPixtral, Qwen3[Any]):

@@ -1,12 +1,13 @@
 """The SigLIP vision transformer, in the form that takes pictures of any shape up to its own."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import numpy as np
 
 from whimbrel.checkpoints.configs.siglip import SiglipConfig
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution, seeing_all
+from whimbrel.models.layers.names import find_module
 from whimbrel.models.layers.pixels import patchify
 from whimbrel.ops.interface import Tensor
 
@@ -24,6 +25,18 @@ def siglip_layer(builder: LayerBuilder, config: SiglipConfig) -> EncoderLayer:
     )
 
 
+def siglip_layers(builder: LayerBuilder, config: SiglipConfig) -> list[Callable[..., Tensor]]:
+    layers = (siglip_layer(builder / "encoder.layers" / i, config) for i in range(config.num_hidden_layers))
+    return [builder.ops.record(layer) for layer in layers]
+
+
+def find_siglip(builder: LayerBuilder) -> LayerBuilder:
+    """transformers 4 saved it a level further down. Its pooling head, if it was saved too, has no use."""
+    tower = find_module(builder, "post_layernorm.weight", "vision_tower.vision_model", "vision_tower")
+    tower.weights.ignore(prefix=f"{tower.prefix}head.")
+    return tower
+
+
 class Siglip:
     def __init__(self, builder: LayerBuilder, config: SiglipConfig) -> None:
         width, self.patch_size = config.hidden_size, config.patch_size
@@ -31,10 +44,7 @@ class Siglip:
         embeddings, kernel = builder / "embeddings", (config.num_channels, self.patch_size, self.patch_size)
         self.patch_embedding = convolution(embeddings / "patch_embedding", width, *kernel, bias=True)
         self.position_embedding = embeddings.embedding("position_embedding", self.side**2, width)
-        self.layers = [
-            self.ops.record(siglip_layer(builder / "encoder.layers" / i, config))
-            for i in range(config.num_hidden_layers)
-        ]
+        self.layers = siglip_layers(builder, config)
         self.post_layernorm = builder.layer_norm("post_layernorm", width, config.layer_norm_eps)
 
     def encode(self, pixels: np.ndarray, size: tuple[int, int] | None = None) -> Generator[int, None, Tensor]:

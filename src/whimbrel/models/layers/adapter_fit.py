@@ -15,6 +15,7 @@ from whimbrel.core.errors import StartupError
 # One decoder layer is model.layers.0, model.language_model.layers.0, language_model.model.layers.0 and more,
 # by the class that an adapter was trained on and the release of transformers.
 _WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|llm|backbone)\.)*")
+_TOWER, _OLD_TOWER = "vision_tower.", "vision_tower.vision_model."  # SigLIP, since transformers 5 and before
 _BY_TOKEN = ("embed_tokens.weight", "lm_head.weight")
 _COMPARED_ROWS = 1024
 
@@ -61,7 +62,7 @@ class _Model:
     def __init__(self, tensors: Mapping[str, Matrix], weights: Weights) -> None:
         self.tensors, self.weights = tensors, weights
         self.names = {_bare(name): name for name in tensors}
-        self.wrappers = sorted({name.removesuffix(bare) for bare, name in self.names.items()})
+        self.wrappers = sorted({name.removesuffix(_WRAPPERS.sub("", name, count=1)) for name in tensors})
 
     def place_low_rank(self, trained_name: str, module: LowRank, changes: Changes) -> str | None:
         name = self.names.get(_bare(trained_name))
@@ -107,12 +108,13 @@ class _Model:
         return None if _is_copy(values.reshape(1, -1), Matrix.of_array(name, stored[None])) else _UNREACHABLE
 
     def _stored_name(self, trained_name: str) -> str | None:
-        names = (wrapper + _bare(trained_name) for wrapper in self.wrappers)
+        bare = _bare(trained_name)
+        names = (wrapper + each for wrapper in self.wrappers for each in (bare, bare.replace(_TOWER, _OLD_TOWER)))
         return next((name for name in names if name in self.weights), None)
 
 
 def _bare(name: str) -> str:
-    return _WRAPPERS.sub("", name, count=1)
+    return _WRAPPERS.sub("", name, count=1).replace(_OLD_TOWER, _TOWER)
 
 
 def _is_copy(saved: np.ndarray, base: Matrix) -> bool:

@@ -4,7 +4,6 @@ Both functions take the rotation that the decoder has on text, where the three a
 """
 
 from collections.abc import Sequence
-from copy import copy
 
 import numpy as np
 
@@ -25,8 +24,6 @@ def interleaved(rope: Rope, sections: Sequence[int]) -> Rope:
 
 
 def _on_three_axes(rope: Rope, axis_of_frequency: np.ndarray) -> Rope:
-    (frequencies,) = rope.ops.download(rope.frequencies)
-    axis_of_element = np.resize(axis_of_frequency, len(frequencies))
-    spread = copy(rope)
-    spread.frequencies = rope.ops.upload(np.eye(3, dtype=np.float32)[:, axis_of_element].copy() * frequencies)
-    return spread
+    (frequencies,) = rope.host_frequencies
+    by_axis = np.eye(3).take(np.resize(axis_of_frequency, len(frequencies)), axis=1) * frequencies
+    return Rope(rope.ops, by_axis, rope.pair_distance, rope.scale, rope.head_dim)

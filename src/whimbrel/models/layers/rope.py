@@ -42,7 +42,8 @@ class Rope:
         `head_dim` is for heads that have more elements, which stand still.
         """
         self.ops, self.pair_distance, self.scale, self.head_dim = ops, pair_distance, scale, head_dim
-        self.frequencies = ops.upload(frequencies.astype(np.float32))
+        self.host_frequencies = frequencies.astype(np.float32)
+        self.frequencies = ops.upload(self.host_frequencies)
 
     @classmethod
     def from_config(cls, ops: Ops, rope: RopeConfig, head_dim: int) -> "Rope":
