@@ -24,6 +24,7 @@ _PLACEHOLDER = re.compile(r"\{(query|document|instruction)\}")
 class Encoded(NamedTuple):
     token_ids: list[int]
     layout: PooledText
+    is_cut: bool
 
 
 @dataclass(frozen=True)
@@ -124,9 +125,11 @@ class PooledTexts:
         encoded = {}
         tokenized = self._tokenized([prompt + text for text in texts.values()], fit)
         for index, (own, is_whole) in zip(texts, tokenized, strict=True):
-            fit.check(len(before) + len(own) + len(after), index, is_whole)
+            num_tokens = len(before) + len(own) + len(after)
+            fit.check(num_tokens, index, is_whole)
             ids = before + own[: fit.beside(len(before) + len(after))] + after
-            encoded[index] = Encoded(ids, PooledText(len(ids), len(ids), min(first_pooled, len(ids) - 1)))
+            layout = PooledText(len(ids), len(ids), min(first_pooled, len(ids) - 1))
+            encoded[index] = Encoded(ids, layout, is_cut=len(ids) < num_tokens)
         return encoded
 
     def _pairs(self, pairs: Sequence[tuple[str, str]], fit: Fit, max_document_tokens: int | None) -> list[Encoded]:
@@ -138,12 +141,14 @@ class PooledTexts:
         encoded = []
         for index, (query, document) in enumerate(pairs):
             (first, is_first_whole), (second, is_second_whole) = tokenized[query], tokenized[document]
+            num_tokens = num_fixed + len(first) + len(second)
             second = second[:max_document_tokens]
             fit.check(num_fixed + len(first) + len(second), index, is_first_whole and is_second_whole)
             num_first, num_second = _longest_first(len(first), len(second), fit.beside(num_fixed))
             start = before + first[:num_first] + between
             ids = start + second[:num_second] + after
-            encoded.append(Encoded(ids, PooledText(len(ids), len(start) if has_types else len(ids), 0)))
+            layout = PooledText(len(ids), len(start) if has_types else len(ids), 0)
+            encoded.append(Encoded(ids, layout, is_cut=len(ids) < num_tokens))
         return encoded
 
     def _questions(
@@ -159,18 +164,18 @@ class PooledTexts:
         ending = self._encoder.encode(_PLACEHOLDER.split(template)[-1])
         encoded = []
         for index, (query, document) in enumerate(pairs):
-            if max_document_tokens:
-                document = self._first_tokens(document, max_document_tokens)
-            given = {"instruction": instruction, "query": query, "document": document}
+            kept = self._first_tokens(document, max_document_tokens) if max_document_tokens else document
+            given = {"instruction": instruction, "query": query, "document": kept}
             starts = {name: self._start_of(text, fit.max_tokens) for name, text in given.items()}
             guarded = self._guard.copy(starts, unlimited)
             pieces = _PLACEHOLDER.split(template)
             pieces[1::2] = [guarded[name] for name in pieces[1::2]]
             ids = self._encoder.encode_guarded("".join(pieces), is_start=True)
             fit.check(len(ids), index, starts == given)
+            is_cut = len(ids) > fit.max_tokens or kept != document
             if len(ids) > fit.max_tokens:
                 ids = ids[: fit.beside(len(ending))] + ending
-            encoded.append(Encoded(ids, PooledText(len(ids), len(ids), 0)))
+            encoded.append(Encoded(ids, PooledText(len(ids), len(ids), 0), is_cut))
         return encoded
 
     def _tokenized(self, texts: Sequence[str], fit: Fit) -> list[tuple[list[int], bool]]:
@@ -230,7 +235,7 @@ def _given_ids(given: Any, index: int, fit: Fit) -> Encoded:
         )
     fit.check(len(ids), index)
     kept = list(map(int, ids[: fit.max_tokens]))
-    return Encoded(kept, PooledText(len(kept), len(kept), 0))
+    return Encoded(kept, PooledText(len(kept), len(kept), 0), is_cut=len(kept) < len(ids))
 
 
 def _groups(texts: Sequence[str]) -> Iterator[list[str]]:

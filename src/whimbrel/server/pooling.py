@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Coroutine
 from typing import Any, Literal, Self, TypeAlias
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -41,6 +41,14 @@ class PoolingUsage(Struct):
     def of(cls, job: PoolingJob) -> Self:
         num_tokens = job.usage.num_prompt_tokens
         return cls(num_tokens, num_tokens)
+
+
+class TruncatedInputs(Struct):
+    inputs: int
+
+    @classmethod
+    def of(cls, job: PoolingJob) -> Self | UnsetType:
+        return cls(job.num_truncated) if job.num_truncated else UNSET
 
 
 async def respond(http: Request, task: Task, kind: type[Body], answer: Answerer) -> Response:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
 from whimbrel.core.errors import RequestError
 from whimbrel.server.encoding import encode
 from whimbrel.server.endpoint import Endpoint
-from whimbrel.server.pooling import PoolingBody, PoolingUsage, respond
+from whimbrel.server.pooling import PoolingBody, PoolingUsage, TruncatedInputs, respond
 from whimbrel.server.request_body import Json
 from whimbrel.serving.pooling import PoolingJob, ScoreRequest
 from whimbrel.serving.served_model import ServedModel
@@ -46,6 +46,7 @@ class Ranking(Struct, tag_field="object", tag="list"):
     model: str
     results: list[Ranked]
     usage: PoolingUsage
+    truncated: TruncatedInputs | UnsetType = UNSET
 
 
 class _BareRanked(Struct, omit_defaults=True):
@@ -79,7 +80,8 @@ async def answer_rerank(served: ServedModel, job: PoolingJob, content: Json) -> 
     if body.texts is not None:
         return encode([_BareRanked(at, scores[at], texts[at] if body.return_text else None) for at in best])
     results = [Ranked(at, scores[at], RankedText(texts[at]) if body.return_documents else None) for at in best]
-    return encode(Ranking(f"rerank-{job.id}", served.reply_name(body.model), results, PoolingUsage.of(job)))
+    name = served.reply_name(body.model)
+    return encode(Ranking(f"rerank-{job.id}", name, results, PoolingUsage.of(job), TruncatedInputs.of(job)))
 
 
 async def rerank(request: Request) -> Response:

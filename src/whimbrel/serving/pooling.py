@@ -79,6 +79,10 @@ class PoolingJob(Completion):
     def usage(self) -> Usage:
         return Usage(sum(len(each.token_ids) for each in self.inputs), self._num_cached_tokens, 0)
 
+    @property
+    def num_truncated(self) -> int:
+        return sum(each.is_cut for each in self.inputs)
+
     async def embed(self, request: EmbedRequest) -> np.ndarray:
         """float32 [inputs, dimensions]"""
         self._served.check_task("embed")

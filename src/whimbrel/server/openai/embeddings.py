@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
 from whimbrel.core.errors import RequestError
 from whimbrel.server.encoding import MANY_ENTRIES, encode
 from whimbrel.server.endpoint import Endpoint
-from whimbrel.server.pooling import PoolingBody, PoolingUsage, respond
+from whimbrel.server.pooling import PoolingBody, PoolingUsage, TruncatedInputs, respond
 from whimbrel.server.request_body import Json
 from whimbrel.serving.pooling import EmbedRequest, PoolingJob, listed_inputs
 from whimbrel.serving.served_model import ServedModel
@@ -43,6 +43,7 @@ class Embeddings(Struct, tag_field="object", tag="list"):
     model: str
     data: list[Embedding]
     usage: PoolingUsage
+    truncated: TruncatedInputs | UnsetType = UNSET
 
 
 async def answer_embeddings(served: ServedModel, job: PoolingJob, content: Json) -> bytes:
@@ -65,7 +66,8 @@ async def answer_embeddings(served: ServedModel, job: PoolingJob, content: Json)
     def render() -> bytes:
         # One by one, since a single call of the encoder would hold the GIL from start to end.
         data: Any = [msgspec.Raw(encode(_embedding(index, row, body))) for index, row in enumerate(vectors)]
-        return encode(Embeddings(f"embd-{job.id}", served.reply_name(body.model), data, PoolingUsage.of(job)))
+        name = served.reply_name(body.model)
+        return encode(Embeddings(f"embd-{job.id}", name, data, PoolingUsage.of(job), TruncatedInputs.of(job)))
 
     return render() if vectors.size <= 16 * MANY_ENTRIES else await asyncio.to_thread(render)
 
