@@ -31,6 +31,9 @@ class TestQwen3VL(TowerFamily):
     sizes = ((170, 140), (60, 250), (96, 96))  # the learned grid is stretched, shrunk, or both
     adapted_modules = ("qkv", "linear_fc1", "linear_fc2", "pos_embed", "q_proj", "o_proj")
 
+    def their_pixels(self, inputs):
+        return inputs["pixel_values"].view(-1, 3, 2, 16, 16)[:, :, 0]  # an image is two equal frames
+
     @pytest.mark.parametrize("count, rate", [(47, 10), (3, 1)])  # both leave a last frame to be repeated
     def test_a_clip_beside_an_image_matches_transformers(self, folder, count, rate):
         frames, image = frames_of(count), noise(60, 90)

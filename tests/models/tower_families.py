@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -13,6 +14,7 @@ from tests.models.adapters import weights_of
 from tests.models.image_families import QUESTION, ImageFamily, make_engine, noise, prepare, reference_inputs, write_json
 from tests.models.oracle import EXACT, errors, reference_logprobs
 from tests.models.test_lora_reach import ask, distance_from_peft, train
+from whimbrel.models.layers.pixels import leveled
 
 _TOWER_NAMES = ("visual", "vision", "projector")
 
@@ -30,6 +32,17 @@ class TowerFamily(ImageFamily):
 
     def expected_logprobs(self, folder, token_ids, inputs):
         return reference_logprobs(folder, token_ids, **for_whole_answer(inputs, len(token_ids)))
+
+    def their_pixels(self, inputs):
+        return inputs["pixel_values"]
+
+    def test_the_pixels_are_the_very_values_of_transformers(self, folder):
+        """Its order is its own, and the logprobs tell whether ours fits the tower."""
+        for size in self.sizes:
+            (tensors,) = prepare(folder, noise(*size)).tensors.values()
+            ours = [leveled(pixels, tensors["levels"]).ravel() for key, pixels in tensors.items() if key != "levels"]
+            theirs = self.their_pixels(reference_inputs(folder, noise(*size))).numpy().ravel()
+            assert np.array_equal(np.sort(np.concatenate(ours)), np.sort(theirs))
 
     @pytest.mark.filterwarnings("ignore::UserWarning")
     def test_an_adapter_on_tower_and_decoder_matches_peft_on_two_ranks(self, folder, tmp_path):

@@ -20,7 +20,10 @@ def patchify(pixels: np.ndarray, patch_size: int) -> np.ndarray:
     return grid.transpose(1, 3, 0, 2, 4).reshape(rows, columns, -1)
 
 
-def pixel_shuffle(side: int, factor: int) -> np.ndarray:
-    """For each token, the square of patches that it is made of, as `Ops.take_rows` takes them."""
-    grid = np.arange(side * side, dtype=np.int32).reshape(side // factor, factor, side // factor, factor)
+def pixel_shuffle(side: int, factor: int, height: int | None = None) -> np.ndarray:
+    """For each token, the square of patches that it is made of, as `Ops.take_rows` takes them.
+
+    The picture is `side` patches wide and, unless it has a `height` of its own, as high.
+    """
+    grid = np.arange((height or side) * side, dtype=np.int32).reshape(-1, factor, side // factor, factor)
     return grid.transpose(0, 2, 1, 3).reshape(-1, factor * factor)

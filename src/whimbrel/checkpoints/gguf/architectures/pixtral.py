@@ -42,12 +42,12 @@ def _with_tower(text: Conversion, projector: Projector, model_type: str, tower: 
     if "mm.patch_merger.weight" not in tensors:
         raise ForeignProjectorError(f"{projector.path} merges no patches, as Pixtral 12B's, which is not supported")
     activation = "silu" if projector.keys.flag("use_silu", False) else "gelu"
-    vision = projector.encoder_config() | {"hidden_act": activation}
+    sizes = projector.encoder_config()
     merge_size = projector.vision.integer("spatial_merge_size", 2, highest=16)
     config = {
         "model_type": model_type,
         "text_config": text.config,
-        "vision_config": vision,
+        "vision_config": sizes | {"hidden_act": activation},
         "spatial_merge_size": merge_size,
         "multimodal_projector_bias": "mm.1.bias" in tensors,
         "tie_word_embeddings": text.config["tie_word_embeddings"],
@@ -58,6 +58,6 @@ def _with_tower(text: Conversion, projector: Projector, model_type: str, tower: 
     }
     tensors.drop(r"v\.token_embd\.img_break")  # a copy of the decoder's row
     for name in tensors.matching(r"v\.blk\.\d+\.attn_[qk]\.weight"):
-        tensors.part_pairs(name, projector.width // vision["num_attention_heads"])
+        tensors.part_pairs(name, projector.width // sizes["num_attention_heads"])
     names = within("v.", tower, _TOWER_NAMES) | within("mm.", head, _PROJECTOR_NAMES)
     return Conversion(config, text.tensors | tensors.renamed(names), {"preprocessor_config.json": settings})
