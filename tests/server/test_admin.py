@@ -106,7 +106,12 @@ def test_a_request_logs_one_line_with_its_id_and_without_its_content(server, mor
 def test_the_openapi_document_has_every_route_but_its_own_and_the_page_s(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == set(OPERATIONS)
-    assert {each.path for each in ENDPOINTS if not each.operation_id} == {"/", "/static/{name}", "/openapi.json"}
+    assert {each.path for each in ENDPOINTS if not each.operation_id} == {
+        "/",
+        "/static/{name}",
+        "/page/markdown",
+        "/openapi.json",
+    }
 
 
 def closed(schema):

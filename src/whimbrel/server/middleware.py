@@ -19,7 +19,7 @@ from whimbrel.serving.access_log import AccessLog
 from whimbrel.serving.settings import ServerSettings, is_loopback
 
 _HEALTH_PATHS = ("/health", "/v1/health")
-_POLLED_PATHS = (*_HEALTH_PATHS, "/metrics")
+_POLLED_PATHS = (*_HEALTH_PATHS, "/metrics", "/page/markdown")
 # Containers reach their host by the last two. No page can have such a name: .internal is never given out.
 _NAMES_OF_THIS_MACHINE = ("0.0.0.0", "host.docker.internal", "host.containers.internal")
 

@@ -1,4 +1,4 @@
-"""The chat page: files that ship with the package, served as they are."""
+"""The chat page: files that ship with the package, served as they are, and the route that renders its answers."""
 
 from functools import cache
 from pathlib import Path
@@ -8,6 +8,8 @@ from starlette.responses import Response
 
 from whimbrel.core.errors import RequestError
 from whimbrel.server.endpoint import Endpoint
+from whimbrel.server.rendering import Renderer
+from whimbrel.server.request_body import read_bytes
 
 _FOLDER = Path(__file__).with_name("static")
 # Not the system's table of types, which on Windows can call a script plain text.
@@ -19,6 +21,8 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
+_MAX_MARKDOWN_BYTES = 2**20
+_RENDERER = Renderer()
 
 
 async def page(request: Request) -> Response:
@@ -27,6 +31,17 @@ async def page(request: Request) -> Response:
 
 async def static_file(request: Request) -> Response:
     return _file_response(request.path_params["name"])
+
+
+async def markdown(request: Request) -> Response:
+    """The body is the text. The route is the page's own, and its reply may change with any version."""
+    try:
+        text = (await read_bytes(request, _MAX_MARKDOWN_BYTES)).decode(errors="replace")
+    except RequestError as error:
+        if error.status != 413:
+            raise
+        raise RequestError(f"A text of more than {_MAX_MARKDOWN_BYTES} bytes is not rendered.", status=413) from None
+    return Response(await _RENDERER.render(text), media_type="application/json")
 
 
 def _file_response(name: str) -> Response:
@@ -40,4 +55,8 @@ def _files() -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in _FOLDER.iterdir() if file.suffix in _MEDIA_TYPES}
 
 
-ENDPOINTS = [Endpoint("GET", "/", page), Endpoint("GET", "/static/{name}", static_file)]
+ENDPOINTS = [
+    Endpoint("GET", "/", page),
+    Endpoint("GET", "/static/{name}", static_file),
+    Endpoint("POST", "/page/markdown", markdown),
+]

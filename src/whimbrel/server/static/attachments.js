@@ -1,62 +1,62 @@
-// Files that wait to be sent: by button, by drop or by paste.
+// Files, by button, by drop or by paste. An attachment is {id, name, kind}, and the store has its bytes.
 
-import { button, byId, element, notify } from "./dom.js";
+import { byId, element, focusText, notify } from "./dom.js";
+import { modelOf } from "./models.js";
+import { changed, current } from "./state.js";
+import { addBlob, blobOf } from "./store.js";
 
+const MAX_FILE_BYTES = 256 * 2 ** 20; // more does not fit in one string as base64; a server's own limit may be lower
 // For the files whose type a browser does not know.
 const KINDS_BY_ENDING = { image: /\.(heic|heif|avif|tiff?)$/i, audio: /\.(flac|opus|m4a|aac)$/i, video: /\.(mkv|avi|mov)$/i };
+// Text that a browser takes for media. The server tells a real video with such a name by its bytes.
+const TEXT_ENDINGS = /\.(svg|m?ts|mod|m3u8?)$/i;
 const TAGS = { image: "img", audio: "audio", video: "video" };
 
-let kinds = [];
-const waiting = new Map(); // attachments, by their item in the list
+export const beingRead = new Set(); // promises of files that are not yet attached
+const urls = new Map(); // promises of object URLs, by attachment id
 
-export function acceptKinds(modalities) {
-  kinds = modalities.filter((kind) => kind in TAGS);
-  byId("files").accept = kinds.map((kind) => `${kind}/*`).join();
-  byId("attach").hidden = !kinds.length;
-  const named = new Intl.ListFormat("en", { type: "disjunction" }).format(kinds.map((kind) => (kind === "image" ? "an image" : kind)));
-  byId("invitation").textContent = kinds.length ? `Drop, paste or attach ${named} to ask about it.` : "This model reads text.";
+/** Whatever is not media goes as a document: the server reads PDF and text, and refuses the rest by name. */
+function kindOf({ name, type }) {
+  if (TEXT_ENDINGS.test(name)) return "document";
+  return Object.keys(TAGS).find((kind) => type.startsWith(`${kind}/`) || KINDS_BY_ENDING[kind].test(name)) ?? "document";
 }
 
-export const hasAttachments = () => waiting.size > 0;
-
-/** Each has a `preview` element, and a promise of its `part` of a message. */
-export function takeAttachments() {
-  const taken = [...waiting.values()];
-  waiting.clear();
-  byId("attachments").replaceChildren();
-  return taken;
+/** The media itself, or its name if it is a document or this browser cannot show it. */
+export function previewOf(file) {
+  const label = element("span", { className: "file" }, file.name);
+  if (file.kind === "document") return label;
+  const media = element(TAGS[file.kind], { alt: file.name, title: file.name, controls: true });
+  media.onerror = () => media.replaceWith(label);
+  if (!urls.has(file.id)) urls.set(file.id, blobOf(file).then(URL.createObjectURL));
+  urls.get(file.id).then((url) => (media.src = url), media.onerror);
+  return media;
 }
 
-function attach(files) {
-  notify("");
-  for (const file of files) {
-    const kind = kinds.find((each) => file.type.startsWith(`${each}/`) || KINDS_BY_ENDING[each].test(file.name));
-    if (!kind) {
-      notify(`${file.name} cannot be sent: this model takes only ${["text", ...kinds].join(", ")}.`);
-      continue;
-    }
-    const src = URL.createObjectURL(file);
-    const remove = () => {
-      waiting.delete(item);
-      item.remove();
-      URL.revokeObjectURL(src);
-      byId("text").focus();
-    };
-    const thumbnail = kind === "image" ? element("img", { src, alt: "" }) : "";
-    const item = element("li", {}, thumbnail, element("span", {}, file.name), button("×", remove, { ariaLabel: `Remove ${file.name}` }));
-    waiting.set(item, { preview: element(TAGS[kind], { src, alt: file.name, controls: true }), part: partOf(file, kind) });
-    byId("attachments").append(item);
+async function attachmentOf(file, model) {
+  const kind = kindOf(file);
+  if (model && kind !== "document" && !model.modalities.includes(kind)) {
+    throw new Error(`${file.name} cannot be sent: ${model.id} takes no ${kind}.`);
   }
-  byId("text").focus();
+  if (file.size > MAX_FILE_BYTES) throw new Error(`${file.name} cannot be sent: it is over ${MAX_FILE_BYTES / 2 ** 20} MiB.`);
+  // A copy, since the file on disk may change or go.
+  const bytes = await file.arrayBuffer().catch(() => {
+    throw new Error(`${file.name} cannot be read. If it is a folder, attach the files in it.`);
+  });
+  // Opened in a tab of its own, a blob with a type of text or XML could run scripts as this page.
+  const type = kind === "document" || /xml/i.test(file.type) ? "application/octet-stream" : file.type;
+  return { id: addBlob(new Blob([bytes], { type })), name: file.name, kind };
 }
 
-function partOf(file, kind) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve({ type: `${kind}_url`, [`${kind}_url`]: { url: reader.result } });
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
-    reader.readAsDataURL(file);
-  });
+async function attach(files) {
+  const conversation = current;
+  const reading = Promise.allSettled([...files].map((file) => attachmentOf(file, modelOf(conversation))));
+  beingRead.add(reading);
+  const outcomes = await reading;
+  beingRead.delete(reading);
+  (conversation.edit ?? conversation.draft).files.push(...outcomes.flatMap(({ value }) => value ?? []));
+  notify(outcomes.flatMap(({ reason }) => reason?.message ?? []).join(" "));
+  changed(conversation);
+  focusText();
 }
 
 function onFiles(type, transferOf) {

@@ -1,82 +1,97 @@
-// The conversation.
+// Ask a question, and write its answer into the conversation.
 
-import { hasAttachments, takeAttachments } from "./attachments.js";
-import { button, byId, element, notify } from "./dom.js";
-import { markdown } from "./markdown.js";
+import { addTurn, messagesOf, titleOf } from "./conversation.js";
+import { notify } from "./dom.js";
+import { modelOf, server } from "./models.js";
+import { warmRenderer } from "./rendered.js";
 import { chatChunks } from "./server.js";
-import { requestBody } from "./settings.js";
+import { requestFields } from "./settings.js";
+import { changed, current, redraw, underWay } from "./state.js";
 
-const [text, scroller] = [byId("text"), byId("scroller")];
-let exchanges = [];
-let underWay = null; // the AbortController of the answer that is being written
+const SAVE_INTERVAL_MS = 1000;
+const PLACE = /(messages\[\d+\]\.content\[\d+\])(?:\.\w+)*/g;
 
-class Answer {
-  reasoning = "";
-  content = "";
-  #isDue = false;
-  #thought = element("div");
-  #thinking = element("details", { hidden: true }, element("summary", {}, "Thinking"), this.#thought);
-  #content = element("div", { className: "content" });
-  #facts = element("span");
-  #footer = element("footer", {}, this.#facts);
-  view = element("article", { className: "answer", ariaBusy: "true" }, this.#thinking, this.#content, this.#footer);
+let isRedrawDue = false;
 
-  constructor(retry) {
-    // The clipboard exists only on localhost and over HTTPS.
-    if (navigator.clipboard) this.#footer.append(button("Copy", () => navigator.clipboard.writeText(this.content)));
-    this.#footer.append(button("Retry", retry, { className: "retry" }));
+/**
+ * If it fails before any word, the conversation is put back as it was, and `onRefusal` is called. A question that is
+ * stopped by then stays, unless it is a retry.
+ */
+export async function ask(conversation, parent, question, { isRetry = false, onRefusal = () => {} }) {
+  const model = modelOf(conversation);
+  if (!model) return notify(server.problem?.message ?? "The server has no model that can chat.");
+  const lastBefore = conversation.last;
+  const turn = addTurn(conversation, parent, question, model.id);
+  const work = { turn, controller: new AbortController(), progress: null };
+  const { answer } = turn;
+  conversation.model = model.id;
+  underWay.set(conversation, work);
+  notify("");
+  changed(conversation);
+  warmRenderer();
+  try {
+    await stream(conversation, model, work);
+  } catch (error) {
+    const isStopped = work.controller.signal.aborted;
+    const hasBegun = Boolean(answer.content || answer.reasoning);
+    if (isStopped && (hasBegun || !isRetry)) {
+      answer.facts = ["Stopped"];
+    } else if (hasBegun) {
+      answer.error = error.message;
+    } else {
+      conversation.turns = conversation.turns.filter((each) => each !== turn);
+      conversation.last = lastBefore;
+      onRefusal();
+      if (!isStopped) notify(conversation === current ? error.message : `${titleOf(conversation)}: ${error.message}`);
+    }
   }
+  answer.isEnded = true;
+  underWay.delete(conversation);
+  changed(conversation);
+}
 
-  add(delta) {
-    this.reasoning += delta.reasoning_content ?? "";
-    this.content += delta.content ?? "";
-    if (!this.#isDue) requestAnimationFrame(() => this.#draw());
-    this.#isDue = true;
-  }
+export const stop = () => underWay.get(current)?.controller.abort();
 
-  end(facts, error) {
-    this.#draw();
-    keepingTheEndInSight(() => {
-      if (error) this.#footer.before(element("p", { className: "error", role: "alert" }, error.message));
-      this.#facts.textContent = facts.join(" · ");
-      this.view.ariaBusy = "false";
-    });
-  }
+// Firefox breaks requests off before a page is left, which would pass for a failure of the server.
+addEventListener("beforeunload", () => underWay.forEach(({ controller }) => controller.abort()));
 
-  #draw() {
-    this.#isDue = false;
-    keepingTheEndInSight(() => {
-      this.#thinking.hidden = !this.reasoning;
-      update(this.#thought, markdown(this.reasoning));
-      update(this.#content, markdown(this.content));
-    });
+async function stream(conversation, model, work) {
+  const { answer } = work.turn;
+  const { messages, fileNames } = await messagesOf(conversation);
+  const fields = await requestFields(conversation.settings, model);
+  let savedAt = performance.now();
+  try {
+    for await (const chunk of chatChunks({ model: model.id, messages, ...fields }, work.controller.signal)) {
+      const [choice] = chunk.choices;
+      answer.reasoning += choice?.delta.reasoning_content ?? "";
+      answer.content += choice?.delta.content ?? "";
+      if (choice?.finish_reason === "length") answer.facts.push("Cut off at the token limit");
+      if (chunk.usage) answer.facts.push(...factsOf(chunk));
+      work.progress = chunk.prompt_progress ?? work.progress;
+      if (performance.now() - savedAt > SAVE_INTERVAL_MS) {
+        savedAt = performance.now();
+        changed(conversation);
+      }
+      redrawSoon();
+    }
+  } catch (error) {
+    throw new Error(withFileNames(error.message, fileNames));
   }
 }
 
-/** Blocks that have not changed stay, and with them what the reader has selected. */
-function update(parent, blocks) {
-  const changed = blocks.findIndex((block, place) => !block.isEqualNode(parent.children[place] ?? null));
-  const numKept = changed < 0 ? blocks.length : changed;
-  while (parent.children.length > numKept) parent.lastChild.remove();
-  parent.append(...blocks.slice(numKept));
+/** The server names a file by its place in the request, and a document by its name as well. */
+function withFileNames(message, fileNames) {
+  for (const [place, name] of fileNames) message = message.replace(`${place} (${name})`, place);
+  return message.replace(PLACE, (whole, place) => fileNames.get(place) ?? whole);
 }
 
-function keepingTheEndInSight(change) {
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
-}
-
-/** An exchange without an answer is left out: a question that the server refused would spoil every later one. */
-async function messagesUpTo(last) {
-  const messages = [];
-  for (const exchange of exchanges.filter((each) => each === last || each.answer.content)) {
-    const parts = await Promise.all(exchange.attachments.map((each) => each.part));
-    const words = exchange.text ? [{ type: "text", text: exchange.text }] : [];
-    messages.push({ role: "user", content: parts.length ? [...parts, ...words] : exchange.text });
-    if (exchange !== last) messages.push({ role: "assistant", content: exchange.answer.content });
-  }
-  return messages;
+function redrawSoon() {
+  if (isRedrawDue) return;
+  isRedrawDue = true;
+  requestAnimationFrame(() => {
+    isRedrawDue = false;
+    redraw();
+  });
 }
 
 function factsOf({ usage, timings }) {
@@ -87,68 +102,3 @@ function factsOf({ usage, timings }) {
     `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
   ];
 }
-
-async function answer(exchange) {
-  exchange.answer?.view.remove();
-  const reply = (exchange.answer = new Answer(() => underWay || answer(exchange)));
-  byId("turns").append(reply.view);
-  scroller.scrollTop = scroller.scrollHeight;
-  setUnderWay(new AbortController());
-  const { signal } = underWay;
-  const facts = [];
-  try {
-    for await (const chunk of chatChunks(requestBody(await messagesUpTo(exchange)), signal)) {
-      const [choice] = chunk.choices;
-      if (choice) reply.add(choice.delta);
-      if (choice?.finish_reason === "length") facts.push("Cut off at the token limit");
-      if (chunk.usage) facts.push(...factsOf(chunk));
-    }
-    reply.end(facts);
-  } catch (error) {
-    reply.end(signal.aborted ? ["Stopped"] : [], signal.aborted ? null : error);
-  }
-  setUnderWay(null);
-}
-
-function setUnderWay(controller) {
-  const losesFocus = document.activeElement.matches("body, #send, #stop");
-  underWay = controller;
-  byId("stop").hidden = !controller;
-  byId("send").hidden = Boolean(controller);
-  if (losesFocus && matchMedia("(pointer: fine)").matches) text.focus(); // on a phone that would raise the keyboard
-}
-
-function fitText() {
-  text.style.height = "auto";
-  text.style.height = `${text.scrollHeight}px`;
-}
-
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  if (underWay || !(text.value.trim() || hasAttachments())) return;
-  const exchange = { text: text.value.trim(), attachments: takeAttachments() };
-  exchanges.push(exchange);
-  const previews = exchange.attachments.map((each) => each.preview);
-  byId("turns").append(element("article", { className: "user" }, ...previews, exchange.text));
-  text.value = "";
-  fitText();
-  notify("");
-  answer(exchange);
-};
-text.oninput = fitText;
-text.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("send").click();
-};
-document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !document.querySelector("dialog[open]")) underWay?.abort();
-});
-byId("stop").onclick = () => underWay?.abort();
-byId("clear").onclick = () => {
-  underWay?.abort();
-  for (const { preview } of exchanges.flatMap((each) => each.attachments)) URL.revokeObjectURL(preview.src);
-  exchanges = [];
-  byId("turns").replaceChildren();
-  text.focus();
-};

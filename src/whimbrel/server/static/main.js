@@ -1,37 +1,26 @@
-// Choose the view, and learn what the model takes.
+// Start the page, and choose the view.
 
-import "./chat.js";
-import { acceptKinds } from "./attachments.js";
-import { byId, notify, pause } from "./dom.js";
-import { get } from "./server.js";
-import { offerSettings } from "./settings.js";
-import { watchWorkers } from "./workers.js";
+import "./composer.js";
+import "./dictation.js";
+import "./sidebar.js";
+import "./turns.js";
+import "./workers.js";
+import { byId, focusText } from "./dom.js";
+import { watchServer } from "./models.js";
+import { redraw, restore } from "./state.js";
 
 function showView() {
   const shown = location.hash === "#workers" ? "#workers" : "#chat";
-  for (const link of document.querySelectorAll("nav a")) {
+  for (const link of document.querySelectorAll("header nav a")) {
     link.ariaCurrent = link.hash === shown ? "page" : null;
     document.querySelector(link.hash).hidden = link.hash !== shown;
   }
-  watchWorkers();
-}
-
-async function whenReady(path) {
-  for (;;) {
-    try {
-      return await get(path);
-    } catch (error) {
-      notify(error.message); // the model is still loading, most likely
-      await pause(1000);
-    }
-  }
+  redraw();
 }
 
 addEventListener("hashchange", showView);
 showView();
-const props = await whenReady("props");
-offerSettings(props, await whenReady("lora-adapters"));
-acceptKinds(props.modalities);
-notify("");
-byId("model").textContent = props.model_alias;
-byId("send").disabled = false;
+await restore();
+byId("text").disabled = false; // only now is there a conversation to keep what is typed
+focusText();
+watchServer();

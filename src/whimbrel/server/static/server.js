@@ -1,17 +1,27 @@
 // Requests to the server. Paths are relative, so that the page also works behind a proxy's prefix.
 
 import { byId } from "./dom.js";
+import { ofThisTab } from "./store.js";
+
+const HEALTH_TIMEOUT_MS = 10_000;
 
 let asking = null;
+let isKeyDeclined = false;
+
+export class KeyError extends Error {
+  message = "This server needs an API key.";
+}
 
 /** Requests that are refused together share one dialog. */
-function askForKey() {
+export function askForKey() {
   const dialog = byId("key");
   const input = dialog.querySelector("input");
   return (asking ??= new Promise((resolve) => {
-    byId("key-refused").hidden = !sessionStorage.key;
+    byId("key-refused").hidden = !ofThisTab.get("key");
+    dialog.returnValue = "";
     dialog.onclose = () => {
-      sessionStorage.key = input.validity.valid ? input.value.trim() : "";
+      isKeyDeclined = dialog.returnValue !== "connect";
+      if (!isKeyDeclined) ofThisTab.set("key", input.value.trim());
       input.value = "";
       asking = null;
       resolve();
@@ -20,15 +30,16 @@ function askForKey() {
   }));
 }
 
-async function request(path, options) {
+async function request(path, options = {}) {
   for (;;) {
-    const headers = { "content-type": "application/json" };
-    if (sessionStorage.key) headers.authorization = `Bearer ${sessionStorage.key}`;
+    if (isKeyDeclined && path !== "health") throw new KeyError();
+    const key = ofThisTab.get("key");
+    const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
     const response = await fetch(path, { ...options, headers }).catch((error) => {
       throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
     });
-    if (response.status !== 401) return response;
-    await askForKey();
+    if (response.status !== 401 || path === "health") return response;
+    if (!isKeyDeclined && key === ofThisTab.get("key")) await askForKey();
   }
 }
 
@@ -40,16 +51,26 @@ async function checked(response) {
 
 export const get = async (path) => (await checked(await request(path))).json();
 
-/** It lists the workers even when none of them is ready. */
-export const health = async () => (await request("health")).json();
+export const post = async (path, body) => (await checked(await request(path, { method: "POST", body }))).json();
 
-export async function* chatChunks(body, signal) {
-  const content = JSON.stringify({ ...body, stream: true, stream_options: { include_usage: true } });
-  const response = await checked(await request("v1/chat/completions", { method: "POST", body: content, signal }));
+/** A server that is not ready says why here too, under `error`. */
+export async function health() {
+  const response = await request("health", { signal: AbortSignal.timeout(HEALTH_TIMEOUT_MS) });
+  const body = await response.json().catch(() => null);
+  if (!body?.status) throw new Error(body?.error?.message ?? `The server cannot be reached (${response.status}).`);
+  return body;
+}
+
+export async function* chatChunks(fields, signal) {
+  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true }, return_progress: true });
+  const headers = { "content-type": "application/json" };
+  const response = await checked(await request("v1/chat/completions", { method: "POST", headers, body, signal }));
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (unfinished + read.value).split("\n");
+  for (;;) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("The connection was lost before the answer ended.");
+    const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
@@ -58,5 +79,4 @@ export async function* chatChunks(body, signal) {
       yield chunk;
     }
   }
-  throw new Error("The connection was lost before the answer ended.");
 }

@@ -1,37 +1,34 @@
-// Each worker's load, read once a second while this view is shown.
+// Each worker's load, from the latest reply of /health.
 
-import { byId, element, notify, pause } from "./dom.js";
-import { health } from "./server.js";
+import { byId, element } from "./dom.js";
+import { server } from "./models.js";
+import { onRedraw } from "./state.js";
 
 const NUM_SAMPLES = 60; // as many as the style sheet makes room for
-const pasts = new Map(); // by worker id: its latest total of output tokens, and its recent speeds
+const pasts = new Map(); // by name and process: a worker's latest total of output tokens, and its recent speeds
 
-let isWatching = false;
+let drawn; // the reply that is on screen
 
-export async function watchWorkers() {
-  if (isWatching) return;
-  isWatching = true;
-  let hasFailed = false;
-  while (!byId("workers").hidden) {
-    try {
-      const { workers = [] } = await health();
-      byId("workers").replaceChildren(...workers.map(card));
-      if (hasFailed) notify("");
-      hasFailed = false;
-    } catch (error) {
-      notify(error.message);
-      hasFailed = true;
-    }
-    await pause(1000);
+onRedraw(() => {
+  if (byId("workers").hidden) {
+    pasts.clear();
+    drawn = undefined;
+  } else if (drawn !== server.health) {
+    drawn = server.health;
+    const { models = [], workers = [] } = drawn ?? {};
+    const panels =
+      models.length > 1
+        ? models.flatMap((model) => model.workers.map((worker) => panel(`${model.name}, worker ${worker.id}`, worker)))
+        : workers.map((worker) => panel(`Worker ${worker.id}`, worker));
+    const remark = element("p", { className: "remark" }, drawn ? "No worker is running." : "Nothing is known of the workers.");
+    byId("workers").replaceChildren(...(panels.length ? panels : [remark]));
   }
-  pasts.clear();
-  isWatching = false;
-}
+});
 
-function card({ id, state, load }) {
-  const title = element("h2", {}, `Worker ${id}`, element("span", { className: state }, state));
+function panel(name, { pid, state, load }) {
+  const title = element("h2", {}, name, element("span", { className: state }, state));
   if (!load) return element("section", {}, title);
-  const speeds = record(id, load.num_output_tokens);
+  const speeds = record(`${name} ${pid}`, load.num_output_tokens);
   const figures = [
     figure("Running", load.num_running),
     figure("Waiting", load.num_waiting),
@@ -47,7 +44,6 @@ function card({ id, state, load }) {
 
 function record(id, total) {
   const [past, now] = [pasts.get(id), performance.now()];
-  // A restarted worker counts from zero again.
   const speeds = past ? [...past.speeds, (1000 * Math.max(total - past.total, 0)) / (now - past.now)] : [];
   pasts.set(id, { total, now, speeds: speeds.slice(-NUM_SAMPLES) });
   return pasts.get(id).speeds;
