@@ -13,7 +13,9 @@ import openai
 import psutil
 import pytest
 
+from tests.checkpoints import download
 from tests.server.servers import PATIENCE_SECONDS, WHIMBREL, user, wait_for, warmed
+from whimbrel import LLM
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
@@ -44,7 +46,7 @@ def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
         line("cold", messages=user("Hi"), temperature=-1),
         line("text", "/v1/completions", prompt="1, 2, 3,", max_tokens=2),
         line("chat", messages=user("Hi")),
-        line("lost", "/v1/embeddings"),
+        line("lost", "/v1/images"),
         line("held", messages=user("Hi"), guided_choice=["Hello"]),
         "[]",
     ]
@@ -60,6 +62,22 @@ def test_each_line_gets_its_own_answer_or_error_in_order(smollm2, tmp_path):
     assert (text["choices"][0]["text"], held["choices"][0]["message"]["content"]) == (" 4", "Hello")
     assert "3 answered, 6 failed" in remarks
     assert "2 whole, 1 cut off at the token limit" in remarks
+
+
+def test_an_embedding_model_answers_its_lines_as_the_library_does(tmp_path):
+    model, texts = download("sentence-transformers/all-MiniLM-L6-v2"), ["A wading bird", "A long bill"]
+    lines = [line("one", "/v1/embeddings", input=texts[0]), line("chat", messages=user("Hi"))]
+    lines += [line("none", "/v1/embeddings", input=[]), line("two", None, input=texts)]
+    (tmp_path / "in").write_text("\n".join(lines))
+    (one, chat, none, two), remarks = run_batch(model, tmp_path)
+    with LLM(model, threads=1) as llm:
+        wanted = [result.outputs.embedding for result in llm.embed(texts)]
+    for result, vectors in ((one, wanted[:1]), (two, wanted)):
+        reply = openai.types.CreateEmbeddingResponse.model_validate(result["response"]["body"])
+        assert [each.embedding for each in reply.data] == vectors
+    assert "makes embeddings, and cannot generate" in chat["error"]["message"]
+    assert none["error"]["message"].startswith("Line 3: input")
+    assert "2 answered, 2 failed" in remarks
 
 
 def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_path, capsys):

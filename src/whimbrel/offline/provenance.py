@@ -15,18 +15,20 @@ Provenance = dict[str, Any]
 
 VERSION = 1
 # Those that change an answer by more than rounding. Threads, devices and limits may change between two runs.
-_ENGINE_SETTINGS = ("dtype", "quantization", "lora_scale", "kv_cache_dtype")
+_ENGINE_SETTINGS = ("dtype", "quantization", "lora_scale", "task", "pooling", "kv_cache_dtype")
 _PROMPT_SETTINGS = ("max_image_tokens", "video_fps", "video_max_frames", "pdf_mode")
 _FILES = {
     "config": ("config.json", "generation_config.json", "*processor_config.json"),
     "tokenizer": ("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     "chat_template": ("chat_template.*",),
 }
+_POOLING_FILES = ("modules.json", "config_sentence_transformers.json", "[0-9]_*/*")
 _DIGESTS = {
     "weights": "the weights",
     "config": "the config",
     "tokenizer": "the tokenizer",
     "chat_template": "the chat template",
+    "modules": "the pooling modules",
     "lora": "--lora",
     "lora_modules": "--lora-modules",
 }
@@ -42,6 +44,8 @@ def provenance_of(checkpoint: Checkpoint, engine: EngineSettings, prompts: Promp
                 facts[name] = getattr(settings, name)
     files = {name: _matching(checkpoint.folder, patterns) for name, patterns in _FILES.items()}
     files["weights"] = [file for file in files_read_by_workers(checkpoint, engine) if file.name != "tokenizer.json"]
+    if checkpoint.pooling:
+        files["modules"] = _matching(checkpoint.folder, _POOLING_FILES)
     if checkpoint.tokenizer_folder:
         files["tokenizer"] = _matching(checkpoint.tokenizer_folder, _FILES["tokenizer"] + _FILES["chat_template"])
     if prompts.chat_template:

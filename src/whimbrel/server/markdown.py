@@ -19,7 +19,6 @@ from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from math_core import LatexError, LatexToMathML
-from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.gfm_autolink import gfm_autolink_plugin
 from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
@@ -44,8 +43,17 @@ _ATTRIBUTES = frozenset(_ATTRIBUTE_NAMES.split())
 # The page has the only h1. Chromium lacks menclose, so the style sheet draws it.
 _RENAMED = {"h1": "h2", "h2": "h3", "h3": "h4", "h4": "h5", "h5": "h6", "menclose": "mrow"}
 _LINK = re.compile(r"(https?://|mailto:)", re.IGNORECASE)
-# Without a sign of TeX in it, \[1\] is Markdown's way to write [1].
-_BRACKETED_MATH = re.compile(r"\\\((?P<inline>.+?)\\\)|\\\[(?P<display>(?=\s|[^\]]*[=^_{]).+?)\\\]", re.DOTALL)
+# The libraries' rules for these take prices, or a shell's variables in code, for maths. Each form has one group.
+_INLINE_MATH = re.compile(
+    r"""
+      \\\( (.+?) \\\)
+    | \$ ([^\s$`] (?:[^$`]|\\\$)*?) (?<![\s\\]) \$ (?!\w)
+    | \$ [ ] (\w | [^$`]*[\\=^_][^$`]*) [ ] \$ (?!\w)
+    | \$\$ (?P<dollars> [^`]+?) \$\$
+    | \\\[ (?P<brackets> (?=\s|[^\]]*[=^_{]) .+?) \\\]  # without a sign of TeX, \[1\] is Markdown for [1]
+    """,
+    re.DOTALL | re.VERBOSE | re.ASCII,
+)
 _DISPLAY_ENDS = {"$$": "$$", "\\[": "\\]"}
 
 
@@ -92,12 +100,12 @@ class _Tree(HTMLParser):
 
 
 def _inline_math(state: StateInline, silent: bool) -> bool:
-    found = _BRACKETED_MATH.match(state.src, state.pos, state.posMax)
+    found = _INLINE_MATH.match(state.src, state.pos, state.posMax)
     if not found:
         return False
     if not silent:
-        token = state.push("math_inline" if found["inline"] else "math_inline_double", "math", 0)
-        token.content = found["inline"] or found["display"]
+        token = state.push("display_math" if found.lastgroup else "math", "math", 0)
+        token.content, token.markup = next(filter(None, found.groups())), found[0]
     state.pos = found.end()
     return True
 
@@ -118,8 +126,8 @@ def _display_math(state: StateBlock, first: int, end: int, silent: bool) -> bool
     if not is_closed or after:
         return False
     if not silent:
-        token = state.push("math_block", "math", 0)
-        token.content = formula
+        token = state.push("display_math", "math", 0)
+        token.content, token.markup = formula, line(first)[:2] + formula + closing
         token.map = [first, first + len(lines)]
         state.line = first + len(lines)
     return True
@@ -127,11 +135,11 @@ def _display_math(state: StateBlock, first: int, end: int, silent: bool) -> bool
 
 def _render_math(_: Any, tokens: Sequence[Token], at: int, *__: Any) -> str:
     """A formula that cannot be converted is shown as it was written."""
-    formula, is_display = tokens[at].content, tokens[at].type != "math_inline"
+    formula, is_display = tokens[at].content, tokens[at].type == "display_math"
     if len(formula) <= _MAX_FORMULA_CHARACTERS:
         with suppress(LatexError):
             return _LATEX.convert_with_local_state(formula, displaystyle=is_display)
-    return f'<code class="{"display" if is_display else "inline"}-tex">{html.escape(formula.strip())}</code>'
+    return f'<code class="{"display" if is_display else "inline"}-tex">{html.escape(tokens[at].markup)}</code>'
 
 
 def _render_image(_: Any, tokens: Sequence[Token], at: int, *__: Any) -> str:
@@ -151,11 +159,10 @@ def _make_parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"html": False, "breaks": True, "highlight": _highlighted, "maxNesting": 60})
     parser.enable(["table", "strikethrough"])
     parser.use(gfm_autolink_plugin)
-    parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, double_inline=True)  # "$5 and $6" are prices
-    parser.block.ruler.at("math_block", _display_math, {"alt": ["paragraph"]})
-    parser.inline.ruler.before("escape", "bracketed_math", _inline_math)
-    for name in ("math_inline", "math_inline_double", "math_block"):
-        parser.add_render_rule(name, _render_math)
+    parser.block.ruler.before("fence", "display_math", _display_math, {"alt": ["paragraph"]})
+    parser.inline.ruler.before("escape", "math", _inline_math)
+    parser.add_render_rule("math", _render_math)
+    parser.add_render_rule("display_math", _render_math)
     parser.add_render_rule("image", _render_image)
     return parser
 

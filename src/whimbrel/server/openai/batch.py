@@ -1,5 +1,6 @@
 """Answer the lines of a batch file as the routes would."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from msgspec import Raw, Struct
 from tqdm import tqdm
 
 from whimbrel.core.errors import RequestError, WhimbrelError
+from whimbrel.core.tasks import Task
 from whimbrel.offline.batch import run_jobs
 from whimbrel.offline.batch_files import BatchFiles, Line
 from whimbrel.offline.provenance import Provenance
@@ -16,13 +18,32 @@ from whimbrel.server.errors import Error, describe_error
 from whimbrel.server.exchange import Exchange
 from whimbrel.server.openai.chat import ChatExchange
 from whimbrel.server.openai.completions import CompletionExchange
+from whimbrel.server.openai.embeddings import answer_embeddings
 from whimbrel.server.paths import known_path
+from whimbrel.server.pooling import Answerer
 from whimbrel.server.request_body import Json
+from whimbrel.server.rerank import answer_rerank
 from whimbrel.serving.completion import Completion
+from whimbrel.serving.pooling import PoolingJob
 from whimbrel.serving.registry import ModelRegistry
 from whimbrel.serving.requests import ChatRequest, TextRequest
+from whimbrel.serving.served_model import ServedModel
 
 _EXCHANGES: dict[str, type[Exchange]] = {"/v1/chat/completions": ChatExchange, "/v1/completions": CompletionExchange}
+_ANSWERERS: dict[str, Answerer] = {"/v1/embeddings": answer_embeddings, "/v1/rerank": answer_rerank}
+_TASKS: dict[str, Task] = {
+    "/v1/chat/completions": "generate",
+    "/v1/completions": "generate",
+    "/v1/embeddings": "embed",
+    "/v1/rerank": "score",
+}
+_URLS_BY_FIELD = {
+    "prompt": "/v1/completions",
+    "messages": "/v1/chat/completions",
+    "input": "/v1/embeddings",
+    "query": "/v1/rerank",
+}
+_NUM_POOLED_AT_ONCE = 128  # lines, so that short texts fill a step
 
 
 class LineResponse(Struct):
@@ -47,7 +68,24 @@ class LineResult(Struct):
 async def answer_all(registry: ModelRegistry, files: BatchFiles) -> None:
     """Raises OSError if a file fails. Any other fault becomes the result of its line."""
     with tqdm(total=files.num_requests, initial=files.num_answered, unit="request", dynamic_ncols=True) as bar:
-        await run_jobs(registry.find(), _open_jobs(registry, files, bar), prepares_all=False)
+        served, jobs = registry.find(), _open_jobs(registry, files, bar)
+        if served.checkpoint.task == "generate":
+            await run_jobs(served, jobs, prepares_all=False)
+        else:
+            await _pool_all(served, jobs)
+
+
+async def _pool_all(served: ServedModel, jobs: Iterator["_Job"]) -> None:
+    async def take_turns() -> None:
+        for job in jobs:
+            await job.pool(served)
+
+    takers = [asyncio.create_task(take_turns()) for _ in range(_NUM_POOLED_AT_ONCE)]
+    try:
+        await asyncio.gather(*takers)
+    finally:
+        for taker in takers:
+            taker.cancel()
 
 
 def _open_jobs(registry: ModelRegistry, files: BatchFiles, bar: tqdm) -> Iterator["_Job"]:
@@ -63,8 +101,13 @@ def _open_jobs(registry: ModelRegistry, files: BatchFiles, bar: tqdm) -> Iterato
                 continue
             if first != line.number:
                 raise RequestError(f"custom_id is the same as in line {first}; give each line its own.", "custom_id")
-            exchange_type, body = _route(request)
-            job.exchange = exchange_type.for_loaded_model(registry, body | {"stream": False})
+            path, body = _route(request)
+            name = body.get("model")
+            registry.find(name if isinstance(name, str) else None).check_task(_TASKS[path])
+            if path in _EXCHANGES:
+                job.exchange = _EXCHANGES[path].for_loaded_model(registry, body | {"stream": False})
+            else:
+                job.answerer, job.body = _ANSWERERS[path], body
         except Exception as error:
             job.fail(error)
         else:
@@ -72,7 +115,9 @@ def _open_jobs(registry: ModelRegistry, files: BatchFiles, bar: tqdm) -> Iterato
 
 
 class _Job:
-    exchange: Exchange
+    exchange: Exchange  # of a line that generates
+    answerer: Answerer  # and of one for embeddings or scores, with its body
+    body: Json
 
     def __init__(self, line: Line, files: BatchFiles, bar: tqdm) -> None:
         self.custom_id: str | int | None = None
@@ -88,6 +133,16 @@ class _Job:
     async def read(self, completion: Completion) -> None:
         self._request_id = completion.id
         self._reply = await self.exchange.whole(completion)
+
+    async def pool(self, served: ServedModel) -> None:
+        try:
+            pooling = PoolingJob(served)
+            self._request_id = pooling.id
+            self._reply = await self.answerer(served, pooling, self.body)
+        except Exception as error:
+            self.fail(error)
+        else:
+            self.succeed()
 
     def succeed(self) -> None:
         self._record(200, self._reply, None)
@@ -129,12 +184,13 @@ def _custom_id(request: Json) -> str | int:
     return custom_id
 
 
-def _route(request: Json) -> tuple[type[Exchange], Json]:
+def _route(request: Json) -> tuple[str, Json]:
     if not isinstance(body := request.get("body"), dict):
         raise RequestError("body must be a JSON object.", "body")
     if str(request.get("method") or "POST").upper() != "POST":
         raise RequestError("method must be POST.", "method")
-    url = str(request.get("url") or ("/v1/completions" if "prompt" in body else "/v1/chat/completions"))
-    if (path := known_path(url, _EXCHANGES)) not in _EXCHANGES:
-        raise RequestError(f"url must be {' or '.join(_EXCHANGES)}, not {url!r:.60}.", "url", 404)
-    return _EXCHANGES[path], body
+    implied = next((url for field, url in _URLS_BY_FIELD.items() if field in body), "/v1/chat/completions")
+    url = str(request.get("url") or implied)
+    if (path := known_path(url, _TASKS)) not in _TASKS:
+        raise RequestError(f"url must be one of {', '.join(_TASKS)}, not {url!r:.60}.", "url", 404)
+    return path, body
