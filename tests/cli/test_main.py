@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import tomllib
@@ -7,6 +8,7 @@ import pytest
 from whimbrel.cli import serve
 from whimbrel.cli.flags import Parser, read_settings
 from whimbrel.cli.main import main
+from whimbrel.compat.other_commands import FLAG_ADVICE
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
 from whimbrel.serving.loading import find_checkpoint
@@ -57,6 +59,10 @@ def test_a_flag_wins_over_its_variable_and_that_over_the_default(monkeypatch):
         (["chat", "a", "b"], "'b' is one argument too many"),
         (["serve", "a", "--model", "b"], "name one model"),
         (["serve", "a", "--max-model-length", "5"], "did you mean --max-model-len?"),
+        (["serve", "-hf", "a/b"], "no flag -hf: give the file, or OWNER/REPO:Q4_K_M, as the first argument"),
+        (["serve", "a", "--ctx-size=8192"], "use --max-model-len"),
+        (["run", "a"], "use `whimbrel chat MODEL`"),
+        (["list", "--log-level", "loud"], "--log-level must be one of"),
         (["serve", "a", "--port"], "--port"),
         (["serve", "a", "--port", "99999"], "--port must be a whole number from 0 to 65535"),
         (["serve", "a", "-q", "awq"], "--quantization must be one of"),
@@ -68,6 +74,17 @@ def test_a_wrong_command_line_gets_one_sentence(capsys, arguments, words):
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
     assert caught.value.code in (1, 2)
+
+
+def test_the_flags_that_newcomers_are_sent_to_exist(pytestconfig):
+    parser = Parser()
+    serve.add_arguments(parser)
+    guide = (pytestconfig.rootpath / "docs/migrating.md").read_text()
+    tables = [block.splitlines() for block in guide.split("\n\n") if re.match(r"\|.*\| Here \|", block)]
+    ours = [row.split(" | ")[1] for table in tables for row in table[2:]]
+    named = set(re.findall(r"(?<![\w-])--[a-z-]+", " ".join([*ours, *FLAG_ADVICE.values()])))
+    assert len(named) > 20
+    assert named - parser._option_string_actions.keys() == {"--log-level"}  # which every command has
 
 
 def test_a_misspelt_variable_gets_a_notice_and_a_foreign_one_none(caplog, monkeypatch):

@@ -10,6 +10,7 @@ from dataclasses import Field, dataclass, fields
 from difflib import get_close_matches
 from typing import Any, NoReturn, TypeVar
 
+from whimbrel.compat.other_commands import FLAG_ADVICE
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import Settings, byte_size, flag_name, one_of, option, switch
 from whimbrel.system.logs import LEVELS
@@ -33,7 +34,9 @@ class Parser(argparse.ArgumentParser):
         self.allow_abbrev = False
 
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        parsed, strays = self.parse_known_args([self._respell(argument) for argument in args or ()], namespace)
+        arguments = [self._respell(argument) for argument in args or ()]
+        self._refuse_other_servers_flags(arguments)
+        parsed, strays = self.parse_known_args(arguments, namespace)
         if flags := [stray.partition("=")[0] for stray in strays if stray.startswith("-")]:
             close = get_close_matches(flags[0], self._option_string_actions, n=1, cutoff=0.75)
             self.error(f"there is no flag {flags[0]}" + (f" (did you mean {close[0]}?)" if close else ""))
@@ -43,6 +46,13 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}; see `{self.prog} --help`.\n")
+
+    def _refuse_other_servers_flags(self, arguments: list[str]) -> None:
+        """Before argparse sees them, which would take -hf for -h."""
+        own = self._option_string_actions
+        for flag in (argument.partition("=")[0] for argument in arguments):
+            if "--served-model-name" in own and flag in FLAG_ADVICE and flag not in own:
+                self.error(f"there is no flag {flag}: {FLAG_ADVICE[flag]}")
 
     def _respell(self, argument: str) -> str:
         name, equals, value = argument.partition("=")

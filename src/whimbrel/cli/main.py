@@ -8,6 +8,7 @@ from importlib import import_module
 
 import whimbrel
 from whimbrel.cli.flags import LogSettings, Parser, add_settings, read_log_level, warn_of_unknown_variables
+from whimbrel.compat.other_commands import COMMAND_ADVICE
 from whimbrel.core.errors import WhimbrelError
 from whimbrel.system.logs import start_logging
 
@@ -69,6 +70,8 @@ def _without_command(arguments: list[str]) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
+    if arguments and arguments[0] in COMMAND_ADVICE:
+        parser.error(f"there is no command {arguments[0]}: {COMMAND_ADVICE[arguments[0]]}")
     if parser.parse_args(arguments).version:
         print(f"whimbrel {whimbrel.__version__}")
     else:
