@@ -6,7 +6,9 @@ import re
 import signal
 import socket
 
+import jsonschema
 import numpy as np
+import ollama
 import openai
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -14,7 +16,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.checkpoints import download
 from tests.search import tiny
 from tests.search.tiny import TEXTS, TOO_LONG
+from tests.server.sdks import ollama_client
 from tests.server.servers import serving, wait_for
+from tests.server.test_admin import closed
 
 BERLIN = ["Paris is in France.", "Berlin has 3.5 million inhabitants.", "Berlin has many museums."]
 
@@ -161,3 +165,48 @@ def test_a_worker_that_is_lost_costs_a_request_nothing(server):
     assert_array_equal(embed(server, inputs), expected)  # the server finds that the worker hangs, and ends it
     assert worker_of(server, "bert")["pid"] != worker["pid"]
     assert metric(server, 'whimbrel:failovers_total{model_name="bert"}') > 0
+
+
+def test_ollama_s_routes_give_the_same_vectors_and_cut_only_on_request(server):
+    client, texts = ollama_client(server), ["A whimbrel.", "It has a long curved bill."]
+    expected = embed(server, texts)
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    reply = client.embed("bert:latest", texts)
+    np.testing.assert_allclose(reply.embeddings, expected, atol=1e-6)
+    assert reply.prompt_eval_count == server.client.embeddings.create(model="bert", input=texts).usage.prompt_tokens
+    older = np.array(client.embeddings("bert", texts[0]).embedding)
+    np.testing.assert_allclose(older / np.linalg.norm(older), expected[0], atol=1e-6)
+    assert len(client.embed("bert", texts[0], dimensions=4).embeddings[0]) == 4
+    assert client.embed("bert", "").embeddings == client.embeddings("bert", "").embedding == []
+
+    long = {"model": "bert", "input": ["word " * 5000, "word"]}
+    assert "prompt is too long" in server.http.post("/api/embed", json=long).json()["error"]
+    assert server.http.post("/api/embed", json=long | {"truncate": True}).json()["truncated"] == {"inputs": 1}
+
+
+def test_ollama_s_clients_tell_the_models_apart(server):
+    client = ollama_client(server)
+    assert [each.model for each in client.list().models] == ["chat", "bert", "qwen"]
+    assert client.show("bert:latest").capabilities == ["embedding"]
+    assert client.generate("chat:latest", "Hi", options={"num_predict": 1}).model == "chat"
+    for wrong, words in [("chat", "cannot make embeddings"), ("nobody", "No model is named")]:
+        with pytest.raises(ollama.ResponseError, match=words):
+            client.embed(wrong, "a")
+    with pytest.raises(ollama.ResponseError, match="cannot generate text"):
+        client.generate("bert", "Hi")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/embeddings", {"model": "bert", "input": ["a"]}),
+        ("/v1/rerank", {"model": "ranker", "query": "a", "documents": ["b"]}),
+        ("/api/embed", {"model": "bert", "input": ["a"]}),
+        ("/api/embeddings", {"model": "bert", "prompt": "a"}),
+    ],
+)
+def test_a_reply_is_as_the_openapi_document_says(server, path, body):
+    document = server.http.get("/openapi.json").json()
+    schema = document["paths"][path]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
+    validator = jsonschema.Draft202012Validator(schema | {"components": closed(document["components"])})
+    validator.validate(server.http.post(path, json=body).json())

@@ -138,7 +138,10 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("route", [route for route in OPERATIONS if "metrics" not in route])
+OTHER_TASKS = "embed|rerank|score|audio"  # their routes need other models, and are tested beside those
+
+
+@pytest.mark.parametrize("route", [route for route in OPERATIONS if not re.search(f"metrics|{OTHER_TASKS}", route)])
 def test_requests_and_replies_are_as_the_openapi_document_says(server, route):
     document, (method, path) = server.http.get("/openapi.json").json(), route.split()
     operation = document["paths"][path][method.lower()]

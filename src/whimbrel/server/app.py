@@ -16,6 +16,7 @@ from whimbrel.server.endpoint import Endpoint, registry_of
 from whimbrel.server.errors import error_response
 from whimbrel.server.leases import LeaseKeeper
 from whimbrel.server.middleware import KeyGuard, LoopbackGuard, Recorder
+from whimbrel.server.ollama import embeddings as ollama_embeddings
 from whimbrel.server.ollama import generation as ollama_generation
 from whimbrel.server.ollama import models as ollama_models
 from whimbrel.server.openai import chat, completions, embeddings, models
@@ -38,6 +39,7 @@ ENDPOINTS = [
     *responses.ENDPOINTS,
     *messages.ENDPOINTS,
     *ollama_generation.ENDPOINTS,
+    *ollama_embeddings.ENDPOINTS,
     *ollama_models.ENDPOINTS,
     *models.ENDPOINTS,
     *tokenize.ENDPOINTS,

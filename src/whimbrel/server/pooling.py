@@ -15,9 +15,11 @@ from whimbrel.server.endpoint import registry_of
 from whimbrel.server.leases import lease_model
 from whimbrel.server.request_body import Body, Json, read_json
 from whimbrel.serving.pooling import PoolingJob
+from whimbrel.serving.registry import ModelRegistry
 from whimbrel.serving.served_model import ServedModel
 
 Answerer: TypeAlias = Callable[[ServedModel, PoolingJob, Json], Coroutine[Any, Any, bytes]]
+Renamer: TypeAlias = Callable[[ModelRegistry, str], str | None]
 _MAX_IGNORED = 20
 
 
@@ -51,11 +53,15 @@ class TruncatedInputs(Struct):
         return cls(job.num_truncated) if job.num_truncated else UNSET
 
 
-async def respond(http: Request, task: Task, kind: type[Body], answer: Answerer) -> Response:
-    """Fields that `kind` lacks are named in a header."""
+async def respond(
+    http: Request, task: Task, kind: type[Body], answer: Answerer, rename: Renamer | None = None
+) -> Response:
+    """Fields that `kind` lacks are named in a header. `rename` is for a protocol with its own way to name a model."""
     registry = registry_of(http)
     registry.check_queue()  # before a large body is read
     content = await read_json(http, registry.settings)
+    if rename and isinstance(content.get("model"), str):
+        content["model"] = rename(registry, content["model"])
     served = await lease_model(http, content.get("model"), task)
     job = http.state.completion = PoolingJob(served)  # for the log line and the metrics
     reply = await while_connected(http.receive, answer(served, job, content))

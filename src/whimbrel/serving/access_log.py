@@ -15,7 +15,7 @@ _logger = logging.getLogger("whimbrel")
 _MAX_CAUSE_CHARACTERS = 400
 # Where an error starts to repeat what the client sent: a value in quotes or brackets, a URL, a file's name, or the
 # words of a template or a compiler after a colon.
-_REPEATED_CONTENT = re.compile(r""" b?['"\[{]| \S*://|(?<=\]) \(|(?<=[a-z)]):\s(?!\d+ tokens >)""")
+_REPEATED_CONTENT = re.compile(r"""(?:^| )b?['"\[{]| \S*://|(?<=\]) \(|(?<=[a-z)]):\s(?!\d+ tokens >)""")
 
 
 class AccessLog:
