@@ -41,6 +41,7 @@ CONFIGS = {
     "tiny llama4": dict(model_type="llama4", text_config=tiny_llama4.TEXT, vision_config=tiny_llama4.VISION),
     "tiny mllama": dict(model_type="mllama", text_config=tiny_mllama.TEXT, vision_config=tiny_mllama.VISION),
     **{name: {"model_type": name} for name in ("bert", "roberta", "modernbert", "nomic_bert")},
+    "whisper": dict(model_type="whisper"),
     "flat qwen2_vl": FLAT_QWEN2_VL,
     "old rope": dict(model_type="llama", rope_theta=5e5, rope_scaling=dict(type="linear", factor=2)),
     "yarn added": dict(model_type="qwen3", rope_theta=1e6, rope_scaling=dict(rope_type="yarn", factor=4.0)),

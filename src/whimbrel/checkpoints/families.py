@@ -85,6 +85,7 @@ FAMILIES = {
     "xlm-roberta": Family("bert:Bert", "encoder:RobertaConfig", tasks=_ENCODER_TASKS),
     "modernbert": Family("modernbert:ModernBert", "encoder:ModernBertConfig", tasks=_ENCODER_TASKS),
     "nomic_bert": Family("nomic_bert:NomicBert", "encoder:NomicBertConfig", tasks=("embed",)),
+    "whisper": Family("whisper:Whisper", "whisper:WhisperConfig", modalities=("audio",), tasks=("transcribe",)),
 }
 # The decoder of a multimodal family, saved alone.
 FAMILIES |= {
@@ -110,7 +111,7 @@ def family_of(config: dict[str, Any]) -> Family:
             f"Choose a model of type {', '.join(sorted(FAMILIES))}."
         )
     has_towers = any(config.get(key) is not None for key in _TOWER_KEYS)
-    return family if has_towers else family.without_towers()
+    return family if has_towers or family.processor is None else family.without_towers()
 
 
 def _find(package: str, name: str) -> Any:

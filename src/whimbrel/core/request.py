@@ -74,6 +74,15 @@ class PooledText(Struct, frozen=True, array_like=True):
     first_pooled: int  # the tokens before this one are read, but left out of the vector
 
 
+class TimestampRules(Struct, frozen=True):
+    """For a transcript in Whisper's tokens: text, then `end_id`, then markers, and then timestamps."""
+
+    end_id: int
+    first_timestamp_id: int
+    max_first_timestamp: int  # counted from `first_timestamp_id`
+    suppressed_ids: list[int]  # of text
+
+
 class Request(Struct, frozen=True):
     """One completion. Admission has fixed all that is left to chance, so any worker gives the same answer."""
 
@@ -89,6 +98,8 @@ class Request(Struct, frozen=True):
     # Shared by the completions of one call (its prompts, times n), which together get one share of the engine.
     parent_id: str | None = None
     texts: tuple[PooledText, ...] = ()  # if any, it asks for a vector or a score of each, in place of tokens
+    # Only with `sampling.logprobs`, which are then taken among the tokens that the rules allow.
+    timestamp_rules: TimestampRules | None = None
 
 
 class TokenLogprobs(Struct, frozen=True):

@@ -11,7 +11,7 @@ _WORDS: dict[Task, tuple[str, str, str]] = {
     "generate": ("generates text", "generate text", "/v1/chat/completions or LLM.chat"),
     "embed": ("makes embeddings", "make embeddings", "/v1/embeddings or LLM.embed"),
     "score": ("is a reranker", "rerank", "/v1/rerank or LLM.score"),
-    "transcribe": ("transcribes speech", "transcribe speech", "/v1/audio/transcriptions"),
+    "transcribe": ("transcribes speech", "transcribe speech", "/v1/audio/transcriptions or LLM.transcribe"),
 }
 
 

@@ -1,5 +1,7 @@
 """One model: requests in, token ids out."""
 
+from dataclasses import replace
+
 from whimbrel.checkpoints.adapters import Adapter, read_adapter, read_again
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.core.errors import RequestError, StartupError
@@ -28,6 +30,8 @@ from whimbrel.ops.interface import AsynchronousOps
 
 # A tower's layer is about as wide as a decoder's, and a decoder has some 30: so this is a quarter of a full step.
 _ENCODER_ROWS_PER_TOKEN = 8
+# Of speech, at once. The pool keeps as many, and the keys and values of one take 245 MB in the largest Whisper.
+_DEFAULT_WINDOWS = 16
 
 
 class Engine:
@@ -50,6 +54,8 @@ class Engine:
     def _start(self, checkpoint: Checkpoint, settings: EngineSettings, adapters: list[Adapter]) -> None:
         executor = self.executor
         ops, loaded, model = executor.ops, executor.loaded, executor.model
+        if checkpoint.task == "transcribe" and settings.max_num_seqs == EngineSettings.max_num_seqs:
+            settings = replace(settings, max_num_seqs=_DEFAULT_WINDOWS)
         max_model_len = settings.max_model_len or model.max_positions
         if max_model_len > model.max_positions:
             raise StartupError(
@@ -81,6 +87,8 @@ class Engine:
         )
         self.grammars = Grammars(checkpoint.read_tokenizer().json if checkpoint.has_tokenizer else None, self.info)
         self._suppressed_ids = [each for each in checkpoint.suppressed_token_ids if 0 <= each < model.vocab_size]
+        if checkpoint.task == "transcribe":  # its requests bring them, since some ask about a suppressed token
+            self._suppressed_ids = []
         self._assemble(settings, sizes, budgets)
         if settings.prompt_cache_dir:
             disk_settings = _disk_settings(checkpoint, settings, executor)

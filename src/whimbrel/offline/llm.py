@@ -31,6 +31,7 @@ from whimbrel.serving.loading import find_checkpoint, start_model
 from whimbrel.serving.pooling import EmbedRequest, ScoreRequest, listed_inputs
 from whimbrel.serving.requests import ChatRequest, TextRequest
 from whimbrel.serving.settings import ModelSettings
+from whimbrel.serving.speech.transcript import SpeechRequest, Transcript
 
 S = TypeVar("S", bound=Settings)
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -186,6 +187,36 @@ class LLM:
             param="documents",
         )
         return self._runtime.run(pooling.score(self._runtime.served, request, use_tqdm))
+
+    def transcribe(
+        self,
+        audio: Any,
+        use_tqdm: bool = True,
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        lora_request: LoRARequest | None = None,
+        return_exceptions: bool = False,
+    ) -> list[Transcript | Any]:
+        """Write down one recording or a list of them, with a Whisper model. `translate` gives English.
+
+        A recording is a path, the bytes of a file, samples at 16 kHz, or (samples, rate).
+        """
+        from whimbrel.offline.speech import list_recordings, transcribe_all
+
+        served = self._runtime.served
+        request = SpeechRequest(
+            language=language,
+            translates=translate,
+            prompt=prompt,
+            temperature=temperature,
+            seed=seed,
+            adapters=self._adapters(lora_request) if lora_request else served.adapters.choose(),
+        )
+        return self._runtime.run(transcribe_all(served, list_recordings(audio), request, use_tqdm, return_exceptions))
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""

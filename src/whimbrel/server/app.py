@@ -19,7 +19,7 @@ from whimbrel.server.middleware import KeyGuard, LoopbackGuard, Recorder
 from whimbrel.server.ollama import embeddings as ollama_embeddings
 from whimbrel.server.ollama import generation as ollama_generation
 from whimbrel.server.ollama import models as ollama_models
-from whimbrel.server.openai import chat, completions, embeddings, models
+from whimbrel.server.openai import audio, chat, completions, embeddings, models
 from whimbrel.server.openai.responses import routes as responses
 from whimbrel.server.openapi import document
 from whimbrel.server.paths import PathMender
@@ -41,6 +41,7 @@ ENDPOINTS = [
     *ollama_generation.ENDPOINTS,
     *ollama_embeddings.ENDPOINTS,
     *ollama_models.ENDPOINTS,
+    *audio.ENDPOINTS,
     *models.ENDPOINTS,
     *tokenize.ENDPOINTS,
     *health.ENDPOINTS,

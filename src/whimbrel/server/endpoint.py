@@ -23,6 +23,7 @@ class Endpoint:
     gives: Any = None
     streams: Any = None
     stream_type: str = EVENTS
+    body_type: str = "application/json"
 
 
 def registry_of(request: Request) -> ModelRegistry:

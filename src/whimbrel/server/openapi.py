@@ -69,7 +69,10 @@ def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Schema]) -> Schema
         responses["503"]["content"] = _json(schema_of(Unhealthy))
     operation: Schema = {"operationId": endpoint.operation_id, "summary": endpoint.summary, "responses": responses}
     if endpoint.takes:
-        operation["requestBody"] = {"required": True, "content": _json(schema_of(endpoint.takes))}
+        operation["requestBody"] = {
+            "required": True,
+            "content": {endpoint.body_type: {"schema": schema_of(endpoint.takes)}},
+        }
     if "{name" in endpoint.path:
         operation["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": _TEXT}]
     return operation

@@ -6,7 +6,7 @@ from typing import Any
 
 from whimbrel.core.errors import RequestError
 from whimbrel.core.sampling import MAX_CHOICES, MAX_LOGPROBS, OutputConstraint, SamplingParams
-from whimbrel.core.settings import Settings, flag_name, option, whole_number
+from whimbrel.core.settings import Settings, flag_name, number, option, whole_number
 
 _COUNTED_LEVELS = 64
 _COUNTED_VALUES = 2**20  # of one level; a caller's own data may even contain itself
@@ -22,6 +22,7 @@ _COUNTS = (
 OFFLINE_DEFAULTS: dict[str, Any] = dict.fromkeys(_COUNTS, 2**31 - 1) | {
     "max_template_seconds": 86400,
     "max_decode_seconds": 1e6,
+    "max_recording_seconds": 1e9,
     "max_request_media_bytes": 2**50,
     "limit_mm_per_prompt": dict.fromkeys(("image", "audio", "video"), 2**31 - 1),
 }
@@ -47,6 +48,7 @@ class Limits(Settings):
     max_logprobs: int = option(100, "most alternatives that are listed for a token", _logprob_count)
     max_reply_entries: int = option(2**22, "most logprobs, or repeated prompt tokens, in a reply", whole_number(1))
     max_schema_length: int = option(2**20, "most characters in a schema, regex, grammar or `tools`", whole_number(1))
+    max_recording_seconds: float = option(12 * 3600.0, "longest recording to transcribe", number(0.01, 1e9))
 
     def check_messages(self, messages: Any, tools: Any = None) -> None:
         """What is malformed is left for their readers to refuse."""

@@ -26,6 +26,7 @@ from whimbrel.serving.system_prompt import SystemPrompt
 
 if TYPE_CHECKING:
     from whimbrel.prompts.builder import PromptBuilder
+    from whimbrel.serving.speech.transcriber import Transcriber
 
 T = TypeVar("T")
 
@@ -78,7 +79,16 @@ async def start_model(
         logging.getLogger("whimbrel").warning(
             "%s has no tokenizer: prompts must be token ids, and answers have no text.", checkpoint.folder
         )
-    return ServedModel(settings, checkpoint, cluster, info, prompts, prompt_settings, limits)
+    served = ServedModel(settings, checkpoint, cluster, info, prompts, prompt_settings, limits)
+    if checkpoint.task == "transcribe":
+        served.transcriber = await in_background(lambda: _transcriber_of(served))
+    return served
+
+
+def _transcriber_of(served: ServedModel) -> "Transcriber":
+    from whimbrel.serving.speech.transcriber import Transcriber
+
+    return Transcriber(served.checkpoint, served.cluster, served.info, served.prompts.backend)
 
 
 def find_checkpoint(settings: ModelSettings, engine: EngineSettings, must_fit: bool = True) -> Checkpoint:

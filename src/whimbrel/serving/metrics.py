@@ -1,5 +1,6 @@
 """Figures for Prometheus, under vLLM's names where it has the same figure."""
 
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,6 +57,13 @@ class Metrics:
         self._prompt_tokens = _Histogram("vllm:request_prompt_tokens", "Prompt tokens of a request.", _TOKENS)
         self._output_tokens = _Histogram("vllm:request_generation_tokens", "Output tokens of a request.", _TOKENS)
         self._endings = Counter({"stop": 0, "length": 0, "abort": 0})
+        self._transcribed_seconds = 0.0
+
+    def observe_transcription(self, received_at: float, audio_seconds: float, is_whole: bool) -> None:
+        self._endings["stop" if is_whole else "abort"] += 1
+        if is_whole:
+            self._whole.add(time.monotonic() - received_at)
+            self._transcribed_seconds += audio_seconds
 
     def observe(self, completion: Completion, received_at: float, is_streamed: bool) -> None:
         """Count a request that is over."""
@@ -105,6 +113,8 @@ class Metrics:
         num_failovers = model.cluster.num_failovers if model.cluster else 0
         yield family("whimbrel:failovers_total", "Requests that outlived a worker.", None, {0: num_failovers})
         yield family("vllm:request_success_total", "Answers that are over.", "finished_reason", dict(self._endings))
+        if "transcribe" in model.facts.tasks:
+            yield family("whimbrel:transcribed_seconds_total", "Of recordings.", None, {0: self._transcribed_seconds})
         for histogram in vars(self).values():
             if isinstance(histogram, _Histogram):
                 made = HistogramMetricFamily(histogram.name, histogram.meaning, labels=["model_name"])

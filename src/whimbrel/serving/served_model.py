@@ -33,6 +33,7 @@ from whimbrel.serving.truncation import token_limit, truncate_chat, truncate_tex
 
 if TYPE_CHECKING:
     from whimbrel.prompts.builder import PromptBuilder
+    from whimbrel.serving.speech.transcriber import Transcriber
 
 MAX_SALT_CHARACTERS = 1024
 RequestT = TypeVar("RequestT", bound=GenerationRequest)
@@ -84,6 +85,7 @@ class ServedModel:
             self.chat_styles.add(adapter)
         self.sampling_defaults: dict[str, Any] = {}
         self.system_prompt: SystemPrompt | None = None
+        self.transcriber: Transcriber | None = None  # of a model that transcribes
         self._num_preparing = 0
 
     @property

@@ -133,6 +133,7 @@ class ServerSettings(ModelSettings):
     stream_by_default: bool = option(False, "stream the replies to requests that have no `stream` field", switch)
     max_body_size: int = option(128 * 2**20, "largest request body or frame, such as 64MiB", byte_size)
     max_stored_responses_size: int = option(256 * 2**20, "memory for stored responses; 0 stores none", byte_size)
+    max_upload_size: int = option(2**31, "largest upload to transcribe, which is kept on disk", byte_size)
     max_json_depth: int = option(256, "most levels of nesting in a body or frame", whole_number(1, 400))
     max_json_values: int = option(2**22, "most values in a body or frame, judged by its punctuation", whole_number(1))
     client_timeout: float = option(

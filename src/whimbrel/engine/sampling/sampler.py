@@ -7,6 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from whimbrel.core.request import TokenLogprobs
 from whimbrel.engine.plan import Chunk, ChunkResult
+from whimbrel.engine.sampling.timestamps import apply_rules
 from whimbrel.engine.sequence import Sequence
 from whimbrel.ops.interface import Ops, SamplingRow, Tensor
 
@@ -76,10 +77,24 @@ def chunk_rows(placed_chunks: Iterable[tuple[int, Chunk]], results: list[ChunkRe
 def sample(ops: Ops, logits: Tensor, wanted: Wanted, vocab_size: int) -> list[int]:
     """Returns the decodes' tokens, and adds to the chunks' results what their rows of `logits` give."""
     places, draws = wanted.draws()
+    needs_scores = wanted.needs_scores
+    if needs_scores:
+        logits = _within_timestamp_rules(ops, logits, wanted)
     token_ids = ops.sample(logits, places, draws)
-    if wanted.needs_scores:
+    if needs_scores:
         _score(ops, logits, wanted, dict(zip(places, token_ids, strict=True)), vocab_size)
     return wanted.deal_out(token_ids)
+
+
+def _within_timestamp_rules(ops: Ops, logits: Tensor, wanted: Wanted) -> Tensor:
+    edited = None
+    for place, row in enumerate(wanted.chunk_rows, len(wanted.decodes)):
+        sequence = row.chunk.sequence
+        if row.is_sampled and (rules := sequence.request.timestamp_rules):
+            edited = ops.download(logits) if edited is None else edited
+            guesses = row.chunk.draft[: row.slot + 1 - row.chunk.end]
+            apply_rules(rules, edited[place], [*sequence.token_ids[sequence.num_prompt_tokens :], *guesses])
+    return logits if edited is None else ops.upload(edited)
 
 
 def _score(ops: Ops, logits: Tensor, wanted: Wanted, chosen: dict[int, int], vocab_size: int) -> None:

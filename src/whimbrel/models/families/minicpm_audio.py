@@ -3,34 +3,14 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from whimbrel.checkpoints.configs.minicpm import MiniCPMConfig, WhisperConfig
+from whimbrel.checkpoints.configs.minicpm import MiniCPMConfig
+from whimbrel.models.families.whisper import encoder_layer
 from whimbrel.models.layers.builder import LayerBuilder
-from whimbrel.models.layers.encoder import MLP, EncoderLayer, convolution
+from whimbrel.models.layers.encoder import convolution
 from whimbrel.models.model import Encoding
-from whimbrel.ops.interface import Tensor
 
 _ROWS_A_SECOND = 50
 _EPS = 1e-5
-
-
-def _whisper_layer(builder: LayerBuilder, config: WhisperConfig) -> EncoderLayer:
-    width = config.d_model
-    qv_proj = (builder / "self_attn").fused_linear(width, True, q_proj=width, v_proj=width)
-    k_proj = builder.linear("self_attn.k_proj", width, width)  # it alone has no bias
-
-    def qkv_proj(hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        queries, values = qv_proj(hidden)
-        return queries, k_proj(hidden), values
-
-    return EncoderLayer(
-        builder.ops,
-        head_dim=width // config.encoder_attention_heads,
-        norm1=builder.layer_norm("self_attn_layer_norm", width, _EPS),
-        qkv_proj=qkv_proj,
-        out_proj=builder.linear("self_attn.out_proj", width, width, bias=True),
-        norm2=builder.layer_norm("final_layer_norm", width, _EPS),
-        mlp=MLP(builder, width, config.encoder_ffn_dim, config.activation_function),
-    )
 
 
 class AudioTower:
@@ -44,7 +24,8 @@ class AudioTower:
         self.conv1 = convolution(apm / "conv1", width, audio.num_mel_bins, 3, bias=True, activation="gelu")
         self.conv2 = convolution(apm / "conv2", width, width, 3, bias=True, activation="gelu")
         self.embed_positions = apm.embedding("embed_positions", audio.max_source_positions, width)
-        self.layers = [self.ops.record(_whisper_layer(apm / "layers" / i, audio)) for i in range(audio.encoder_layers)]
+        shape = width, audio.encoder_attention_heads, audio.encoder_ffn_dim, audio.activation_function
+        self.layers = [self.ops.record(encoder_layer(apm / "layers" / i, *shape)) for i in range(audio.encoder_layers)]
         self.layer_norm = apm.layer_norm("layer_norm", width, _EPS)
         projection = builder / "audio_projection_layer"
         self.linear1 = projection.linear("linear1", width, text_width, bias=True, activation="relu")

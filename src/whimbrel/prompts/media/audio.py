@@ -1,6 +1,6 @@
 """Decode a recording into mono float samples at the model's rate."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
 from numbers import Real
 from typing import Any
@@ -20,22 +20,29 @@ _CANCELLED = 0.01  # of the first channel's energy; a sum with less has lost the
 def decode_audio(content: Any, sample_rate: int, max_seconds: float, check: Check) -> np.ndarray:
     """`content` is encoded, or an array at `sample_rate`, or (array, rate). The result is float32 [n], n >= 1."""
 
-    def blocks() -> Iterator[tuple[np.ndarray, int]]:
-        """float32 [samples, channels], and their rate."""
-        if is_encoded(content):
-            with open_stream(content, "audio", max_pixels=0) as stream:
-                yield from _decoded_blocks(stream, check)
-        else:
-            yield _from_array(content, sample_rate)
+    def gather(pieces: Iterable[tuple[np.ndarray, int]]) -> np.ndarray:
+        output = bytearray()  # not a list of arrays, as a file may have a packet for every sample
+        for data in resampled(pieces, sample_rate, lambda seconds: check_seconds(seconds, max_seconds)):
+            output += data
+        return np.frombuffer(output, np.float32)
 
-    mixer = _Mixer()
-    samples = _resample(((mixer.mean(block), rate) for block, rate in blocks()), sample_rate, max_seconds)
+    mixer = Mixer()
+    samples = gather((mixer.mean(block), rate) for block, rate in audio_blocks(content, sample_rate, check))
     if mixer.has_cancelled:
-        return _resample(((block[:, 0], rate) for block, rate in blocks()), sample_rate, max_seconds)
+        return gather((block[:, 0], rate) for block, rate in audio_blocks(content, sample_rate, check))
     return samples
 
 
-class _Mixer:
+def audio_blocks(content: Any, default_rate: int, check: Check) -> Iterator[tuple[np.ndarray, int]]:
+    """float32 [samples, channels], and their rate."""
+    if is_encoded(content):
+        with open_stream(content, "audio", max_pixels=0) as stream:
+            yield from _decoded_blocks(stream, check)
+    else:
+        yield _from_array(content, default_rate)
+
+
+class Mixer:
     """A microphone that is wired the wrong way round gives two channels whose mean is silence."""
 
     def __init__(self) -> None:
@@ -81,26 +88,41 @@ def _decoded_blocks(stream: Any, check: Check) -> Iterator[tuple[np.ndarray, int
                     yield floats.to_ndarray().reshape(floats.samples, -1), rate
 
 
-def _resample(pieces: Iterable[tuple[np.ndarray, int]], sample_rate: int, max_seconds: float) -> np.ndarray:
-    """The length comes from what decodes, never from a header."""
+def resampled(
+    pieces: Iterable[tuple[np.ndarray, int]], sample_rate: int, check_length: Callable[[float], None]
+) -> Iterator[bytes]:
+    """float32 samples, at least one. The length comes from what decodes, never from a header."""
     seconds = 0.0
-    output = bytearray()  # not a list of arrays, as a file may have a packet for every sample
+    num_bytes = 0
+    held = b""  # the latest, since the resampler may give a few samples too many at the end
+    for seconds, data in _resampled_pieces(pieces, sample_rate, check_length):
+        held += data
+        num_sure = min(len(held), 4 * int(seconds * sample_rate) - num_bytes)
+        yield held[:num_sure]
+        held = held[num_sure:]
+        num_bytes += num_sure
+    if not seconds:
+        raise RequestError("The audio has no samples that can be decoded.")
+    num_missing = 4 * max(1, round(seconds * sample_rate)) - num_bytes
+    # The resampler gives nothing for a clip that is shorter than its filter.
+    yield held[:num_missing].ljust(num_missing, b"\0")
+
+
+def _resampled_pieces(
+    pieces: Iterable[tuple[np.ndarray, int]], sample_rate: int, check_length: Callable[[float], None]
+) -> Iterator[tuple[float, bytes]]:
+    """Each with the seconds that have gone in so far."""
+    seconds = 0.0
     for rate, run in groupby(pieces, lambda piece: piece[1]):
         if rate not in _RATES:
             raise RequestError(f"The audio's sample rate is {rate}; the range is {_RATES[0]} to {_RATES[-1]}.")
         resampler = av.AudioResampler(format="flt", layout="mono", rate=sample_rate)
         for samples, _ in run:
             seconds += len(samples) / rate
-            check_seconds(seconds - 1e-6, max_seconds)
+            check_length(seconds - 1e-6)
             if not (np.abs(samples) < 2**32).all():
                 raise RequestError("The audio holds samples that are NaN, infinite or far out of range.")
             frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), format="flt", layout="mono")
             frame.sample_rate = rate
-            output += b"".join(done.to_ndarray().tobytes() for done in resampler.resample(frame))
-        output += b"".join(done.to_ndarray().tobytes() for done in resampler.resample(None))
-    if not seconds:
-        raise RequestError("The audio has no samples that can be decoded.")
-    length = max(1, round(seconds * sample_rate))
-    # The resampler gives nothing for a clip that is shorter than its filter.
-    output += bytes(max(0, 4 * length - len(output)))
-    return np.frombuffer(output, np.float32, length)
+            yield seconds, b"".join(done.to_ndarray().tobytes() for done in resampler.resample(frame))
+        yield seconds, b"".join(done.to_ndarray().tobytes() for done in resampler.resample(None))
