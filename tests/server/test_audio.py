@@ -12,7 +12,7 @@ from tests.server.servers import serving, user
 from tests.speech import RATE, SENTENCES, WHISPER, spoken, wav
 
 ROUTE = "/v1/audio/transcriptions"
-SENTENCE = SENTENCES[4]
+SENTENCE = SENTENCES[5]
 
 
 @pytest.fixture(scope="module")
@@ -70,11 +70,11 @@ def test_a_translation_is_in_english(whisper):
 
 def test_a_stream_has_each_window_and_skips_one_without_sound(whisper):
     samples = np.zeros(66 * RATE, np.float32)
-    for start, sentence in ((0, SENTENCE), (60 * RATE, SENTENCES[2])):
+    for start, sentence in ((0, SENTENCE), (60 * RATE, SENTENCES[7])):
         samples[start : start + len(spoken(sentence))] = spoken(sentence)
     *deltas, done = transcribe(whisper, wav(samples), stream=True)
-    assert [each.delta for each in deltas] == [SENTENCE, f" {SENTENCES[2]}"]
-    assert (done.type, done.text) == ("transcript.text.done", f"{SENTENCE} {SENTENCES[2]}")
+    assert [each.delta for each in deltas] == [SENTENCE, f" {SENTENCES[7]}"]
+    assert (done.type, done.text) == ("transcript.text.done", f"{SENTENCE} {SENTENCES[7]}")
 
 
 @pytest.mark.parametrize(
