@@ -29,7 +29,7 @@ def transcribe(server, data=None, **fields):
 def encoded(samples, container_format, codec, rate):
     file = io.BytesIO()
     with av.open(file, "w", container_format) as container:
-        stream = container.add_stream(codec, rate, layout="stereo")
+        stream = container.add_stream(codec, rate, layout="stereo", bit_rate=256_000)
         frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
         frame.sample_rate = RATE
         container.mux([*stream.encode(frame), *stream.encode(None)])
