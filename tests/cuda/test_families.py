@@ -10,7 +10,16 @@ pytest.importorskip("av")
 from tests.checkpoints import TINY, seed_weights
 from tests.cuda.devices import NARROW, hurry_interpreter, slow_without_gpu
 from tests.driving import answer, make_engine
-from tests.models import recorded, tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_qwen2_vl, tiny_qwen3_vl
+from tests.models import (
+    recorded,
+    text_families,
+    tiny_llama4,
+    tiny_minicpm,
+    tiny_mllama,
+    tiny_penguinvl,
+    tiny_qwen2_vl,
+    tiny_qwen3_vl,
+)
 from tests.models.gemma4_checkpoints import write_gemma4
 from tests.models.oracle import EXACT
 from whimbrel.core.request import Prompt
@@ -31,6 +40,7 @@ PICTURE, SOUND = recorded.image(130, 100), recorded.audio(9000)
 FAMILIES = {
     "llama": (partial(write_text_model, "llama"), []),
     "qwen3": (partial(write_text_model, "qwen3_yarn"), []),
+    **{name: (partial(text_families.write, name), []) for name in text_families.FAMILIES},
     "qwen2_vl": (partial(tiny_qwen2_vl.write, "qwen2_vl"), [PICTURE]),
     "qwen2_5_vl": (partial(tiny_qwen2_vl.write, "qwen2_5_vl"), [PICTURE]),
     "qwen3_vl_moe": (partial(tiny_qwen3_vl.write, "qwen3_vl_moe"), [PICTURE]),

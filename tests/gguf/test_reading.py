@@ -104,7 +104,7 @@ MISFITS = {
     "lacks the key llama.block_count": ({"llama.block_count": None}, {}),
     "from 1 to 1024, not 'two'": ({"llama.block_count": "two"}, {}),
     "a finite number, not nan": ({"llama.rope.freq_base": float("nan")}, {}),
-    "as Mixtral is": ({"llama.expert_count": 8}, {}),
+    "lacks the key llama.expert_used_count": ({"llama.expert_count": 8}, {}),
     "the size of a head": ({"llama.rope.dimension_count": 8}, {}),
     "not 'cubic'": ({"llama.rope.scaling.type": "cubic"}, {}),
     "cannot generate": ({"llama.attention.causal": False}, {}),

@@ -67,6 +67,20 @@ CLASSES = [
     ("qwen3_5_text", None, "bytes"),
     ("smolvlm", "GPT2Tokenizer", "bytes"),
     ("gemma4", "GemmaTokenizer", "pieces"),
+    ("gemma2", None, "pieces"),
+    ("gemma3_text", "GemmaTokenizer", "pieces"),
+    ("gpt2", None, "bytes"),
+    ("gpt_oss", "PreTrainedTokenizerFast", "bytes"),
+    ("smollm3", "PreTrainedTokenizerFast", "bytes"),
+    ("glm4_moe_lite", "PreTrainedTokenizer", "bytes"),
+    ("granite", "GPT2Tokenizer", "bytes"),
+    ("granitemoe", "GPT2Tokenizer", "bytes"),
+    ("mistral", "LlamaTokenizer", "pieces"),
+    ("mixtral", "LlamaTokenizer", "pieces"),
+    ("ministral", "LlamaTokenizerFast", "bytes"),
+    ("ministral3", "TokenizersBackend", "bytes"),
+    ("phi3", "LlamaTokenizer", "pieces"),
+    ("phi3", "GPT2Tokenizer", "bytes"),
 ]
 
 

@@ -1,6 +1,9 @@
 """Tiny checkpoints of the text families, with uneven shapes and the options that published configs use."""
 
+import json
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.checkpoints import TEXT, seed_weights
@@ -70,6 +73,28 @@ def write(name, folder, **changes):
     """Without a tokenizer."""
     seeded(name, **changes).bfloat16().save_pretrained(folder)
     return folder
+
+
+def pack_experts(folder):
+    """Give a gpt-oss random experts in MXFP4. Returns a copy with their values, as transformers decodes them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    floats, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    packed = dict(floats)
+    for name in [name for name in floats if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        count, num_inputs, num_outputs = packed.pop(name).shape
+        shape = count, num_outputs, num_inputs // 32
+        blocks = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(121, 124, shape, generator=generator, dtype=torch.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        floats[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
+    config, held = json.loads((folder / "config.json").read_text()), folder.with_name(f"{folder.name} as floats")
+    held.mkdir()
+    (held / "config.json").write_text(json.dumps(config))
+    save_file(floats, held / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    save_file(packed, folder / "model.safetensors", {"format": "pt"})
+    return held
 
 
 def text_checkpoint(tmp_path_factory, name):

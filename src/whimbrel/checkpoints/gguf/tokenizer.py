@@ -29,7 +29,10 @@ _ADVICE = "give the original model's tokenizer with --tokenizer"
 _STOP_TOKENS = (
     *("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"),
     *("<end_of_utterance>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
+    *("<|end|>", "<|return|>", "<|call|>"),
 )
+# Beside the second of a pair, the first is no stop: Harmony's answer follows <|end|>, and Gemma's </s> is HTML.
+_NO_STOP_BESIDE = {"<|end|>": "<|return|>", "</s>": "<eos>"}
 _SPECIAL_TOKEN_KEYS = {
     "bos_token": "bos_token_id",
     "eos_token": "eos_token_id",
@@ -71,6 +74,11 @@ class GgufVocabulary:
     def is_of_encoder(self) -> bool:
         return self.metadata.text("general.architecture", "") in encoder_tokenizers.ENCODER_ARCHITECTURES
 
+    @property
+    def strips_after_markers(self) -> bool:
+        """Phi-3's special tokens take the white space that follows them, which a file has no key for."""
+        return self.metadata.text("general.architecture", "") == "phi3" and self.keys.text("model", "") == "llama"
+
     @cached_property
     def types(self) -> np.ndarray:
         if "token_type" not in self.keys:
@@ -107,7 +115,8 @@ class GgufVocabulary:
         ids = [self.named_id(key) for key in ("eos_token_id", "eot_token_id", "eom_token_id")]
         if "eos_token_ids" in self.keys:  # Ollama's
             ids += [id_ for id_ in self.keys.numbers("eos_token_ids")[:256].tolist() if isinstance(id_, int)]
-        ids += [self.added_ids.get(token) for token in _STOP_TOKENS]
+        known = self.added_ids
+        ids += [known.get(token) for token in _STOP_TOKENS if _NO_STOP_BESIDE.get(token) not in known]
         return [id_ for id_ in dict.fromkeys(ids) if id_ is not None]
 
     def suppressed_ids(self) -> list[int]:
@@ -130,7 +139,7 @@ class GgufVocabulary:
         return TokenizerSource(self._tokenizer_json(), self.special_tokens(), self.added_ids)
 
     def _tokenizer_json(self) -> bytes:
-        digest = xxhash.xxh3_128(repr((SPLITTING_RULES, self.is_of_encoder)).encode())
+        digest = xxhash.xxh3_128(repr((SPLITTING_RULES, self.is_of_encoder, self.strips_after_markers)).encode())
         for key, value in self.metadata.values.items():
             if key.startswith(self.keys.prefix):
                 digest.update(f"{key} {value!r}".encode())
@@ -148,7 +157,8 @@ class GgufVocabulary:
         special_ids |= set(np.flatnonzero(np.isin(self.types, (TokenType.UNKNOWN, TokenType.CONTROL))).tolist())
         added_tokens = [
             {"id": id_, "content": token, "special": id_ in special_ids}
-            | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+            | dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+            | {"rstrip": self.strips_after_markers and token not in ("<unk>", "<s>", "<|endoftext|>")}
             for token, id_ in self.added_ids.items()
         ]
         pipeline = _PIPELINES[kind](self)

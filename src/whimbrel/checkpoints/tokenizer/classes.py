@@ -23,6 +23,9 @@ _PIECE_DECODERS = [
 
 # For these types the class that a checkpoint names is often wrong, and transformers passes over it.
 _CLASS_OF_TYPE = {"qwen2": "Qwen2Tokenizer", "smolvlm": None, "minicpmv": None}
+_CLASS_OF_TYPE |= dict.fromkeys(("mistral", "ministral", "ministral3", "mistral3", "mixtral", "phi3", "glm4_moe_lite"))
+_CLASS_OF_TYPE |= dict.fromkeys(("granite", "granitemoe", "granitemoeshared", "granitemoehybrid"))
+_USUAL_CLASSES = {"gpt2": "GPT2Tokenizer"} | dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer")
 _ENCODER_CLASSES = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
 
 _CLASS_OF_TYPE |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer")
@@ -43,6 +46,8 @@ def class_name_for(config: Values, values: Values) -> str | None:
         return _CLASS_OF_TYPE[model_type]
     if name := values.get("tokenizer_class") or config.get("tokenizer_class"):
         return str(name).removesuffix("Fast")
+    if model_type in _USUAL_CLASSES:
+        return _USUAL_CLASSES[model_type]
     if model_type == "qwen3_5_text":
         return "Qwen3_5Tokenizer"
     if model_type in _ENCODER_CLASSES:

@@ -4,13 +4,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from whimbrel.checkpoints.gguf.architectures import (
+    deepseek2,
     encoders,
+    gemma,
     gemma4,
     gemma4_towers,
+    gpt2,
+    gpt_oss,
+    granite,
     idefics3,
     llama,
     llama4,
     minicpm,
+    phi3,
     pixtral,
     qwen2_vl,
     qwen3_5,
@@ -39,6 +45,16 @@ class ProjectorType:
 
 ARCHITECTURES = {
     "llama": Architecture(llama.llama, DECODER_NAMES, pairs_neighbours=True),
+    "mistral3": Architecture(llama.mistral3, DECODER_NAMES, pairs_neighbours=True),
+    "smollm3": Architecture(llama.smollm3, DECODER_NAMES, pairs_neighbours=True),
+    "granite": Architecture(granite.text, granite.NAMES, pairs_neighbours=True),
+    "granitemoe": Architecture(granite.text, granite.NAMES, pairs_neighbours=True),
+    "gemma2": Architecture(gemma.gemma2, gemma.NAMES, shifted_norms=gemma.SHIFTED_NORMS),
+    "gemma3": Architecture(gemma.gemma3, gemma.NAMES, shifted_norms=gemma.SHIFTED_NORMS),
+    "phi3": Architecture(phi3.text, phi3.NAMES),
+    "gpt-oss": Architecture(gpt_oss.text, gpt_oss.NAMES),
+    "gpt2": Architecture(gpt2.text, gpt2.NAMES),
+    "deepseek2": Architecture(deepseek2.text, deepseek2.NAMES),
     "qwen2": Architecture(llama.qwen2, DECODER_NAMES),
     "qwen3": Architecture(llama.qwen3, DECODER_NAMES),
     "qwen3moe": Architecture(llama.qwen3_moe, DECODER_NAMES),

@@ -32,7 +32,9 @@ DECODER_NAMES = {
     **within("blk.{}.", "model.layers.{}.", ATTENTION_NAMES | {"ffn_norm": "post_attention_layernorm"}),
     **within("blk.{}.", "model.layers.{}.mlp.", MLP_NAMES | EXPERT_NAMES | {"ffn_gate_inp": "gate"}),
 }
+SHARED_EXPERT_NAMES = {f"{name}_shexp": original for name, original in MLP_NAMES.items()}
 TOWER_TENSORS = r"(v|a|mm)\..*"  # which Ollama keeps in the model's own file, in a form of its own
+_PARTIAL_ROPE = ("phi3", "deepseek2")
 _YARN_OPTIONS = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 
 
@@ -71,7 +73,13 @@ class Decoder:
         if not self.keys.flag("attention.causal", True) and not vocabulary.is_of_encoder:
             raise StartupError(f"{self.path} is an encoder, whose tokens see those after them; it cannot generate.")
         is_hybrid = "ssm.conv_kernel" in self.keys  # these rotate a part of each head, or none
-        if not is_hybrid and self.keys.integer("rope.dimension_count", self.head_dim) != self.head_dim:
+        may_turn_part = self.architecture in _PARTIAL_ROPE
+        self.rotary_dim = self.keys.integer("rope.dimension_count", self.head_dim, lowest=0)
+        if (
+            not is_hybrid
+            and self.rotary_dim != self.head_dim
+            and not (may_turn_part and self.rotary_dim < self.head_dim)
+        ):
             raise self.keys.wrong("rope.dimension_count", f"the size of a head, {self.head_dim}")
 
     def same_in_all_layers(self, key: str, default: int | None = None) -> int:
@@ -80,32 +88,56 @@ class Decoder:
             raise self.keys.wrong(key, "the same in every layer")
         return values.pop()
 
+    def vocab_size(self) -> int:
+        size = self.tensors.shape("token_embd.weight", 2)[0]
+        num_spare = int(self.architecture == "gemma3")  # Ollama's also lists the token of an image, which has no row
+        if self.vocabulary.size > size + num_spare:
+            raise StartupError(f"{self.path} has {self.vocabulary.size:,} tokens, but embeddings for {size:,}.")
+        return size
+
     def sizes(self) -> dict[str, Any]:
         """The part of the config that every family spells alike."""
-        vocab_size = self.tensors.shape("token_embd.weight", 2)[0]
-        if self.vocabulary.size > vocab_size:
-            raise StartupError(f"{self.path} has {self.vocabulary.size:,} tokens, but embeddings for {vocab_size:,}.")
+        usual_eps = 1e-6 if self.architecture == "gemma3" else None  # Ollama's may leave it out
         return {
-            "vocab_size": vocab_size,
+            "vocab_size": self.vocab_size(),
             "hidden_size": self.width,
             "num_hidden_layers": self.num_layers,
             "num_attention_heads": self.num_heads,
             "max_position_embeddings": self.keys.integer("context_length", highest=MAX_POSITIONS),
-            "rms_norm_eps": self.keys.positive("attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": self.keys.positive("attention.layer_norm_rms_epsilon", usual_eps),
             "tie_word_embeddings": "output.weight" not in self.tensors,
         }
 
     def uniform_config(self) -> dict[str, Any]:
         """For a decoder whose layers are alike. It also parts the tensors that a converter may have fused."""
-        num_kv_heads = self.same_in_all_layers("attention.head_count_kv", self.num_heads)
+        config = self.uniform_sizes()
         for layer in range(self.num_layers):
-            self.split_qkv(layer, num_kv_heads, self.head_dim)
-        config = self.sizes() | {
+            self.split_qkv(layer, config["num_key_value_heads"], self.head_dim)
+        return config
+
+    def uniform_sizes(self) -> dict[str, Any]:
+        return self.sizes() | {
             "intermediate_size": self.same_in_all_layers("feed_forward_length"),
-            "num_key_value_heads": num_kv_heads,
+            "num_key_value_heads": self.same_in_all_layers("attention.head_count_kv", self.num_heads),
             "head_dim": self.head_dim,
+            "rope_parameters": self.rope_parameters(),
         }
-        return config | {"rope_parameters": self.rope_parameters()}
+
+    def expert_counts(self) -> dict[str, Any]:
+        return {
+            "num_local_experts": self.keys.integer("expert_count"),
+            "num_experts_per_tok": self.keys.integer("expert_used_count", highest=self.num_experts),
+        }
+
+    def layer_types(self, period: int) -> list[str]:
+        """Unless the file says otherwise, the last layer of each `period` sees everything and the others a window."""
+        key = "attention.sliding_window_pattern"
+        if self.keys.is_array(key):
+            slides = self.keys.numbers(key, self.num_layers).tolist()
+        else:
+            period = self.keys.integer(key, period)
+            slides = [(layer + 1) % period for layer in range(self.num_layers)]
+        return ["sliding_attention" if each else "full_attention" for each in slides]
 
     def rope_parameters(self) -> dict[str, Any]:
         rope = self._rope(self.keys.integer("context_length", highest=MAX_POSITIONS))
@@ -121,7 +153,7 @@ class Decoder:
     def rope_divisors(self, name: str) -> list[float]:
         """A tensor with one divisor for each frequency."""
         tensor = self.tensors.pop(name, 1)
-        if 2 * tensor.shape[0] != self.head_dim:
+        if 2 * tensor.shape[0] != self.rotary_dim:
             raise self.tensors.misshapen(tensor)
         divisors = tensor.values().astype(np.float32)
         if not (np.isfinite(divisors) & (divisors > 0)).all():

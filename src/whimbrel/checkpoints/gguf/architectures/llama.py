@@ -1,21 +1,41 @@
-"""Llama, and the Qwen decoders that share its names."""
+"""Llama, and the decoders that share its names."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from whimbrel.checkpoints.gguf.architectures.decoder import DECODER_NAMES, Conversion, Decoder
 from whimbrel.checkpoints.gguf.tensors import Tensor
 from whimbrel.checkpoints.matrix import Matrix
-from whimbrel.core.errors import StartupError
 
 
-def llama(decoder: Decoder) -> Conversion:
-    if decoder.num_experts:
-        raise StartupError(f"{decoder.path} is a llama with experts, as Mixtral is, which is not supported.")
+def llama(decoder: Decoder, names: Mapping[str, str] = DECODER_NAMES) -> Conversion:
+    """Mistral and Mixtral too. Their files do not tell of a sliding window."""
     config = decoder.uniform_config() | {"model_type": "llama"}
+    if decoder.num_experts:
+        config |= decoder.expert_counts() | {"model_type": "mixtral"}
     config["attention_bias"] = "blk.0.attn_q.bias" in decoder.tensors
     for name in decoder.tensors.matching(r"blk\.\d+\.attn_[qk]\.(weight|bias)"):
         decoder.tensors.part_pairs(name, decoder.head_dim)
-    return Conversion(config, decoder.tensors.renamed(DECODER_NAMES))
+    return Conversion(config, decoder.tensors.renamed(names))
+
+
+def mistral3(decoder: Decoder) -> Conversion:
+    plain = llama(decoder)
+    rope = plain.config["rope_parameters"] | {
+        "mscale": 1.0,
+        "mscale_all_dim": decoder.keys.number("rope.scaling.yarn_log_multiplier", 0),
+        "llama_4_scaling_beta": decoder.keys.number("attention.temperature_scale", 0),
+    }
+    return Conversion(plain.config | {"model_type": "ministral3", "rope_parameters": rope}, plain.tensors)
+
+
+def smollm3(decoder: Decoder) -> Conversion:
+    plain = llama(decoder)
+    config = plain.config | {"model_type": "smollm3"}
+    if "attention.rope_pattern" in decoder.keys:
+        config["no_rope_layers"] = decoder.keys.numbers("attention.rope_pattern", decoder.num_layers).tolist()
+    return Conversion(config, plain.tensors)
 
 
 def qwen2(decoder: Decoder) -> Conversion:
