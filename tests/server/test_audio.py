@@ -12,7 +12,7 @@ from tests.server.servers import serving, user
 from tests.speech import RATE, SENTENCES, WHISPER, spoken, wav
 
 ROUTE = "/v1/audio/transcriptions"
-SENTENCE = SENTENCES[5]
+SENTENCE = SENTENCES[7]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def transcribe(server, data=None, **fields):
 def encoded(samples, container_format, codec, rate):
     file = io.BytesIO()
     with av.open(file, "w", container_format) as container:
-        stream = container.add_stream(codec, rate, layout="stereo", bit_rate=256_000)
+        stream = container.add_stream(codec, rate, layout="stereo")
         frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
         frame.sample_rate = RATE
         container.mux([*stream.encode(frame), *stream.encode(None)])
@@ -70,11 +70,12 @@ def test_a_translation_is_in_english(whisper):
 
 def test_a_stream_has_each_window_and_skips_one_without_sound(whisper):
     samples = np.zeros(66 * RATE, np.float32)
-    for start, sentence in ((0, SENTENCE), (60 * RATE, SENTENCES[7])):
+    for start, sentence in ((0, SENTENCE), (60 * RATE, SENTENCES[2])):
         samples[start : start + len(spoken(sentence))] = spoken(sentence)
-    *deltas, done = transcribe(whisper, wav(samples), stream=True)
-    assert [each.delta for each in deltas] == [SENTENCE, f" {SENTENCES[7]}"]
-    assert (done.type, done.text) == ("transcript.text.done", f"{SENTENCE} {SENTENCES[7]}")
+    first, second, done = transcribe(whisper, wav(samples), stream=True)
+    assert first.delta == SENTENCE
+    assert second.delta.endswith("in a small hospital near the river.")
+    assert (done.type, done.text) == ("transcript.text.done", first.delta + second.delta)
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ class ModelSettings(Settings):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.served_model_name or (str(self.model),)
+        return self.served_model_name or (str(self.model).removeprefix("ollama:"),)
 
 
 @dataclass(frozen=True)
