@@ -21,6 +21,7 @@ from tests.models import (
     tiny_qwen3_vl,
 )
 from tests.models.gemma4_checkpoints import write_gemma4
+from tests.models.hybrids import HYBRIDS, write_hybrid
 from tests.models.oracle import EXACT
 from whimbrel.core.request import Prompt
 
@@ -41,6 +42,7 @@ FAMILIES = {
     "llama": (partial(write_text_model, "llama"), []),
     "qwen3": (partial(write_text_model, "qwen3_yarn"), []),
     **{name: (partial(text_families.write, name), []) for name in text_families.FAMILIES},
+    **{name: (partial(write_hybrid, name), []) for name in HYBRIDS},
     "qwen2_vl": (partial(tiny_qwen2_vl.write, "qwen2_vl"), [PICTURE]),
     "qwen2_5_vl": (partial(tiny_qwen2_vl.write, "qwen2_5_vl"), [PICTURE]),
     "qwen3_vl_moe": (partial(tiny_qwen3_vl.write, "qwen3_vl_moe"), [PICTURE]),

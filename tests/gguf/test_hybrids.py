@@ -1,11 +1,13 @@
 """The hybrid families: files from llama.cpp's own converter and quantizer, and one in the form that Ollama writes."""
 
 import json
+import shutil
 from functools import cache
 
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.checkpoints import seed_weights
 from tests.driving import answer
@@ -14,7 +16,7 @@ from tests.gguf.llama_cpp import conversion, needs_programs, quantize, run_scrip
 from tests.gguf.test_adapters import worst_error
 from tests.gguf.test_models import errors_of
 from tests.gguf.tiny import PROMPT, TEMPLATE
-from tests.models.hybrids import write_hybrid
+from tests.models.hybrids import HYBRIDS, write_hybrid
 from tests.models.image_families import make_engine
 from tests.models.oracle import EXACT
 from tests.models.recorded import write_json, write_tokenizer
@@ -23,13 +25,38 @@ from whimbrel.core.errors import StartupError
 # Rows that every block divides.
 WIDE = dict(vocab_size=320, hidden_size=256, intermediate_size=256, moe_intermediate_size=256)
 QWEN = WIDE | dict(linear_key_head_dim=64, linear_value_head_dim=64, shared_expert_intermediate_size=256)
+NEMOTRON = WIDE | dict(head_dim=32, mamba_head_dim=64, moe_shared_expert_intermediate_size=512)
+# Without the options for which the converter has no key.
 CHANGES = {
     "qwen3_5": QWEN | dict(linear_num_value_heads=8),
+    "qwen3_5_moe": QWEN | dict(linear_num_value_heads=4, attention_bias=False),
+    "qwen3_next": QWEN | dict(linear_num_value_heads=4, norm_topk_prob=True, mlp_only_layers=[]),
+    "lfm2": WIDE | dict(block_multiple_of=256, conv_bias=False),
+    "lfm2_moe": WIDE | dict(routed_scaling_factor=1.0, tie_word_embeddings=True),
+    "granite_hybrid": WIDE | dict(shared_intermediate_size=256),
+    "granite_hybrid_moe": WIDE
+    | dict(shared_intermediate_size=512, position_embedding_type="nope", mamba_proj_bias=False),
+    "nemotron_h": NEMOTRON,
+    "nemotron_h_moe": NEMOTRON | dict(n_group=1),
+    "nemotron_h_latent": NEMOTRON | dict(moe_latent_size=256, use_bias=False),
 }
+
+
+def as_published(name, config):
+    """The converter knows the keys of published models, and not all that transformers writes today."""
+    if name.startswith("granite"):
+        kinds = {"linear_attention": "mamba", "full_attention": "attention"}
+        return config | {"layer_types": [kinds.get(kind, kind) for kind in config["layer_types"]]}
+    if name.startswith("nemotron"):
+        pattern = HYBRIDS[name][1]["hybrid_override_pattern"]
+        del config["layers_block_type"]
+        return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    return config
 
 
 def write_checkpoint(name, folder):
     write_hybrid(name, folder, **CHANGES[name])
+    write_json(folder, config=as_published(name, json.loads((folder / "config.json").read_text())))
     write_tokenizer(folder, [], TEMPLATE)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
     write_json(folder, tokenizer_config=settings)
@@ -43,10 +70,6 @@ def checkpoint(tmp_path_factory):
 
 def with_mtp_block(source, folder):
     """A copy with the block that guesses further tokens, which is an attention layer with a few more weights."""
-    import shutil
-
-    from safetensors.numpy import save_file
-
     shutil.copytree(source, folder)
     tensors, config = load_tensors(source), json.loads((source / "config.json").read_text())
     layer = f"model.layers.{config['layer_types'].index('full_attention')}."
@@ -84,18 +107,17 @@ def test_a_converted_file_matches_transformers_and_stays_packed(checkpoint, conv
     # The packed kernels round their inputs to 8 bits, which must cost far less than the file's own 4 bits.
     of_inputs = np.median(np.abs(prompt_logprobs(path, "auto") - widened))
     of_weights = np.median(np.abs(prompt_logprobs(whole, "float32") - widened))
-    print(of_inputs, of_weights)
     assert 0 < of_inputs < of_weights / 3
     assert "held as float" not in caplog.text
 
 
 @needs_programs
 @pytest.mark.slow
-def test_an_adapter_from_llama_cpps_converter_matches_peft(checkpoint, converted, tmp_path):
+def test_an_adapter_from_llama_cpps_converter_matches_peft(converted, tmp_path):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
-    base, adapter = checkpoint("qwen3_5"), tmp_path / "adapter.gguf"
+    base, adapter = converted / "qwen3_5", tmp_path / "adapter.gguf"
     config = LoraConfig(r=4, lora_alpha=0.5, target_modules="all-linear")
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), config)
     for name, module in model.named_modules():

@@ -11,6 +11,7 @@ from tests.checkpoints import TINY
 from tests.driving import make_engine
 from tests.models import tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_pixtral
 from tests.models.gemma4_checkpoints import GEMMA4
+from tests.models.hybrids import HYBRIDS
 from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from whimbrel.checkpoints.configs.gemma4 import Gemma4TextConfig
 from whimbrel.checkpoints.configs.rope import RopeConfig
@@ -42,6 +43,9 @@ CONFIGS = {
     "tiny mllama": dict(model_type="mllama", text_config=tiny_mllama.TEXT, vision_config=tiny_mllama.VISION),
     **{name: {"model_type": name} for name in ("bert", "roberta", "modernbert", "nomic_bert")},
     "whisper": dict(model_type="whisper"),
+    **{f"tiny {name}": values | {"model_type": kind} for name, (kind, values) in HYBRIDS.items()},
+    **{name: {"model_type": name} for name in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "nemotron_h")},
+    "granitemoehybrid": {"model_type": "granitemoehybrid"},
     "flat qwen2_vl": FLAT_QWEN2_VL,
     "old rope": dict(model_type="llama", rope_theta=5e5, rope_scaling=dict(type="linear", factor=2)),
     "yarn added": dict(model_type="qwen3", rope_theta=1e6, rope_scaling=dict(rope_type="yarn", factor=4.0)),
@@ -50,6 +54,7 @@ CONFIGS = {
 }
 # Keys that transformers rewrites, and that `assert_same` compares by their effect.
 REWRITTEN = {"model_type", "sliding_window", "per_layer_config", "global_head_dim", "num_global_key_value_heads"}
+REWRITTEN |= {"full_attn_idxs", "time_step_limit"}  # the one shows in layer_types, and the other has one value only
 
 
 def typed(config):
@@ -117,6 +122,12 @@ def test_every_family_that_transformers_has_is_compared():
         (dict(model_type="llama4", text_config=[1]), r"text_config \[1\], which must be an object"),
         (dict(model_type="mllama", text_config={}, vision_config={"patch_size": -1}), "vision_config.patch_size -1"),
         (dict(model_type="minicpmv"), "no version, which this architecture needs"),
+        (dict(model_type="qwen3_next", linear_num_key_heads=5), "linear_num_value_heads 32, which must be a multiple"),
+        (dict(model_type="lfm2", conv_L_cache=17), "conv_L_cache 17, which must be a whole number from 2 to 16"),
+        (
+            dict(model_type="nemotron_h", time_step_limit=[0, 0.1]),
+            r"time_step_limit \[0, 0.1\], which is not supported",
+        ),
     ],
 )
 def test_a_bad_value_is_named_by_file_and_key(tmp_path, change, message):
@@ -151,6 +162,10 @@ def _variations(values):
     "config",
     [
         *(CONFIGS[f"tiny {name}"] for name in ("qwen3_yarn", "qwen3_moe", "idefics3", "llama4", "mllama")),
+        *(
+            CONFIGS[f"tiny {name}"]
+            for name in ("qwen3_next", "lfm2", "lfm2_moe", "granite_hybrid_moe", "nemotron_h_moe")
+        ),
         *(FLAT_QWEN2_VL, GEMMA4["e_series"], GEMMA4["moe"], tiny_penguinvl.CONFIG),
         *(tiny_minicpm.CONFIGS[name] for name in ("v4.0", "o4.5")),
     ],

@@ -65,6 +65,8 @@ CLASSES = [
     ("qwen3", "Qwen2Tokenizer", "bytes"),
     ("qwen3", None, "bytes"),
     ("qwen3_5_text", None, "bytes"),
+    ("qwen3_5_moe_text", "Qwen2Tokenizer", "bytes"),
+    ("granitemoehybrid", "GPT2Tokenizer", "bytes"),
     ("smolvlm", "GPT2Tokenizer", "bytes"),
     ("gemma4", "GemmaTokenizer", "pieces"),
     ("gemma2", None, "pieces"),

@@ -45,6 +45,12 @@ FAMILIES = {
     "qwen3": Family("qwen:Qwen3", "qwen:Qwen3Config", tasks=_DECODER_TASKS),
     "qwen3_moe": Family("qwen:Qwen3Moe", "qwen:Qwen3MoeConfig"),
     "qwen3_5_text": Family("qwen3_5:Qwen35", "qwen3_5:Qwen35TextConfig"),
+    "qwen3_5_moe_text": Family("qwen3_5:Qwen35", "qwen3_5:Qwen35MoeTextConfig"),
+    "qwen3_next": Family("qwen3_5:Qwen35", "qwen3_5:Qwen3NextConfig"),
+    "lfm2": Family("lfm2:Lfm2", "lfm2:Lfm2Config"),
+    "lfm2_moe": Family("lfm2:Lfm2", "lfm2:Lfm2MoeConfig"),
+    "granitemoehybrid": Family("granite_hybrid:GraniteHybrid", "granite_hybrid:GraniteHybridConfig"),
+    "nemotron_h": Family("nemotron_h:NemotronH", "nemotron_h:NemotronHConfig"),
     "gpt_oss": Family("gpt_oss:GptOss", "gpt_oss:GptOssConfig"),
     "gemma2": Family("gemma:Gemma2", "gemma:Gemma2Config"),
     "gemma3_text": Family("gemma:Gemma3", "gemma:Gemma3TextConfig"),
@@ -66,6 +72,7 @@ FAMILIES = {
     "qwen3_vl": Family("qwen3_vl:Qwen3VL", "qwen3_vl:Qwen3VLConfig", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
     "qwen3_vl_moe": Family("qwen3_vl:Qwen3VLMoe", "qwen3_vl:Qwen3VLMoeConfig", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
     "qwen3_5": Family("qwen3_vl:Qwen35VL", "qwen3_5:Qwen35Config", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
+    "qwen3_5_moe": Family("qwen3_vl:Qwen35VL", "qwen3_5:Qwen35MoeConfig", "qwen3_vl:Qwen3VLProcessor", _PICTURES),
     "gemma4": Family("gemma4.model:Gemma4", "gemma4:Gemma4Config", "gemma4:Gemma4Processor", _ALL_MEDIA),
     "gemma4_unified": Family(
         "gemma4.model:Gemma4Unified", "gemma4:Gemma4UnifiedConfig", "gemma4:Gemma4UnifiedProcessor", _ALL_MEDIA

@@ -102,7 +102,8 @@ class SafetensorsWeights(Weights):
                 raise StartupError(f"The weight {name} is quantized, which in its layout {shape} is not supported.")
             return quantized_matrix(Weight(self.tensors, name, shape), codes, self.quantization)
         channels_last = (shape[0], *shape[2:], shape[1])
-        if len(shape) > 3 and self.tensors.peek(name).shape == channels_last != shape:  # a convolution of mlx's
+        is_convolution = len(shape) > 2 and num_row_dims == 1
+        if is_convolution and self.tensors.peek(name).shape == channels_last != shape:  # as mlx has it
             kernel = self.tensors.claim(name, FLOAT_TYPES).read().reshape(channels_last)
             return Matrix.of_array(name, np.moveaxis(kernel, -1, 1).reshape(shape[0], -1))
         return super().matrix(name, shape, num_row_dims)

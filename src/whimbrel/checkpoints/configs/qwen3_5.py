@@ -5,17 +5,13 @@ from typing import Any, Literal
 from whimbrel.checkpoints.configs.llama import LlamaConfig
 from whimbrel.checkpoints.configs.qwen3_vl import Qwen35VisionConfig, WithQwen3VisionConfig
 from whimbrel.checkpoints.configs.recurrent import KeyDim, Taps
-from whimbrel.checkpoints.configs.rope import RopeConfig
+from whimbrel.checkpoints.configs.rope import PartialRopeConfig
 from whimbrel.checkpoints.configs.section import DERIVED, Count, Depth, Index, Positive, Values, renamed
 
 
-class Qwen35Rope(RopeConfig, frozen=True):
+class Qwen35Rope(PartialRopeConfig, frozen=True):
     partial_rotary_factor: Positive = 0.25
     mrope_section: tuple[Index, ...] = (11, 11, 10)
-
-    def check(self) -> None:
-        self.require(self.rope_type == "default", "rope_type", "is not supported")
-        self.require(self.partial_rotary_factor in (0.25, 0.5, 1), "partial_rotary_factor", "is not supported")
 
 
 class Qwen35TextConfig(LlamaConfig, frozen=True):
@@ -67,7 +63,7 @@ class Qwen35MoeTextConfig(Qwen35TextConfig, frozen=True):
 
     def check(self) -> None:
         super().check()
-        self.require(self.num_experts_per_tok <= self.num_experts, "num_experts_per_tok", "is more than num_experts")
+        self.require_at_most("num_experts_per_tok", "num_experts")
 
     def has_experts(self, layer: int) -> bool:
         return layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0

@@ -19,6 +19,7 @@ ConfigT = TypeVar("ConfigT", bound=LlamaConfig)
 
 class Llama(Model, Generic[ConfigT]):
     norm_offset = 0.0  # what the family adds to the stored weights of its norms
+    embedding_name, norm_name = "embed_tokens", "norm"
 
     def __init__(
         self,
@@ -34,7 +35,9 @@ class Llama(Model, Generic[ConfigT]):
         rope = config.rope_parameters.for_context(builder.settings.max_model_len)
         config = structs.replace(config, rope_parameters=rope)
         is_tied = config.tie_word_embeddings if tied is None else tied
-        body, embedding, head, self.vocab_size = find_decoder(builder, body, head, config.vocab_size, is_tied)
+        body, embedding, head, self.vocab_size = find_decoder(
+            builder, body, head, config.vocab_size, is_tied, self.embedding_name, self.norm_name
+        )
         self.hidden_size = config.hidden_size
         self.max_positions = stretched_positions(rope, config.max_position_embeddings)
         self.embed_tokens = builder.embedding(embedding, self.vocab_size, self.hidden_size)
@@ -42,7 +45,7 @@ class Llama(Model, Generic[ConfigT]):
         self.layers = [
             self.make_layer(builder / body / "layers" / i, config, i) for i in range(config.num_hidden_layers)
         ]
-        self.norm = (builder / body).rms_norm("norm", self.hidden_size, config.rms_norm_eps)
+        self.norm = (builder / body).rms_norm(self.norm_name, self.hidden_size, config.rms_norm_eps)
         self.lm_head = builder.head(head, self.hidden_size, self.vocab_size)
 
     def make_rope(self, config: ConfigT) -> Rope:

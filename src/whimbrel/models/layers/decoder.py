@@ -33,14 +33,16 @@ class SelfAttention:
         soft_cap: float = 0.0,
         has_sinks: bool = False,
         qkv_module: str | None = None,
+        names: tuple[str, str, str] = ("o_proj", "q_norm", "k_norm"),
     ) -> None:
         """`qkv_module` is the name of the three projections, if the checkpoint has them as one."""
         width, head_dim = config.hidden_size, config.head_dim
         q, kv = builder.shard_heads(config.num_attention_heads, config.num_key_value_heads, head_dim)
         self.qkv_proj = builder.fused_linear(width, qkv_bias, qkv_module, q_proj=q, k_proj=kv, v_proj=kv)
-        self.o_proj = builder.linear("o_proj", q, width, out_bias)
-        self.q_norm = builder.rms_norm("q_norm", head_dim, config.rms_norm_eps) if qk_norm else None
-        self.k_norm = builder.rms_norm("k_norm", head_dim, config.rms_norm_eps) if qk_norm else None
+        o_proj, q_norm, k_norm = names
+        self.o_proj = builder.linear(o_proj, q, width, out_bias)
+        self.q_norm = builder.rms_norm(q_norm, head_dim, config.rms_norm_eps) if qk_norm else None
+        self.k_norm = builder.rms_norm(k_norm, head_dim, config.rms_norm_eps) if qk_norm else None
         num_kv_heads = len(kv) // head_dim
         spec: CacheSpec = FullSpec(num_kv_heads, head_dim, sees_spans)
         if window:
@@ -82,12 +84,17 @@ class GatedMLP:
 
 
 class DecoderLayer:
-    def __init__(self, builder: LayerBuilder, config: DecoderConfig, self_attn: Mixer, mlp: FeedForward) -> None:
+    def __init__(
+        self,
+        builder: LayerBuilder,
+        config: DecoderConfig,
+        self_attn: Mixer,
+        mlp: FeedForward,
+        norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm"),
+    ) -> None:
         self.self_attn, self.mlp = self_attn, mlp
-        self.input_layernorm = builder.rms_norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
-        self.post_attention_layernorm = builder.rms_norm(
-            "post_attention_layernorm", config.hidden_size, config.rms_norm_eps
-        )
+        self.input_layernorm = builder.rms_norm(norms[0], config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = builder.rms_norm(norms[1], config.hidden_size, config.rms_norm_eps)
 
     def attend(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:  # [tokens, width]
         return hidden + self.self_attn(self.input_layernorm(hidden), rotate, batch)

@@ -40,11 +40,19 @@ def find_module(builder: LayerBuilder, probe: str, *modules: str) -> LayerBuilde
     return builder / modules[0]
 
 
-def find_decoder(builder: LayerBuilder, body: str, head: str, vocab_size: int, is_tied: bool) -> DecoderNames:
+def find_decoder(
+    builder: LayerBuilder,
+    body: str,
+    head: str,
+    vocab_size: int,
+    is_tied: bool,
+    embedding: str = "embed_tokens",
+    norm: str = "norm",
+) -> DecoderNames:
     """`body` and `head` are the family's published names. A tool that adds tokens may leave `vocab_size` as it was."""
-    body = next((name for name in (body, *_BODIES) if builder.has(f"{name}.norm.weight")), body)
+    body = next((name for name in (body, *_BODIES) if builder.has(f"{name}.{norm}.weight")), body)
     head = next((name for name in (head, *_HEADS) if builder.has(f"{name}.weight")), head)
-    embedding = f"{body}.embed_tokens"
+    embedding = f"{body}.{embedding}"
     has_embedding, has_head = (builder.has(f"{name}.weight") for name in (embedding, head))
     embedding_rows, head_rows = (builder.weights.num_rows(f"{name}.weight") for name in (embedding, head))
     if is_tied and has_head and not has_embedding:  # of two tied tensors, safetensors keeps either

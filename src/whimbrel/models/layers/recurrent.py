@@ -77,7 +77,7 @@ class GatedDeltaNet:
         self.conv1d = CausalConvolution(builder / "conv1d", channels, config.linear_conv_kernel_dim, False, "silu")
         self.constants = self.ops.upload(_decay_constants(builder, heads))
         self.state = builder.state_pool(scan_state_floats(len(heads), self.key_dim, value_dim))
-        self.norm = builder.rms_norm("norm", value_dim, config.rms_norm_eps)
+        self.norm = builder.rms_norm("norm", value_dim, config.rms_norm_eps, offset=0.0)
         self.out_proj = builder.linear("out_proj", values, width)
 
     def __call__(self, hidden: Tensor, rotate: Rotation, batch: Batch) -> Tensor:

@@ -1,7 +1,7 @@
 """For each architecture and projector that a GGUF can name: its config, and its tensors under their original names."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from whimbrel.checkpoints.gguf.architectures import (
     deepseek2,
@@ -13,8 +13,10 @@ from whimbrel.checkpoints.gguf.architectures import (
     gpt_oss,
     granite,
     idefics3,
+    lfm2,
     llama,
     llama4,
+    mamba2,
     minicpm,
     phi3,
     pixtral,
@@ -43,6 +45,7 @@ class ProjectorType:
     architectures: tuple[str, ...]  # of the decoders that it goes with
 
 
+_QWEN3_NEXT = Architecture(qwen3_5.text, qwen3_5.NAMES, shifted_norms=qwen3_5.SHIFTED_NORMS)
 ARCHITECTURES = {
     "llama": Architecture(llama.llama, DECODER_NAMES, pairs_neighbours=True),
     "mistral3": Architecture(llama.mistral3, DECODER_NAMES, pairs_neighbours=True),
@@ -58,7 +61,13 @@ ARCHITECTURES = {
     "qwen2": Architecture(llama.qwen2, DECODER_NAMES),
     "qwen3": Architecture(llama.qwen3, DECODER_NAMES),
     "qwen3moe": Architecture(llama.qwen3_moe, DECODER_NAMES),
-    "qwen35": Architecture(qwen3_5.text, qwen3_5.NAMES, moves_value_heads=True, shifted_norms=qwen3_5.SHIFTED_NORMS),
+    **dict.fromkeys(("qwen35", "qwen35moe"), replace(_QWEN3_NEXT, moves_value_heads=True)),
+    "qwen3next": _QWEN3_NEXT,
+    **dict.fromkeys(("lfm2", "lfm2moe"), Architecture(lfm2.text, lfm2.NAMES)),
+    "granitehybrid": Architecture(mamba2.granite, mamba2.GRANITE_NAMES, pairs_neighbours=True),
+    **dict.fromkeys(
+        ("nemotron_h", "nemotron_h_moe"), Architecture(mamba2.nemotron, mamba2.NEMOTRON_NAMES, pairs_neighbours=True)
+    ),
     "qwen2vl": Architecture(llama.qwen2, DECODER_NAMES),  # on text, its three axes of position are one
     "qwen3vl": Architecture(llama.qwen3, DECODER_NAMES),
     "qwen3vlmoe": Architecture(llama.qwen3_moe, DECODER_NAMES),

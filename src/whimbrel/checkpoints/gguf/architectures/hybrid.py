@@ -32,16 +32,18 @@ def num_main_layers(decoder: Decoder) -> int:
 
 def where_present(decoder: Decoder, key: str) -> int:
     """For a size that may be given layer by layer, with 0 in those that have no use for it. 1 if none has."""
-    values = set(decoder.keys.numbers(key).tolist()) - {0} if decoder.keys.is_array(key) else None
-    if values is None:
+    if not decoder.keys.is_array(key):
         return decoder.keys.integer(key, lowest=0) or 1
+    values = set(decoder.keys.numbers(key).tolist()) - {0}
     if len(values) > 1 or not all(isinstance(value, int) and 0 < value < 2**31 for value in values):
         raise decoder.keys.wrong(key, "0 or one whole number in every layer")
     return max(values, default=1)
 
 
 def hybrid_sizes(decoder: Decoder) -> dict[str, Any]:
+    dense = layers_with(decoder, "ffn_up.weight")  # converters write other widths than its own, or none
     return decoder.sizes() | {
+        "intermediate_size": decoder.tensors.shape(f"blk.{dense[0]}.ffn_up.weight", 2)[0] if dense else None,
         "num_hidden_layers": num_main_layers(decoder),
         "num_key_value_heads": where_present(decoder, "attention.head_count_kv"),
         "head_dim": decoder.head_dim,

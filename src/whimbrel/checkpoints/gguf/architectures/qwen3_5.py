@@ -83,7 +83,7 @@ def text(decoder: Decoder) -> Conversion:
 def _config(decoder: Decoder) -> dict[str, Any]:
     keys, recurrent = decoder.keys, layers_with(decoder, "ssm_a")
     num_heads = keys.integer("ssm.time_step_rank", highest=MAX_CHANNELS)
-    config = hybrid_sizes(decoder) | {
+    config: dict[str, Any] = hybrid_sizes(decoder) | {
         "layer_types": [
             "linear_attention" if layer in recurrent else "full_attention" for layer in range(num_main_layers(decoder))
         ],
@@ -101,8 +101,6 @@ def _config(decoder: Decoder) -> dict[str, Any]:
     config["rope_parameters"]["partial_rotary_factor"] = rotary_dim / decoder.head_dim
     if "rope.dimension_sections" in keys:
         config["rope_parameters"]["mrope_section"] = keys.numbers("rope.dimension_sections")[:3].tolist()
-    if dense := layers_with(decoder, "ffn_up.weight"):
-        config["intermediate_size"] = where_present(decoder, "feed_forward_length")
     if not decoder.num_experts:
         return config
     return config | {
@@ -111,7 +109,7 @@ def _config(decoder: Decoder) -> dict[str, Any]:
         "moe_intermediate_size": where_present(decoder, "expert_feed_forward_length"),
         "shared_expert_intermediate_size": keys.integer("expert_shared_feed_forward_length"),
         "norm_topk_prob": keys.flag("norm_top_k_prob", True),  # only Ollama writes it
-        "mlp_only_layers": dense,
+        "mlp_only_layers": layers_with(decoder, "ffn_up.weight"),
     }
 
 
