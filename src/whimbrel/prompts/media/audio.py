@@ -14,6 +14,7 @@ from whimbrel.prompts.media.containers import decode, open_stream, packets
 from whimbrel.prompts.media.sources import as_array, check_seconds, is_encoded
 
 _RATES = range(100, 1_536_001)  # beyond these, the resampler's filter alone fills the memory
+_BLOCK_SAMPLES = 2**15  # a codec's own frames are too short to be worth several calls each
 _CANCELLED = 0.01  # of the first channel's energy; a sum with less has lost the sound to a channel of opposite sign
 
 
@@ -80,9 +81,10 @@ def _decoded_blocks(stream: Any, check: Check) -> Iterator[tuple[np.ndarray, int
     frames = (frame for packet in chain(packets(stream, check), [None]) for frame in decode(stream, packet))
     # Files that were joined end to end change their format midway.
     for (_, _, rate), run in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        to_float = av.AudioResampler(format="flt")
-        for frame in run:
-            frame.pts = None
+        to_float = av.AudioResampler(format="flt", frame_size=_BLOCK_SAMPLES)
+        for frame in chain(run, [None]):
+            if frame is not None:
+                frame.pts = None
             for floats in to_float.resample(frame):
                 if floats.samples:
                     yield floats.to_ndarray().reshape(floats.samples, -1), rate

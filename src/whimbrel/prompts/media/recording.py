@@ -3,8 +3,8 @@
 import io
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterable
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from whimbrel.prompts.media.sources import LocalFile
 from whimbrel.prompts.transforms.mel import WHISPER_SAMPLE_RATE
 
 _MEMORY_BYTES = 2**20  # half a minute; a longer recording goes to a temporary file
-_BLOCK_SAMPLES = 2**16  # a codec's own blocks are too short to be worth a call each
 _FULL_SCALE = 2**15
 
 
@@ -39,10 +38,11 @@ class Recording:
         self._max_seconds = max_seconds
         self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115
         try:
+            blocks = partial(audio_blocks, content, WHISPER_SAMPLE_RATE, check)
             mixer = Mixer()
-            self._write((mixer.mean(block), rate) for block, rate in _long_blocks(content, check))
+            self._write((mixer.mean(block), rate) for block, rate in blocks())
             if mixer.has_cancelled:
-                self._write((block[:, 0], rate) for block, rate in _long_blocks(content, check))
+                self._write((block[:, 0], rate) for block, rate in blocks())
         except OSError as error:
             self.close()
             raise RequestError(f"The recording cannot be stored while it is heard ({error}).", status=503) from None
@@ -74,17 +74,3 @@ class Recording:
         if seconds > self._max_seconds:
             limit = f"{self._max_seconds:g} seconds (--max-recording-seconds)"
             raise RequestError(f"The recording is longer than {limit}.", "file")
-
-
-def _long_blocks(content: Any, check: Check) -> Iterator[tuple[np.ndarray, int]]:
-    blocks = audio_blocks(content, WHISPER_SAMPLE_RATE, check)
-    for (_, rate), run in groupby(blocks, lambda piece: (piece[0].shape[1], piece[1])):
-        gathered, num_samples = [], 0
-        for block, _ in run:
-            gathered.append(block)
-            num_samples += len(block)
-            if num_samples >= _BLOCK_SAMPLES:
-                yield np.concatenate(gathered), rate
-                gathered, num_samples = [], 0
-        if num_samples:
-            yield np.concatenate(gathered), rate

@@ -1,5 +1,6 @@
 """Mel spectrograms."""
 
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ WHISPER_SAMPLE_RATE = 16000
 WHISPER_HOP = 160
 WHISPER_SECONDS = 30
 _WHISPER_FRAME = 400
+_FRAMES_AT_ONCE = 128  # so that their transforms stay in the processor's cache
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.
 _KNEE_HERTZ, _KNEE_MELS = 1000, 15
@@ -39,13 +41,27 @@ def mel_filters(
 
 def whisper_log_mel(samples: np.ndarray, num_mels: int) -> np.ndarray:
     """float32 [3000, num_mels], of at most 30 seconds at 16 kHz, which silence fills up."""
-    samples = np.pad(samples, (0, WHISPER_SECONDS * WHISPER_SAMPLE_RATE - len(samples)))
-    centered = np.pad(samples, _WHISPER_FRAME // 2, mode="reflect")
-    power = magnitudes(frames_of(centered, _WHISPER_FRAME, WHISPER_HOP)[:-1], _WHISPER_FRAME) ** 2
-    filters = mel_filters(num_mels, _WHISPER_FRAME, WHISPER_SAMPLE_RATE, (0, 8000), "slaney")
-    bels = np.log10((power @ filters).clip(min=1e-10))
+    filled = np.pad(samples, (0, WHISPER_SECONDS * WHISPER_SAMPLE_RATE - len(samples)))
+    frames = frames_of(np.pad(filled, _WHISPER_FRAME // 2, mode="reflect"), _WHISPER_FRAME, WHISPER_HOP)[:-1]
+    num_heard = min((len(samples) + _WHISPER_FRAME) // WHISPER_HOP + 1, len(frames))  # the rest are zeros
+    power = np.empty((_WHISPER_FRAME // 2 + 1, num_heard), np.float32)
+    for start in range(0, num_heard, _FRAMES_AT_ONCE):
+        end = min(start + _FRAMES_AT_ONCE, num_heard)
+        power[:, start:end] = np.square(magnitudes(frames[start:end], _WHISPER_FRAME)).T
+    # Not a product of matrices: nearly all weights are 0, and BLAS's threads would spin on the workers' cores.
+    mels = np.zeros((num_mels, len(frames)), np.float32)
+    for mel, (bins, weights) in zip(mels, _whisper_triangles(num_mels), strict=True):
+        mel[:num_heard] = (power[bins] * weights).sum(axis=0)
+    bels = np.log10(mels.clip(min=1e-10))
     bels = bels.clip(min=bels.max() - 8)
-    return ((bels + 4) / 4).astype(np.float32)
+    return np.ascontiguousarray(((bels + 4) / 4).T)
+
+
+@cache
+def _whisper_triangles(num_mels: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each mel, its frequency bins and a column of their weights."""
+    filters = mel_filters(num_mels, _WHISPER_FRAME, WHISPER_SAMPLE_RATE, (0, 8000), "slaney").astype(np.float32)
+    return [(np.flatnonzero(weights), weights[weights > 0, None]) for weights in filters.T]
 
 
 def _htk_corners(hertz: tuple[float, float], count: int) -> np.ndarray:
