@@ -20,6 +20,7 @@ from tests.models import (
     tiny_qwen2_vl,
     tiny_qwen3_vl,
 )
+from tests.models.adapters import WRITERS
 from tests.models.gemma4_checkpoints import write_gemma4
 from tests.models.hybrids import HYBRIDS, write_hybrid
 from tests.models.oracle import EXACT
@@ -37,6 +38,7 @@ def write_text_model(name, folder):
 
 
 PICTURE, SOUND = recorded.image(130, 100), recorded.audio(9000)
+SMALL_PICTURE = recorded.image(90, 60)
 # Idefics3 and SmolVLM are one model, and in test_models.py.
 FAMILIES = {
     "llama": (partial(write_text_model, "llama"), []),
@@ -46,6 +48,7 @@ FAMILIES = {
     "qwen2_vl": (partial(tiny_qwen2_vl.write, "qwen2_vl"), [PICTURE]),
     "qwen2_5_vl": (partial(tiny_qwen2_vl.write, "qwen2_5_vl"), [PICTURE]),
     "qwen3_vl_moe": (partial(tiny_qwen3_vl.write, "qwen3_vl_moe"), [PICTURE]),
+    **{name: (WRITERS[name], [SMALL_PICTURE]) for name in ("qwen3_5_vision", "gemma3_vision", "mistral3", "lfm2_vl")},
     "gemma4_e_series": (partial(write_gemma4, "e_series"), [PICTURE, SOUND]),
     "gemma4_moe": (partial(write_gemma4, "moe"), [PICTURE]),
     "gemma4_unified": (partial(write_gemma4, "unified"), [PICTURE, SOUND]),

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.checkpoints import TINY, seed_weights
 from tests.models import (
     tiny_gemma3,
+    tiny_lfm2_vl,
     tiny_llama4,
     tiny_minicpm,
     tiny_mllama,
@@ -47,6 +48,7 @@ WRITERS = {
     **{name: partial(tiny_pixtral.write, name) for name in tiny_pixtral.CONFIGS},
     **{f"gemma4_{name}": partial(write_gemma4, name) for name in GEMMA4},
     **{f"llama4_{name}": partial(tiny_llama4.write, name) for name in tiny_llama4.VARIANTS},
+    **{name: partial(tiny_lfm2_vl.write, name) for name in tiny_lfm2_vl.CONFIGS},
     "gemma3_vision": tiny_gemma3.write,
     "mllama": tiny_mllama.write,
     "minicpm": partial(tiny_minicpm.write, "v4.5"),

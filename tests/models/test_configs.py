@@ -28,6 +28,7 @@ CONFIGS = {
     **{name: {"model_type": name} for name in ("llama", "qwen2", "qwen3", "qwen3_moe")},
     **{name: {"model_type": name} | SECTIONS for name in ("qwen2_vl", "qwen2_5_vl", "llama4", "mllama")},
     **{name: {"model_type": name} | SECTIONS for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5")},
+    "lfm2_vl": {"model_type": "lfm2_vl"} | SECTIONS,
     "gemma3": dict(model_type="gemma3", text_config={}, vision_config=dict(patch_size=14)),
     **{
         f"tiny {name}": {"vision_config": tiny_pixtral.VISION} | values for name, values in tiny_pixtral.CONFIGS.items()

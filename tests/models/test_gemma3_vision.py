@@ -1,9 +1,11 @@
+import shutil
+
 import pytest
 
 from tests.driving import answer
 from tests.models.adapters import small_checkpoint
-from tests.models.image_families import QUESTION, make_engine, noise, prepare, reference_inputs
-from tests.models.tiny_gemma3 import TOKENS_PER_IMAGE, write
+from tests.models.image_families import QUESTION, make_engine, noise, prepare, reference_inputs, write_tokenizer
+from tests.models.tiny_gemma3 import SPECIAL, TOKENS_PER_IMAGE, write
 from tests.models.tower_families import TowerFamily
 from whimbrel.core.errors import RequestError
 
@@ -64,3 +66,14 @@ def test_the_names_of_transformers_modules_load_too(folder, tmp_path):
     folders = folder, write(tmp_path, names=())
     one, other = (answer(make_engine(each), prepared.prompt, prepared.tensors) for each in folders)
     assert one == other
+
+
+def test_a_vocabulary_that_ends_before_the_image_token_gives_the_same_bits(folder, tmp_path):
+    """As a GGUF's may."""
+    shorter = shutil.copytree(folder, tmp_path / "shorter")
+    write_tokenizer(shorter, SPECIAL[:-1], end="<end_of_turn>", image="<start_of_image>")
+    answers = []
+    for each in (folder, shorter):
+        prepared = prepare(each, noise(60, 90), QUESTION)
+        answers.append(answer(make_engine(each), prepared.prompt, prepared.tensors))
+    assert answers[0] == answers[1]

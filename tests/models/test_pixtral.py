@@ -8,14 +8,14 @@ from tests.models.adapters import small_checkpoint
 from tests.models.image_families import QUESTION, noise, prepare, reference_inputs, write_json
 from tests.models.oracle import EXACT, reference_logprobs
 from tests.models.tiny_pixtral import CONFIGS
-from tests.models.tower_families import TowerFamily, for_whole_answer
+from tests.models.tower_families import TowerFamily, for_whole_answer, with_slow_variants
 from tests.prompts.factories import data_url
 from tests.prompts.test_documents import pdf
 from tests.server.servers import serving, user
 from whimbrel.prompts.media.pdf import page_pictures
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
+@pytest.fixture(scope="module", params=with_slow_variants(CONFIGS))
 def folder(request, tmp_path_factory):
     return small_checkpoint(tmp_path_factory, request.param)
 

@@ -10,10 +10,10 @@ from tests.models.adapters import small_checkpoint
 from tests.models.image_families import QUESTION, builder, make_engine, noise, prepare, reference_inputs, write_json
 from tests.models.test_qwen2_vl import frames_of, video
 from tests.models.tiny_qwen3_vl import CONFIGS, PIXELS, TEXT, write
-from tests.models.tower_families import TowerFamily
+from tests.models.tower_families import TowerFamily, with_slow_variants
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
+@pytest.fixture(scope="module", params=with_slow_variants(CONFIGS))
 def folder(request, tmp_path_factory):
     return small_checkpoint(tmp_path_factory, request.param)
 

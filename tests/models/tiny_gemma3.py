@@ -12,7 +12,7 @@ CONFIG = {
     "mm_tokens_per_image": TOKENS_PER_IMAGE,
     "text_config": {
         "model_type": "gemma3_text",
-        "vocab_size": 272,
+        "vocab_size": VOCAB_SIZE + len(SPECIAL),  # llama.cpp's converter cuts off further rows
         "hidden_size": 96,
         "intermediate_size": 200,
         "num_hidden_layers": 3,

@@ -56,6 +56,7 @@ CONFIGS = {
     "qwen3_vl": {"text_config": TEXT, "vision_config": VISION, "tie_word_embeddings": True},
     "qwen3_vl_moe": {"text_config": TEXT | EXPERTS, "vision_config": VISION | {"deepstack_visual_indexes": [1, 3]}},
     "qwen3_5_vision": hybrid("qwen3_5"),
+    "qwen3_5_moe_vision": hybrid("qwen3_5_moe"),
 }
 PIXELS = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 CLIP_AREAS = {"shortest_edge": 4096, "longest_edge": 25165824}

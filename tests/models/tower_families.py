@@ -17,6 +17,12 @@ from tests.models.test_lora_reach import ask, distance_from_peft, train
 from whimbrel.models.layers.pixels import leveled
 
 _TOWER_NAMES = ("visual", "vision", "projector")
+# Each differs from another checkpoint in a few options. A quick run only compares it with transformers once.
+VARIANTS = ("qwen3_vl_moe", "qwen3_5_moe_vision", "ministral3_vision", "lighton_ocr", "lfm2_vl")
+
+
+def with_slow_variants(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in VARIANTS)) for name in names]
 
 
 def for_whole_answer(inputs, num_tokens):

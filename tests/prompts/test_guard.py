@@ -9,10 +9,13 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from tests.models import (
     gemma4_checkpoints,
+    tiny_gemma3,
+    tiny_lfm2_vl,
     tiny_llama4,
     tiny_minicpm,
     tiny_mllama,
     tiny_penguinvl,
+    tiny_pixtral,
     tiny_qwen2_vl,
     tiny_qwen3_vl,
 )
@@ -170,6 +173,9 @@ WRITERS = {
     "gemma4": lambda folder: gemma4_checkpoints.write_gemma4("unified", folder),
     "llama4": lambda folder: tiny_llama4.write("scout", folder),
     "minicpm": lambda folder: tiny_minicpm.write("o2.6", folder),
+    "gemma3": tiny_gemma3.write,
+    "lfm2_vl": lambda folder: tiny_lfm2_vl.write("lfm2_vl", folder),
+    "mistral3": lambda folder: tiny_pixtral.write("mistral3", folder),
     "mllama": tiny_mllama.write,
     "penguinvl": tiny_penguinvl.write,
     "qwen2_vl": lambda folder: tiny_qwen2_vl.write("qwen2_vl", folder),

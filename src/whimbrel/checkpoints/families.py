@@ -79,6 +79,7 @@ FAMILIES = {
     ),
     "gemma3": Family("gemma3_vision:Gemma3WithVision", "gemma3_vision:Gemma3Config", "gemma3:Gemma3Processor", _IMAGES),
     "mistral3": Family("pixtral:Mistral3", "pixtral:Mistral3Config", "pixtral:PixtralProcessor", _IMAGES),
+    "lfm2_vl": Family("lfm2_vl:Lfm2VL", "lfm2_vl:Lfm2VLConfig", "lfm2_vl:Lfm2VLProcessor", _IMAGES),
     "lighton_ocr": Family("pixtral:LightOnOcr", "pixtral:LightOnOcrConfig", "pixtral:LightOnOcrProcessor", _IMAGES),
     "llama4": Family("llama4:Llama4", "llama4:Llama4Config", "llama4:Llama4Processor", _IMAGES),
     "mllama": Family("mllama:Mllama", "mllama:MllamaConfig", "mllama:MllamaProcessor", _IMAGES),

@@ -1,5 +1,7 @@
 """The projectors of Mistral 3 and LightOnOCR."""
 
+from dataclasses import replace
+
 from whimbrel.checkpoints.gguf.architectures.decoder import Conversion, Decoder
 from whimbrel.checkpoints.gguf.architectures.projector import ForeignProjectorError, Projector
 from whimbrel.checkpoints.gguf.tensors import within
@@ -29,6 +31,8 @@ _PROJECTOR_NAMES = {
 
 
 def with_mistral3_tower(decoder: Decoder, text: Conversion, projector: Projector) -> Conversion:
+    if text.config["model_type"] == "llama":  # as Mistral Small 3.1 and 3.2 were first converted
+        text = replace(text, config=text.config | {"model_type": "mistral", "sliding_window": None})
     return _with_tower(text, projector, "mistral3", "vision_tower.", "multi_modal_projector.")
 
 

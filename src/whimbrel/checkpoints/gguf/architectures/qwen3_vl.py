@@ -8,7 +8,7 @@ from whimbrel.checkpoints.gguf.architectures.projector import Projector
 from whimbrel.checkpoints.gguf.architectures.qwen2_vl import BLOCK_NAMES, join_frames, join_qkv
 from whimbrel.checkpoints.gguf.tensors import Tensor, within
 
-MODEL_TYPES = {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl_moe", "qwen35": "qwen3_5"}
+MODEL_TYPES = {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl_moe", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}
 _NAMES = {
     "v.patch_embd": "visual.patch_embed.proj",
     "v.position_embd": "visual.pos_embed",
