@@ -116,9 +116,11 @@ if __name__ == "__main__" and sys.argv[1] == "serve":
     from whimbrel.cli.main import main
     from whimbrel.cluster import placement
     from whimbrel.server import sse
+    from whimbrel.server.anthropic import messages
 
     placement.WORKER_COMMAND = PROGRAM
     sse.HEARTBEAT_SECONDS = 0.2
+    messages.PINGS_ALONE_SECONDS = 1
     main()
 elif __name__ == "__main__":
     from whimbrel.cluster import worker

@@ -111,6 +111,7 @@ def test_the_openapi_document_has_every_route_but_its_own_and_the_page_s(server)
         "/static/{name}",
         "/page/markdown",
         "/openapi.json",
+        *("/rerank", "/reranking", "/v1/reranking", "/v2/rerank"),  # other names of /v1/rerank
     }
 
 

@@ -115,6 +115,19 @@ def test_a_stream_shows_life_while_its_model_loads(on_demand, script, path):
     assert '"Yes"' in rest_after_heartbeats(on_demand, script, path)
 
 
+def test_after_a_long_wait_a_message_gets_events_that_claude_code_counts_and_still_adds_up(scripted, script):
+    script.say("Yes")
+    messages, body = anthropic_client(scripted).messages, dict(model="a", messages=user("Hi"))
+    with ExitStack() as stack:
+        with held(script):
+            stream = stack.enter_context(messages.stream(**body, max_tokens=9))
+            assert [next(stream).type for _ in range(3)] == ["message_start", "message_delta", "message_delta"]
+        message = stream.get_final_message()
+    assert (message.content[0].text, message.stop_reason, message.usage.output_tokens) == ("Yes", "end_turn", 2)
+    num_tokens = message.usage.input_tokens + message.usage.cache_read_input_tokens
+    assert num_tokens == messages.count_tokens(**body).input_tokens
+
+
 def test_each_sdk_raises_a_refusal_that_comes_after_its_stream_has_opened(on_demand, script):
     unload(on_demand)
     long = "word " * 100

@@ -1,5 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
+import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -28,6 +29,8 @@ from whimbrel.serving.served_model import ServedModel
 
 StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"]
 
+# Claude Code gives up after ten minutes of pings alone. Other clients may not expect what is sent from then on.
+PINGS_ALONE_SECONDS = 240.0
 _SIGNATURE = "unsigned"  # never checked; clients do not send thinking back unless it has one
 
 
@@ -84,7 +87,7 @@ class InputJsonDelta(Struct, tag="input_json_delta"):
 
 
 class MessageEnding(Struct):
-    stop_reason: StopReason
+    stop_reason: StopReason | None
     stop_sequence: str | None
 
 
@@ -109,6 +112,7 @@ class ContentBlockStop(Struct, tag="content_block_stop"):
 class MessageDelta(Struct, tag="message_delta"):
     delta: MessageEnding
     usage: AnthropicUsage
+    truncated: Truncation | UnsetType = UNSET
 
 
 class MessageStop(Struct, tag="message_stop"):
@@ -140,6 +144,9 @@ class MessagesExchange(Exchange):
         self.model, self.is_streamed = head.model, bool(head.stream)
         self._content = content
         self._id = f"msg_{uuid.uuid4().hex}"
+        self._reply_name = registry.describe(self.model, "generate").name
+        self._received_at = time.monotonic()
+        self._has_started = self._has_tokens = False
 
     def read(self, served: ServedModel) -> ChatRequest:
         reader = MessagesReader(self._content, served)
@@ -161,7 +168,8 @@ class MessagesExchange(Exchange):
         """The message starts with its first token, since only then is it known how much of the prompt was cached."""
         async with aclosing(completion.updates()) as updates:
             async for update in updates:
-                events: list[MessageEvent] = [MessageStart(self._message(completion))] if update.is_first else []
+                events: list[MessageEvent] = [] if self._has_started else [MessageStart(self._message(completion))]
+                self._has_started = self._has_tokens = True
                 for event in update.events:
                     events += _events(completion, event)
                 if events:
@@ -171,11 +179,19 @@ class MessagesExchange(Exchange):
         return _frame(AnthropicError.of(error))
 
     def heartbeat(self) -> bytes:
-        return _frame(Ping())
+        """After a long wait, the message starts without its counts and gets deltas that change nothing."""
+        events: list[MessageEvent] = [Ping()]
+        if not self._has_tokens and time.monotonic() > self._received_at + PINGS_ALONE_SECONDS:
+            no_usage = AnthropicUsage(0, 0, 0)
+            if not self._has_started:
+                events.append(MessageStart(AnthropicMessage(self._id, self._reply_name, [], no_usage)))
+                self._has_started = True
+            events.append(MessageDelta(MessageEnding(None, None), no_usage))
+        return b"".join(map(_frame, events))
 
     def _message(self, completion: Completion) -> AnthropicMessage:
-        name = self.served.reply_name(self.model)
-        return AnthropicMessage(self._id, name, [], _usage(completion), truncated=completion.truncation or UNSET)
+        truncated = completion.truncation or UNSET
+        return AnthropicMessage(self._id, self._reply_name, [], _usage(completion), truncated=truncated)
 
 
 async def count_tokens(http: Request) -> Response:
@@ -202,7 +218,7 @@ def _events(completion: Completion, event: Event) -> list[MessageEvent]:
         case BlockEnd(index):
             return [ContentBlockStop(index)]
     assert isinstance(event, Finish)
-    return [MessageDelta(_ending(completion, event), _usage(completion)), MessageStop()]
+    return [MessageDelta(_ending(completion, event), _usage(completion), completion.truncation or UNSET), MessageStop()]
 
 
 def _content_block(block: Block, signature: str) -> ContentBlock:
