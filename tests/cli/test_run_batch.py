@@ -72,6 +72,9 @@ def test_an_embedding_model_answers_its_lines_as_the_library_does(tmp_path):
     (one, chat, none, two), remarks = run_batch(model, tmp_path)
     with LLM(model, threads=1) as llm:
         wanted = [result.outputs.embedding for result in llm.embed(texts)]
+        first, too_long, second = llm.embed([texts[0], "word " * 999, texts[1]], return_exceptions=True)
+    assert [first.outputs.embedding, second.outputs.embedding] == wanted
+    assert isinstance(too_long, ValueError)
     for result, vectors in ((one, wanted[:1]), (two, wanted)):
         reply = openai.types.CreateEmbeddingResponse.model_validate(result["response"]["body"])
         assert [each.embedding for each in reply.data] == vectors

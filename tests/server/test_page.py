@@ -2,14 +2,17 @@
 
 import json
 import re
+import time
 from contextlib import contextmanager
 
 import pytest
 from PIL import Image
 
+from tests.checkpoints import download
 from tests.server import browsers
 from tests.server.scripted import PROGRAM
 from tests.server.servers import launched, serving, wait_for
+from tests.speech import RATE, SENTENCES, WHISPER, spoken, wav, with_pauses
 
 ENDED = 'section:last-child .answer[aria-busy="false"]'
 TINY = ["--load-format", "dummy", "--max-model-len", 2048, "--threads", 1]
@@ -316,6 +319,24 @@ def test_a_growing_answer_is_rendered_as_a_whole_one_would_be(page):
     page.run(f"(async () => {{ {script} }})()", text)
     growing, whole = wait_for(lambda: page.run("return window.compared"))
     assert (growing, "<math" in whole) == (whole, True)
+
+
+def test_speech_is_dictated_into_the_box(tab, smollm2):
+    (tab.folder / "speech.wav").write_bytes(wav(with_pauses([SENTENCES[5]], 1)))
+    with serving(smollm2, download(WHISPER), "--threads", 1) as server:
+        tab.visit(server)
+        tab.shown("#dictate")
+        assert tab.run("return model.options.length") == 1
+        tab.fill("#text", "Note:")
+        tab.click("#dictate")
+        tab.shown("#dictate", "End dictation")
+        time.sleep(len(spoken(SENTENCES[5])) / RATE + 1)
+        tab.click("#dictate")
+        wait_for(lambda: "POST /v1/audio/transcriptions" in server.log)
+        tab.shown("#dictate:enabled", "Dictate")
+        assert "POST /v1/audio/transcriptions 200" in server.log
+    if isinstance(tab, browsers.Chromium):  # Firefox hears only a tone
+        assert re.match(r"Note: .*coffee", tab.value("#text"))
 
 
 def test_the_page_fits_a_phone_in_the_dark(page, script):

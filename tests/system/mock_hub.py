@@ -43,13 +43,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404, "", {"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.commits[repository, revision or "main"]
         if action == "tree":
-            tree = [dict(type="file", path=path, size=len(text), oid=_blob_id(text)) for path, text in files.items()]
-            return self._send(200, json.dumps(tree))
-        if action != "resolve":
-            siblings = [
-                dict(rfilename=path, size=hub.sizes.get(path, len(text)), blobId=_blob_id(text))
+            tree = [
+                dict(type="file", path=path, size=hub.sizes.get(path, len(text)), oid=_blob_id(text))
                 for path, text in files.items()
             ]
+            return self._send(200, json.dumps(tree))
+        if action != "resolve":
+            siblings = [{"rfilename": path} for path in files]
             return self._send(200, json.dumps({"id": repository, "sha": commit, "siblings": siblings}))
         if path in hub.refused:
             return self._send(403, "", {"X-Error-Code": hub.refused[path]})

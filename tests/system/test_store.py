@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 
 import pytest
 
@@ -141,16 +140,15 @@ def test_on_a_terminal_rm_asks_first(whimbrel, tmp_path, monkeypatch, answer, st
 
 @pytest.mark.parametrize(
     ("free", "words"),
-    [(12, "--quantization int8 they would take about 8.5 GiB"), (6, "--quantization int4"), (2, "a smaller model")],
+    [(12, "--quantization int8 they would take about 8.5 KiB"), (6, "--quantization int4"), (2, "a smaller model")],
 )
 def test_a_checkpoint_that_cannot_fit_is_not_downloaded(hub, whimbrel, monkeypatch, free, words):
-    monkeypatch.setattr(fit, "free_memory_bytes", lambda: free * GIB)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(99 * GIB, 0, 99 * GIB))
-    hub.publish(NAME, CHECKPOINT)
-    hub.sizes["model.safetensors"] = 16 * GIB
-    with pytest.raises(StartupError, match=f"need about 16.0 GiB of memory, and {free}.0 GiB is free.*{words}"):
+    monkeypatch.setattr(fit, "free_memory_bytes", lambda: free * 1024)
+    hub.publish(NAME, CHECKPOINT | {"model.safetensors": "w" * 16 * 1024})
+    with pytest.raises(StartupError, match=f"need about 16.0 KiB of memory, and {free}.0 KiB is free.*{words}"):
         find_checkpoint(ModelSettings(model=NAME), EngineSettings(device="cpu"))
     assert hub.downloads == ["config.json"]
+    assert "hub, unfinished" in whimbrel("list")
     whimbrel("pull", NAME, *(["--force"] if free == 2 else ["-q", "int4"]))
     whimbrel("pull", NAME)  # what is there is not refused
 

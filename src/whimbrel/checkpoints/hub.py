@@ -27,7 +27,7 @@ class Download:
 
     name: str
     selection: Selection
-    sizes: Mapping[str, int]  # of every file in the repository; 0 where the hub does not say
+    sizes: Mapping[str, int]  # of every file in the repository
     folder: Path | None  # a checkpoint's, which has all but its weights by now
 
 
@@ -78,12 +78,14 @@ def _whole_selection(snapshot: Path, listing: Collection[str], select: Select) -
 
 
 def _download(name: str, revision: str | None, select: Select, check: Check) -> tuple[Path, Selection]:
-    from huggingface_hub import HfApi, constants
+    from huggingface_hub import HfApi, RepoFile, constants
 
-    info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT, files_metadata=True)
+    info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
     cache, commit = CachedRepository(name), str(info.sha)
-    files = {file.rfilename: file for file in info.siblings or ()}
-    sizes = {path: file.size or 0 for path, file in files.items()}
+    # Mirrors give sizes only in the tree.
+    tree = HfApi().list_repo_tree(name, revision=commit, recursive=True)
+    files = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+    sizes = {path: file.size for path, file in files.items()}
     selection = select(list(files))
     folder = _download_files(name, commit, selection.descriptions) if selection.descriptions else None
     blob_ids = {path: file.lfs.sha256 if file.lfs else file.blob_id for path, file in files.items()}

@@ -15,6 +15,7 @@ from whimbrel.checkpoints import selection
 from whimbrel.checkpoints.hub_cache import CachedRepository, cache_root
 
 _BLOB = re.compile(r"[0-9a-f]{40,64}((\.\w+)?\.incomplete)?")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".onnx", ".pt", ".pth", ".ckpt", ".h5", ".npz")  # other programs' too
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def _models_of(name: str) -> list[HubModel]:
         links = frozenset(link for link, path in paths.items() if path in files)
         blobs = frozenset([*(blobs_by_link[link] for link in links), *loose])
         lacks_part = any(part not in listing for path in files for part in selection.split_parts(path))
-        is_unfinished = lacks_part or any(blob.suffix == ".incomplete" for blob in loose)
+        lacks_weights = gguf is None and not any(path.endswith(_WEIGHT_SUFFIXES) for path in files)
+        is_unfinished = lacks_part or lacks_weights or any(blob.suffix == ".incomplete" for blob in loose)
         return HubModel(title, name, gguf, links, blobs, is_unfinished)
 
     models = []

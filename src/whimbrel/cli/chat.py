@@ -92,6 +92,8 @@ class Conversation:
             answer.end()
             if answer.content:
                 self._messages += [message, {"role": "assistant", "content": answer.content}]
+            elif parts:
+                _write(sys.stderr, "(that message and its files are not in the conversation)\n", is_aside=True)
 
     def _obey(self, line: str) -> None:
         command, _, rest = line.partition(" ")

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from difflib import get_close_matches
 from functools import partial
-from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from whimbrel.checkpoints.adapters import adapter_uses
@@ -17,9 +16,9 @@ from whimbrel.cluster.settings import ClusterSettings
 from whimbrel.compat.vllm_flags import UNNEEDED_OPTIONS
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.request import AdapterUse
-from whimbrel.core.sampling import SamplingParams
 from whimbrel.core.settings import EngineSettings, Settings
 from whimbrel.offline import pooling
+from whimbrel.offline.items import Params, chat_items, text_items
 from whimbrel.offline.jobs import Item, Result, answer_items
 from whimbrel.offline.outputs import RequestOutput
 from whimbrel.offline.pooling import EmbeddingRequestOutput, ScoringRequestOutput
@@ -29,17 +28,12 @@ from whimbrel.serving.adapters import AdapterFolders, LoRARequest
 from whimbrel.serving.limits import OFFLINE_DEFAULTS, Limits
 from whimbrel.serving.loading import find_checkpoint, start_model
 from whimbrel.serving.pooling import EmbedRequest, ScoreRequest, listed_inputs
-from whimbrel.serving.requests import ChatRequest, TextRequest
 from whimbrel.serving.settings import ModelSettings
 from whimbrel.serving.speech.transcript import SpeechRequest, Transcript
 
 S = TypeVar("S", bound=Settings)
-Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 Outcome = RequestOutput | Any  # an exception, only where the caller has asked for those
-
-_CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "tools", "mm_processor_kwargs", "tool_choice")
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
 
 
 class LLM:
@@ -81,7 +75,7 @@ class LLM:
         "multi_modal_data", "mm_processor_kwargs" and "cache_salt". `lora_request` is one for all, or one each.
         With `return_exceptions`, a prompt that fails has its error for a result, and the others go on.
         """
-        items = _text_items(prompts, sampling_params)
+        items = text_items(prompts, sampling_params)
         return _in_order(self._results(items, lora_request, use_tqdm, return_exceptions))
 
     def chat(
@@ -104,7 +98,7 @@ class LLM:
 
         With `parse`, thinking and tool calls are told apart from the text, as the server does. `tool_choice` needs it.
         """
-        items = _chat_items(
+        items = chat_items(
             messages,
             sampling_params,
             add_generation_prompt=add_generation_prompt,
@@ -127,7 +121,7 @@ class LLM:
         return_exceptions: bool = False,
     ) -> Iterator[tuple[int, Outcome]]:
         """Like `generate`, but yields (place, result) as each finishes. Closing the iterator aborts the rest."""
-        return self._results(_text_items(prompts, sampling_params), lora_request, use_tqdm, return_exceptions)
+        return self._results(text_items(prompts, sampling_params), lora_request, use_tqdm, return_exceptions)
 
     def chat_as_completed(
         self,
@@ -140,7 +134,7 @@ class LLM:
         **options: Any,
     ) -> Iterator[tuple[int, Outcome]]:
         """Like `chat`, whose keywords it takes, but yields (place, result) as each finishes."""
-        items = _chat_items(messages, sampling_params, **options)
+        items = chat_items(messages, sampling_params, **options)
         return self._results(items, lora_request, use_tqdm, return_exceptions)
 
     def embed(
@@ -152,7 +146,8 @@ class LLM:
         normalize: bool | None = None,
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
-    ) -> list[EmbeddingRequestOutput]:
+        return_exceptions: bool = False,
+    ) -> list[EmbeddingRequestOutput | Any]:
         """A vector for one text or list of token ids, or for each of many, as `output.outputs.embedding`.
 
         `prompt_name` is "query", "document" or another of the checkpoint's prompts. A text that is too long is an
@@ -166,7 +161,8 @@ class LLM:
             truncate_prompt_tokens=truncate_prompt_tokens,
             param="prompts",
         )
-        return self._runtime.run(pooling.embed(self._runtime.served, request, use_tqdm))
+        embed = pooling.embed_each if return_exceptions else pooling.embed
+        return self._runtime.run(embed(self._runtime.served, request, use_tqdm))
 
     def score(
         self,
@@ -177,7 +173,8 @@ class LLM:
         instruction: str | None = None,
         use_activation: bool = True,
         truncate_prompt_tokens: int | None = None,
-    ) -> list[ScoringRequestOutput]:
+        return_exceptions: bool = False,
+    ) -> list[ScoringRequestOutput | Any]:
         """How well each document answers one query, or its own of many, as `output.outputs.score`."""
         request = ScoreRequest(
             pairs=pooling.paired(queries, documents),
@@ -186,7 +183,8 @@ class LLM:
             truncate_prompt_tokens=truncate_prompt_tokens,
             param="documents",
         )
-        return self._runtime.run(pooling.score(self._runtime.served, request, use_tqdm))
+        score = pooling.score_each if return_exceptions else pooling.score
+        return self._runtime.run(score(self._runtime.served, request, use_tqdm))
 
     def transcribe(
         self,
@@ -272,53 +270,6 @@ def _in_order(results: Iterator[Result]) -> list[Outcome]:
     return [outcome for _, outcome in sorted(results, key=lambda result: result[0])]
 
 
-def _chat_items(
-    messages: Sequence[Any],
-    sampling_params: Params,
-    *,
-    chat_template_kwargs: dict[str, Any] | None = None,
-    parse: bool = False,
-    **options: Any,
-) -> list[Item]:
-    """`options` are fields of ChatRequest."""
-    if strays := [name for name in options if name not in _CHAT_OPTIONS]:
-        raise TypeError(f"chat has no keyword {strays[0]!r}.")
-    if options.get("tool_choice") is not None and not parse:
-        raise RequestError("tool_choice needs parse=True.", "tool_choice")
-    if not isinstance(chat_template_kwargs, Mapping | None):
-        raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
-    is_batch = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
-    conversations = messages if is_batch else [messages]
-    options |= {"chat_template_kwargs": chat_template_kwargs or {}, "is_raw": not parse}
-    return [
-        ChatRequest(sampling=sampling, messages=conversation, **options)
-        for conversation, sampling in zip(conversations, _one_each(sampling_params, len(conversations)), strict=True)
-    ]
-
-
-def _text_items(prompts: Any, sampling_params: Params) -> list[Item]:
-    listed = _list_prompts(prompts)
-    samplings = _one_each(sampling_params, len(listed))
-    return [_text_item(prompt, sampling) for prompt, sampling in zip(listed, samplings, strict=True)]
-
-
-def _text_item(prompt: Any, sampling: SamplingParams) -> Item:
-    if not isinstance(prompt, Mapping):
-        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-    if strays := [key for key in prompt if key not in _PROMPT_KEYS]:
-        return RequestError(f"A prompt has no key {strays[0]!r}; its keys are {', '.join(_PROMPT_KEYS)}.", "prompt")
-    token_ids, text = prompt.get("prompt_token_ids"), prompt.get("prompt")
-    if isinstance(token_ids, str) or (token_ids is None and not isinstance(text, str)):
-        return RequestError('A prompt needs a string under "prompt", or a list under "prompt_token_ids".', "prompt")
-    return TextRequest(
-        sampling=sampling,
-        prompts=[text if token_ids is None else token_ids],
-        cache_salt=prompt.get("cache_salt"),
-        multi_modal_data=prompt.get("multi_modal_data"),
-        mm_processor_kwargs=prompt.get("mm_processor_kwargs"),
-    )
-
-
 def _check_names(options: Mapping[str, Any]) -> None:
     known = [entry.name for kind in (EngineSettings, PromptSettings, ClusterSettings, Limits) for entry in fields(kind)]
     for name in options:
@@ -334,26 +285,3 @@ def _pick(kind: type[S], options: Mapping[str, Any]) -> S:
     """None stands for the default."""
     values = OFFLINE_DEFAULTS | {name: value for name, value in options.items() if value is not None}
     return kind(**{entry.name: values[entry.name] for entry in fields(kind) if entry.name in values})
-
-
-def _list_prompts(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | Mapping):
-        return [prompts]
-    try:
-        listed = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
-    except TypeError:
-        raise RequestError(f"prompts must be a prompt or a list of prompts, not {prompts!r:.60}.", "prompt") from None
-    return [listed] if listed and isinstance(listed[0], Integral) else listed
-
-
-def _one_each(params: Params, num_prompts: int) -> Sequence[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * num_prompts
-    if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
-        raise RequestError("sampling_params must be a SamplingParams or a list of them.", "sampling_params")
-    if len(params) != num_prompts:
-        raise RequestError(
-            f"There are {num_prompts} prompts and {len(params)} SamplingParams; give one, or one each.",
-            "sampling_params",
-        )
-    return params

@@ -1,14 +1,19 @@
 """What `LLM.embed` and `LLM.score` do and return. The names are vLLM's."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
-from whimbrel.core.errors import RequestError
+from whimbrel.core.errors import RequestError, WhimbrelError
 from whimbrel.serving.pooling import EmbedRequest, PoolingJob, ScoreRequest
 from whimbrel.serving.served_model import ServedModel
+
+_NUM_AT_ONCE = 128  # so that short texts fill a step
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,37 @@ async def score(served: ServedModel, request: ScoreRequest, show_progress: bool)
         ScoringRequestOutput(f"{job.id}-{index}", ScoringOutput(value), encoded.token_ids)
         for index, (value, encoded) in enumerate(zip(scores, job.inputs, strict=True))
     ]
+
+
+async def embed_each(served: ServedModel, request: EmbedRequest, show_progress: bool) -> list[Any]:
+    """An input that fails has its error for a result."""
+    served.check_task("embed")
+    calls = [partial(embed, served, replace(request, inputs=[each]), False) for each in request.inputs]
+    return await _apart(calls, tqdm(total=len(calls), desc="Embedding", unit="text", disable=not show_progress))
+
+
+async def score_each(served: ServedModel, request: ScoreRequest, show_progress: bool) -> list[Any]:
+    """A pair that fails has its error for a result."""
+    served.check_task("score")
+    calls = [partial(score, served, replace(request, pairs=[each]), False) for each in request.pairs]
+    return await _apart(calls, tqdm(total=len(calls), desc="Scoring", unit="pair", disable=not show_progress))
+
+
+async def _apart(calls: Sequence[Callable[[], Awaitable[Sequence[Any]]]], bar: tqdm) -> list[Any]:
+    results: list[Any] = [None] * len(calls)
+    pending = enumerate(calls)
+
+    async def take_turns() -> None:
+        for place, call in pending:
+            try:
+                (results[place],) = await call()
+            except WhimbrelError as error:
+                results[place] = copy.copy(error)
+            bar.update()
+
+    with bar:
+        await asyncio.gather(*(take_turns() for _ in range(_NUM_AT_ONCE)))
+    return results
 
 
 def paired(queries: Any, documents: Any) -> list[tuple[str, str]]:

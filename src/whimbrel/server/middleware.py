@@ -32,7 +32,7 @@ class Recorder:
         self._access_log = access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _POLLED_PATHS:
+        if scope["path"] in _POLLED_PATHS or scope["path"].startswith("/static/"):
             return await self._app(scope, receive, send)
         received_at, notes = time.monotonic(), scope.setdefault("state", {})
         status, request_id, is_streamed = 499, None, False
