@@ -32,7 +32,7 @@ def converted(embedder, cross_encoder, qwen3_reranker, tmp_path_factory):
     sources |= {f"{name} reranker": cross_encoder(name) for name in tiny.CROSS_ENCODERS}
     sources |= {"MiniLM": download(tiny.MINILM), "ms-marco": download(tiny.MS_MARCO)}
     sources["nomic_bert"] = shutil.copytree(sources["nomic_bert"], folder / "nomic")
-    tiny.edit_json(folder / "nomic/config.json", **NOMIC_KEYS, max_position_embeddings=None, rope_parameters=None)
+    tiny.edit_json(folder / "nomic/config.json", **NOMIC_KEYS)
     sources["qwen3"] = shutil.copytree(sources["qwen3"], folder / "qwen3")
     tiny.edit_json(folder / "qwen3/config.json", architectures=["Qwen3ForCausalLM"], tie_word_embeddings=True)
     tiny.edit_json(folder / "qwen3/tokenizer_config.json", eos_token="<|endoftext|>")
