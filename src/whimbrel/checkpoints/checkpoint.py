@@ -40,6 +40,7 @@ class Checkpoint(Struct, frozen=True):
     side_files: dict[str, dict[str, Any]] = {}  # the JSON files that a GGUF stands in for, by name
     tokenizer_folder: str | None = None  # in place of the model's own tokenizer
     pooling: Pooling | None = None  # of a model that embeds or reranks
+    draft: "Checkpoint | None" = None  # of --draft-model
 
     @property
     def family(self) -> Family:

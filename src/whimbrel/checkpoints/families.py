@@ -19,6 +19,7 @@ class Family:
     processor: str | None = None  # "module:Class" under whimbrel.prompts.processors
     modalities: tuple[Modality, ...] = ()
     tasks: tuple[Task, ...] = ("generate",)  # the first holds unless a checkpoint says otherwise
+    mtp: str | None = None  # "module:Class" like `model`, of the block with which a checkpoint may guess tokens ahead
 
     def without_towers(self) -> "Family":
         return replace(self, processor=None, modalities=())
@@ -28,6 +29,9 @@ class Family:
 
     def model_class(self) -> Any:
         return _find("whimbrel.models.families", self.model)
+
+    def mtp_class(self) -> Any:
+        return self.mtp and _find("whimbrel.models.families", self.mtp)
 
     def processor_class(self) -> Any:
         return self.processor and _find("whimbrel.prompts.processors", self.processor)
@@ -94,6 +98,11 @@ FAMILIES = {
     "modernbert": Family("modernbert:ModernBert", "encoder:ModernBertConfig", tasks=_ENCODER_TASKS),
     "nomic_bert": Family("nomic_bert:NomicBert", "encoder:NomicBertConfig", tasks=("embed",)),
     "whisper": Family("whisper:Whisper", "whisper:WhisperConfig", modalities=("audio",), tasks=("transcribe",)),
+}
+FAMILIES |= {
+    name: replace(family, mtp="qwen3_5_mtp:Qwen35Mtp")
+    for name, family in FAMILIES.items()
+    if name.startswith(("qwen3_5", "qwen3_next"))
 }
 # The decoder of a multimodal family, saved alone.
 FAMILIES |= {

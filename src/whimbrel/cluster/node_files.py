@@ -13,6 +13,8 @@ from whimbrel.core.errors import StartupError
 
 def on_this_machine(checkpoint: Checkpoint, with_weights: bool) -> Checkpoint:
     """The same checkpoint with this machine's paths. What came from the hub is downloaded, at the same commit."""
+    if checkpoint.draft:
+        checkpoint = replace(checkpoint, draft=on_this_machine(checkpoint.draft, with_weights))
     if checkpoint.tokenizer_folder:
         checkpoint = replace(checkpoint, tokenizer_folder=_folder(checkpoint.tokenizer_folder, with_weights=False))
     if not checkpoint.gguf:

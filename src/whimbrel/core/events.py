@@ -52,6 +52,12 @@ class EngineLoad(Struct, frozen=True):
     num_preemptions: int
     num_encoder_hits: int
     num_encoder_misses: int
+    # Of speculation. The last two are the part of a draft model or an MTP block.
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_model_draft_tokens: int = 0
+    num_model_accepted_tokens: int = 0
     # Of the prompt cache on disk. All but the last are totals too.
     num_restored_tokens: int = 0
     num_saved_bytes: int = 0

@@ -190,7 +190,12 @@ class EngineSettings(Settings):
     prompt_cache_size: int = option(16 * 2**30, "the most that --prompt-cache-dir holds, such as 50GiB", byte_size)
     enforce_eager: bool = option(False, "run op by op in place of replaying a recorded step", switch)
     speculation: str = option(
-        "auto", "auto or off: guess tokens from the prompt, with the same bits", one_of("auto", "off")
+        "auto",
+        "auto, lookup or off: guess tokens ahead, with the same bits; lookup guesses from the text and with no model",
+        one_of("auto", "lookup", "off"),
+    )
+    draft_model: str | None = option(
+        None, "a small model with the same vocabulary, to guess tokens ahead", str, ("--model-draft", "-md")
     )
     tensor_parallel_size: int = option(1, "ranks that share one model", whole_number(1, 64), ("-tp",))
     max_gpu_memory: int | None = option(

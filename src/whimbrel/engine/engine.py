@@ -1,6 +1,7 @@
 """One model: requests in, token ids out."""
 
 from dataclasses import replace
+from time import perf_counter
 
 from whimbrel.checkpoints.adapters import Adapter, read_adapter, read_again
 from whimbrel.checkpoints.checkpoint import Checkpoint
@@ -22,6 +23,9 @@ from whimbrel.engine.sampling.grammar import Grammars
 from whimbrel.engine.sampling.penalties import Penalties
 from whimbrel.engine.scheduler import Budgets, Scheduler
 from whimbrel.engine.sequence import Sequence
+from whimbrel.engine.speculation.loading import load_proposer
+from whimbrel.engine.speculation.proposer import Proposer
+from whimbrel.engine.speculation.sources import HiddenSource
 from whimbrel.engine.towers import Towers
 from whimbrel.models.caches import CacheSpec
 from whimbrel.models.loader import load_model
@@ -43,6 +47,8 @@ class Engine:
             self._start(checkpoint, settings, adapters)
             if warm_up:
                 self._warm_up()
+            if self.scheduler.proposer:
+                self.scheduler.proposer.warm_up()
         except BaseException:
             self.close()
             raise
@@ -63,7 +69,8 @@ class Engine:
             )
         for adapter in adapters:
             executor.attach(adapter)
-        sizes = _size_pools(executor, settings, max_model_len)
+        proposer = load_proposer(checkpoint, settings, executor, max_model_len)
+        sizes = _size_pools(executor, settings, max_model_len, proposer)
         self.info = EngineInfo(
             device=ops.device,
             instruction_set=ops.instruction_set,
@@ -82,7 +89,7 @@ class Engine:
             settings.max_num_seqs,
             num_tokens,
             encoder_rows=_ENCODER_ROWS_PER_TOKEN * num_tokens,
-            speculative_rows=ops.num_spare_rows if settings.speculation == "auto" else 0,
+            speculative_rows=ops.num_spare_rows if settings.speculation != "off" else 0,
             doubling_position=doubling_position(model.hidden_size) if ops.device == "cpu" else None,
         )
         self.grammars = Grammars(checkpoint.read_tokenizer().json if checkpoint.has_tokenizer else None, self.info)
@@ -90,6 +97,9 @@ class Engine:
         if checkpoint.task == "transcribe":  # its requests bring them, since some ask about a suppressed token
             self._suppressed_ids = []
         self._assemble(settings, sizes, budgets)
+        self.scheduler.proposer = proposer
+        if proposer and isinstance(proposer.source, HiddenSource):
+            self.runner.hidden_reader = proposer.source
         if settings.prompt_cache_dir:
             disk_settings = _disk_settings(checkpoint, settings, executor)
             self.kv_cache.disk = DiskCache(disk_settings, self.kv_cache.groups, executor.transfer)
@@ -176,6 +186,7 @@ class Engine:
         if self.kv_cache.disk:
             self.kv_cache.disk.work(is_idle=self._waits_for_media or not self.scheduler.sequences)
         before, self._in_flight = self._in_flight, None
+        started = perf_counter()
         plan = self.scheduler.plan()
         self._waits_for_media = bool(plan.to_encode) and not (plan.num_sequences or self.towers.encodings or before)
         forward = self.runner.forward(plan, before)
@@ -187,6 +198,8 @@ class Engine:
             self.scheduler.assume_done(plan, self._in_flight.sequences)
         else:
             news += self._commit(plan, self._sample(forward))
+        if proposer := self.scheduler.proposer:
+            proposer.finish_step(plan, None if before or self._in_flight else perf_counter() - started)
         self._run_towers(plan)
         self._tidy_if_idle()
         return news
@@ -223,6 +236,11 @@ class Engine:
             num_preemptions=totals["preemptions"],
             num_encoder_hits=totals["encoder_hits"],
             num_encoder_misses=totals["encoder_misses"],
+            num_drafts=totals["drafts"],
+            num_draft_tokens=totals["draft_tokens"],
+            num_accepted_tokens=totals["accepted_draft_tokens"],
+            num_model_draft_tokens=scheduler.proposer.num_guesses if scheduler.proposer else 0,
+            num_model_accepted_tokens=scheduler.proposer.num_accepted if scheduler.proposer else 0,
             num_restored_tokens=disk.num_restored_tokens if disk else 0,
             num_saved_bytes=disk.num_written_bytes if disk else 0,
             num_disk_errors=disk.num_errors if disk else 0,
@@ -312,11 +330,16 @@ def _block_bytes(executor: ModelExecutor, block_size: int) -> dict[CacheSpec, in
     return {group.spec: group.num_layers * group.spec.bytes_per_block(executor.ops, block_size) for group in groups}
 
 
-def _size_pools(executor: ModelExecutor, settings: EngineSettings, max_model_len: int) -> list[PoolSize]:
+def _size_pools(
+    executor: ModelExecutor, settings: EngineSettings, max_model_len: int, proposer: Proposer | None
+) -> list[PoolSize]:
     max_step_tokens = step_tokens(settings) + executor.model.max_span_tokens  # a span may run past the budget
     memory_bytes = settings.kv_cache_memory
     if memory_bytes is None:
-        memory_bytes = int(settings.gpu_memory_utilization * executor.free_memory_bytes(max_step_tokens))
+        free_bytes = executor.free_memory_bytes(max_step_tokens)
+        if proposer and executor.ops.device == "cpu":  # where its pages count as free until they are filled
+            free_bytes -= min(proposer.runner.num_bytes, free_bytes // 2)
+        memory_bytes = int(settings.gpu_memory_utilization * free_bytes)
     return size_pools(
         _block_bytes(executor, settings.block_size),
         memory_bytes,

@@ -28,7 +28,7 @@ class ModelExecutor:
         self.num_threads = ops.num_threads
         self.specs = [group.spec for group in loaded.cache_groups]
         self.pages: list[list[Handle]] = []  # by cache group and layer
-        self._hidden: Tensor = None
+        self.hidden: Tensor = None  # of the wanted rows of the latest "forward"
         self._base_recording = lru_cache(None)(self._record)  # apart, so that no number of adapters evicts these
         self._adapted_recording = lru_cache(_MAX_RECORDINGS)(self._record)
 
@@ -62,9 +62,9 @@ class ModelExecutor:
             return None
         recording = (self._adapted_recording if scales else self._base_recording)(task, tuple(scales))
         if task == "logits":
-            return recording(*scales.values(), self._hidden, *arrays)
+            return recording(*scales.values(), self.hidden, *arrays)
         result = recording(*scales.values(), *arrays)
-        self._hidden = result if task == "forward" else None
+        self.hidden = result if task == "forward" else None
         return result if task == "step" else None
 
     def transfer(self, transfer: Transfer, rank: int = 0) -> list[str | None]:

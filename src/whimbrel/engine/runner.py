@@ -1,6 +1,6 @@
 """Run a plan through the model, and choose its tokens."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Forward(NamedTuple):
     results: list[ChunkResult]
     wanted: Wanted
     scales: dict[str, np.ndarray]  # of the wanted rows
-    logits: Tensor | None  # None if there are too many rows for one pass through the head
+    logits: Tensor | None  # None if the head is yet to run, as for more rows than one pass takes
 
 
 class InFlight(NamedTuple):
@@ -43,10 +43,19 @@ class InFlight(NamedTuple):
         return Sampled(self.wanted.deal_out(self.tokens.wait()), self.results)
 
 
+class HiddenReader(Protocol):
+    """Is given the final hidden states of some of each step's rows."""
+
+    def rows_to_read(self, rows: Rows) -> list[int]: ...
+
+    def read(self, rows: Rows, hidden_of_row: dict[int, np.ndarray]) -> None: ...
+
+
 class Runner:
     def __init__(self, executor: ModelExecutor, kv_cache: KVCacheManager, media: MediaPlanner) -> None:
         self.executor, self.ops, self.model = executor, executor.ops, executor.model
         self.groups, self.block_size, self.media = kv_cache.groups, kv_cache.block_size, media
+        self.hidden_reader: HiddenReader | None = None
         executor.allocate([group.pool.num_blocks for group in self.groups], self.block_size)
 
     def forward(self, plan: Plan, before: InFlight | None) -> Forward:
@@ -60,11 +69,17 @@ class Runner:
             return Forward(plan, results, wanted, {}, None)
         inputs = self._inputs(rows, wanted, before)
         scales = step_inputs.scales(rows) if self.executor.adapters.digests else {}
-        if wanted.num_rows <= self.ops.max_logit_rows:
+        to_read = self.hidden_reader.rows_to_read(rows) if self.hidden_reader else []
+        if wanted.num_rows <= self.ops.max_logit_rows and not to_read:
             logits = self.executor.run("step", inputs.flatten(self.executor.specs), scales)
             return Forward(plan, results, wanted, {}, logits)
-        self.executor.run("forward", inputs.flatten(self.executor.specs), scales)
         of_wanted = {digest: each[inputs.wanted_rows[:, 0]] for digest, each in scales.items()}
+        kept_rows = dict.fromkeys([*inputs.wanted_rows[:, 0].tolist(), *to_read])
+        inputs.wanted_rows = column(kept_rows)
+        self.executor.run("forward", inputs.flatten(self.executor.specs), scales)
+        if self.hidden_reader and to_read:
+            hidden = self.ops.download(self.executor.hidden)
+            self.hidden_reader.read(rows, dict(zip(kept_rows, hidden, strict=True)))
         return Forward(plan, results, wanted, of_wanted, None)
 
     def sample(self, forward: Forward) -> Sampled:

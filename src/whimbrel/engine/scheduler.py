@@ -10,6 +10,7 @@ from whimbrel.engine.media import MediaPlanner
 from whimbrel.engine.plan import Chunk, ChunkResult, Plan, Sampled
 from whimbrel.engine.sequence import NO_TOKEN, Sequence
 from whimbrel.engine.speculation.drafts import accept_draft, add_drafts
+from whimbrel.engine.speculation.proposer import Proposer
 from whimbrel.engine.waiting import WaitingQueue
 
 # With more than this many full steps of prompts to go, much shorter ones pass, from this many parents of the queue.
@@ -30,6 +31,7 @@ class Budgets:
 class Scheduler:
     def __init__(self, budgets: Budgets, kv_cache: KVCacheManager, media: MediaPlanner) -> None:
         self.budgets, self.kv_cache, self.media = budgets, kv_cache, media
+        self.proposer: Proposer | None = None
         self.sequences: dict[str, Sequence] = {}
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first: the oldest always advances, and the youngest gives way
@@ -89,7 +91,7 @@ class Scheduler:
             budget -= self._advance(self.running[-1], budget, is_awaited, plan)
         if not self.waiting:
             num_spent = self.budgets.num_tokens - budget
-            add_drafts(plan, min(budget, self.budgets.speculative_rows - num_spent), self.kv_cache)
+            add_drafts(plan, min(budget, self.budgets.speculative_rows - num_spent), self.kv_cache, self.proposer)
         self.kv_cache.finish_plan(plan)
         self.media.finish_plan(self.running)
         return plan
@@ -293,6 +295,8 @@ class Scheduler:
         reason: FinishReason | None = "length"  # of a prompt that wants no answer
         if chunk.draft:
             count, reason = accept_draft(chunk, result.token_ids)
+            self.totals["drafts"] += 1
+            self.totals["draft_tokens"] += len(chunk.draft)
             self.totals["accepted_draft_tokens"] += count - 1
         elif result.token_ids:
             count, reason = 1, sequence.append(result.token_ids[0])

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict
 
@@ -23,6 +24,8 @@ from whimbrel.system.cache_folder import content_id
 
 logger = logging.getLogger(__name__)
 
+_MTP_MODULES = ("mtp", "model.mtp", "language_model.mtp")
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -31,6 +34,7 @@ class LoadedModel:
     precision: str
     adapters: Adapters
     weight_files: list[Path]
+    mtp: "LoadedModel | None" = None  # its own block that guesses tokens ahead
 
 
 def load_model(
@@ -45,6 +49,7 @@ def load_model(
         model = build_pooling_model(builder, checkpoint, checkpoint.pooling)
     else:
         model = checkpoint.family.model_class()(builder, checkpoint.typed_config)
+    mtp = _build_mtp(checkpoint, builder, model)
     weights.check_all_claimed()
     origin = Origin(
         checkpoint.folder,
@@ -54,7 +59,20 @@ def load_model(
         max_resident_bytes=settings.max_cpu_memory,
     )
     ops.finish_loading(origin if weights.files else None)
-    return LoadedModel(model, builder.cache_groups, builder.precision, adapters, weights.files)
+    return LoadedModel(model, builder.cache_groups, builder.precision, adapters, weights.files, mtp)
+
+
+def _build_mtp(checkpoint: Checkpoint, builder: LayerBuilder, model: Any) -> LoadedModel | None:
+    """It shares the model's embedding and head, but has caches of its own and takes no adapters."""
+    kind, settings = checkpoint.family.mtp_class(), builder.settings
+    if not kind or settings.speculation != "auto" or checkpoint.draft or builder.process_group:
+        return None
+    module = next((name for name in _MTP_MODULES if builder.has(f"{name}.fc.weight")), None)
+    if module is None:
+        return None
+    adapters = Adapters(builder.ops, builder.weights, "bfloat16", checkpoint.text_config.head_dim)
+    own = LayerBuilder(builder.ops, builder.weights, settings, adapters, norm_offset=model.norm_offset)
+    return LoadedModel(kind(own / module, checkpoint.text_config, model), own.cache_groups, own.precision, adapters, [])
 
 
 def _open_weights(checkpoint: Checkpoint, settings: EngineSettings) -> Weights:

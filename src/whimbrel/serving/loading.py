@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint, read_json
+from whimbrel.checkpoints.draft import with_draft
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.core.errors import RequestError, StartupError
 from whimbrel.core.sampling import SamplingParams
@@ -111,7 +112,11 @@ def find_checkpoint(settings: ModelSettings, engine: EngineSettings, must_fit: b
         raise StartupError(
             f"--model-type is {settings.model_type}, but {settings.model} is a {model_type} model; leave it out."
         )
-    return checkpoint
+    if not engine.draft_model:
+        return checkpoint
+    if engine.speculation != "auto":
+        raise StartupError(f"--draft-model has no effect with --speculation {engine.speculation}; leave one out.")
+    return with_draft(checkpoint, engine.draft_model, with_weights)
 
 
 def sampling_defaults(checkpoint: Checkpoint, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

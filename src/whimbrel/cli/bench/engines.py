@@ -164,6 +164,8 @@ def main() -> None:
         checkpoint = open_checkpoint(
             bench.model or "", None, engine.load_format != "dummy", engine.mmproj, engine.tokenizer
         )
+        if checkpoint.task != "generate" or engine.task not in ("auto", "generate") or engine.pooling:
+            raise StartupError("it is timed only on models that generate text.")
         if name != "whimbrel" and checkpoint.gguf:
             raise StartupError("it is compared on checkpoints only, not on GGUF files.")
         result = ENGINES[name](Job(checkpoint, bench, engine))

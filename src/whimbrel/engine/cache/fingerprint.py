@@ -25,6 +25,7 @@ _SETTINGS_THAT_CHANGE_NO_BIT = (
     "encoder_cache_memory",
     "enforce_eager",
     "speculation",
+    "draft_model",
     "tokenizer",
     "max_gpu_memory",
     "max_cpu_memory",

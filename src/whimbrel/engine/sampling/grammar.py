@@ -61,7 +61,7 @@ class GrammarState(Drafter):
 
     def usable(self, draft: list[int]) -> list[int]:
         """The first guesses, as far as the grammar takes them and can be asked what follows."""
-        if not draft:
+        if not draft or self.failure:
             return []
         draft = draft[: self._matcher.validate_tokens(draft)]
         ahead = self._forced_text.copy()

@@ -113,13 +113,18 @@ def _score(ops: Ops, logits: Tensor, wanted: Wanted, chosen: dict[int, int], voc
         target.append(TokenLogprobs(logprob, top_ids[:count], top[:count]))
 
 
-def _draw(sequence: Sequence, draft: list[int], num_guesses: int) -> SamplingRow:
-    """For the token that follows the sequence's own and the first guesses of the draft."""
+def plain_draw(sequence: Sequence, num_guesses: int) -> SamplingRow:
+    """For the token that follows the sequence's own and this many guesses, without penalties or a grammar."""
     num_outputs = len(sequence.token_ids) + num_guesses - sequence.num_prompt_tokens
     # A counter-based generator: any output token's number is had without those before it.
     uniform = (xxh3_64_intdigest(sequence.seed_bytes + num_outputs.to_bytes(8)) >> 11) * 2.0**-53
     # As SamplingRow(*filters, uniform), in half the time.
-    draw = _new_tuple(SamplingRow, sequence.filters + (uniform,) + _UNEDITED)  # noqa: RUF005
+    return _new_tuple(SamplingRow, sequence.filters + (uniform,) + _UNEDITED)  # noqa: RUF005
+
+
+def _draw(sequence: Sequence, draft: list[int], num_guesses: int) -> SamplingRow:
+    """For the token that follows the sequence's own and the first guesses of the draft."""
+    draw = plain_draw(sequence, num_guesses)
     if (sequence.grammar_state is None and sequence.penalties is None) or sequence.is_over:
         return draw
     must_end = False
@@ -127,6 +132,6 @@ def _draw(sequence: Sequence, draft: list[int], num_guesses: int) -> SamplingRow
         mask, must_end = sequence.grammar_state.allowed(sequence.token_ids, draft, num_guesses)
         draw = draw._replace(mask=mask)
     if sequence.penalties:
-        may_end = must_end or num_outputs >= sequence.request.sampling.min_tokens
+        may_end = must_end or sequence.num_output_tokens + num_guesses >= sequence.request.sampling.min_tokens
         draw = sequence.penalties.apply(draw, sequence.token_ids, draft[:num_guesses], may_end)
     return draw

@@ -17,6 +17,8 @@ class Drafter:
         self.length = 3
         self.num_misses = 0
         self.rest_steps = 0
+        self.has_rival = False  # a model guesses where this does not, and better than a short match does
+        self.is_guessing = False  # whether the step's guesses are its own
 
     def propose(self, token_ids: "array[int]", limit: int) -> list[int]:
         self.rest_steps -= 1
@@ -25,13 +27,18 @@ class Drafter:
         tokens = token_ids[-_SEARCHED_TOKENS:]
         text, size = tokens.tobytes(), tokens.itemsize
         # After a miss only a long match is worth a try, until the rest is over.
-        for length in _MATCH_LENGTHS[:1] if self.rest_steps > 0 else _MATCH_LENGTHS:
+        num_lengths = 1 if self.rest_steps > 0 else 2 if self.has_rival else len(_MATCH_LENGTHS)
+        for length in _MATCH_LENGTHS[:num_lengths]:
             found = text.rfind(text[-length * size :], 0, len(text) - size)
             if found >= 0 and found % size == 0:
                 following = tokens[found // size + length :]
                 count = min(limit, self.length, 2 * length)
                 return [following[i % len(following)] for i in range(count)]  # past the end, a loop repeats
         return []
+
+    def usable(self, draft: list[int]) -> list[int]:
+        """The first of another's guesses, as far as they may be sent."""
+        return draft
 
     def learn(self, num_proposed: int, num_accepted: int) -> None:
         self.num_misses = 0 if num_accepted else self.num_misses + 1
