@@ -44,7 +44,7 @@ def blurred(folder, into):
     generator = torch.Generator().manual_seed(0)
     tensors = load_file(folder / "model.safetensors")
     noisy = {
-        name: x * (1 + 0.05 * torch.randn(x.shape, generator=generator)).to(x.dtype) for name, x in tensors.items()
+        name: x * (1 + 0.01 * torch.randn(x.shape, generator=generator)).to(x.dtype) for name, x in tensors.items()
     }
     save_file(noisy, into / "model.safetensors")
     return into

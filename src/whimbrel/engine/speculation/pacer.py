@@ -5,7 +5,7 @@ from statistics import median
 
 # Where guessing does not pay, this share of the time goes on finding out whether it has begun to.
 _PROBING_SHARE = 0.015
-# In plain steps. Credit starts full, and is the most that a run of wrong guesses can lose.
+# In plain steps. Credit starts full, and is what a run of wrong guesses may lose.
 _MAX_CREDIT_STEPS = 4
 _FIRST_SAVINGS_STEPS = 8
 _MAX_SAVINGS_STEPS = 256
@@ -14,7 +14,7 @@ _REMEASURE_STEPS = 256
 _NUM_TIMES_KEPT = 5
 _NUM_PLAIN_TIMES = 2  # before any guess
 _NUM_BINS = 8  # of a guess's probability under the model that made it
-_FADING = 0.98
+_FADING = 0.96
 _PRIOR_WEIGHT = 2.0
 
 
@@ -118,8 +118,10 @@ class Pacer:
         spent, worth = self._seconds_for(num_rows) + guessing_seconds, plain * num_tokens / num_sequences
         self._speed_up.add(worth / plain, spent / plain)
         self._earn(worth - spent, plain)
-        if self._credit_seconds <= 0:  # what it saved on other text is not to be lost on this
-            self._saved_seconds = 0.0
+        if self._credit_seconds <= 0:
+            # Savings bridge bad luck. But what was saved on other text is not to be lost on this.
+            saved, self._saved_seconds = self._saved_seconds, 0.0
+            self._earn(saved if self._speed_up.value > 1 else 0.0, plain)
 
     def _earn(self, seconds: float, plain_seconds: float) -> None:
         self._credit_seconds += seconds
