@@ -59,6 +59,10 @@ def digest_of(
 
 def files_read_by_workers(checkpoint: Checkpoint, settings: EngineSettings) -> list[Path]:
     """All else that they need of a checkpoint is sent to them."""
+    return [file for each in (checkpoint, checkpoint.draft) if each for file in _files_of(each, settings)]
+
+
+def _files_of(checkpoint: Checkpoint, settings: EngineSettings) -> list[Path]:
     tokenizer = list(Path(checkpoint.tokenizer_folder or checkpoint.folder).glob("tokenizer.json"))
     if gguf := checkpoint.gguf:
         return [*map(Path, split_parts(gguf.model)), *map(Path, filter(None, [gguf.mmproj])), *tokenizer]

@@ -52,6 +52,7 @@ class DecoderEngine(Engine):
                 Prompt(bundle.token_ids(place)),
                 _ONE_TOKEN,
                 cache_salt=request.cache_salt,
+                is_watched=False,
                 parent_id=request.parent_id,
             )
             self._places[text.request_id] = bundle, place

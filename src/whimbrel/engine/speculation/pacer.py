@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from statistics import median
 
 # Where guessing does not pay, this share of the time goes on finding out whether it has begun to.
-_PROBING_SHARE = 0.015
+_PROBING_SHARE = 0.012
 # In plain steps. Credit starts full, and is what a run of wrong guesses may lose.
 _MAX_CREDIT_STEPS = 4
 _FIRST_SAVINGS_STEPS = 8
