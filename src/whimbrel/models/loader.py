@@ -44,7 +44,7 @@ def load_model(
     adapter_format: Format = "float32" if settings.dtype == "float32" else "bfloat16"
     value_heads = ValueHeads.of_config(asdict(checkpoint.text_config))
     adapters = Adapters(ops, weights, adapter_format, checkpoint.text_config.head_dim, value_heads)
-    builder = LayerBuilder(ops, weights, settings, adapters, process_group)
+    builder = LayerBuilder(ops, weights, settings, adapters, process_group, checkpoint.text_config.num_hidden_layers)
     if checkpoint.pooling:
         model = build_pooling_model(builder, checkpoint, checkpoint.pooling)
     else:

@@ -58,6 +58,7 @@ class LayerBuilder:
     settings: EngineSettings
     adapters: Adapters
     process_group: ProcessGroup | None = None  # of tensor parallelism
+    num_layers: int = 0  # of the decoder
     prefix: str = ""
     role: Role = "decoder"
     is_in_tower: bool = False
@@ -279,7 +280,7 @@ class LayerBuilder:
         return self.shard(matrix.num_inputs)
 
     def _format(self, *matrices: Matrix) -> Format:
-        chosen = format_for(self.role, self.settings, *matrices)
+        chosen = format_for(self.role, self.settings, *matrices, num_layers=self.num_layers)
         for matrix in matrices:
             name = matrix.quantized.encoding.name if matrix.quantized and chosen == "stored" else chosen
             self.weights_in_format[name] += matrix.num_outputs * matrix.num_inputs

@@ -1,5 +1,6 @@
 """Decide the format that each weight matrix is computed in."""
 
+import re
 from typing import Literal, TypeAlias, cast
 
 from whimbrel.checkpoints.matrix import Matrix
@@ -10,12 +11,16 @@ Role: TypeAlias = Literal["decoder", "values", "tower", "sensitive", "table"]
 """`values` is attention's value projection. `sensitive` layers are small and decide much, as a router does."""
 
 
-def format_for(role: Role, settings: EngineSettings, *matrices: Matrix) -> Format:
-    """For matrices that one op takes together."""
+_MLP_OUTPUT = re.compile(r"\.(\d+)\.(mlp|feed_forward|shared_mlp)\.(down_proj|c_proj|w2|output_linear)\.weight")
+
+
+def format_for(role: Role, settings: EngineSettings, *matrices: Matrix, num_layers: int = 0) -> Format:
+    """For matrices that one op takes together, in a decoder of `num_layers`."""
     # A lookup reads too little to gain from quantizing.
     if settings.quantization and role not in ("sensitive", "table"):
         # Weight for weight, rounding the values costs five times what the MLP's does, and there are few of them.
-        return "int8" if role in ("values", "tower") else cast(Format, settings.quantization)
+        is_delicate = role in ("values", "tower") or _is_outer_mlp_output(matrices[0], num_layers)
+        return "int8" if is_delicate else cast(Format, settings.quantization)
     if any(matrix.quantized for matrix in matrices) and settings.dtype != "float32":
         return "stored"
     if settings.dtype != "auto":
@@ -24,3 +29,13 @@ def format_for(role: Role, settings: EngineSettings, *matrices: Matrix) -> Forma
     if stored_type == "float16" or role == "sensitive":
         return cast(Format, stored_type)
     return "bfloat16"
+
+
+def _is_outer_mlp_output(matrix: Matrix, num_layers: int) -> bool:
+    """The first and last tenth of the MLPs write, and later erase, the few activations that dwarf all others.
+
+    On SmolLM2-1.7B their last matrices are 4% of the weights, and cause a third of int4's divergence.
+    """
+    num_outer = round(num_layers / 10)
+    found = _MLP_OUTPUT.search(matrix.name)
+    return bool(num_outer and found and not num_outer <= int(found[1]) < num_layers - num_outer)
