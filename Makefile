@@ -33,10 +33,10 @@ test: .venv/installed-dev
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow
 
-# The wheel alone, with no extra, serves text and an image.
+# The wheel alone, built by clang and with no extra, serves text and an image.
 test-bare: .venv/build-tools
 	rm -rf build/bare build/wheel
-	$(call BUILD,native) $(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/wheel .
+	$(call BUILD,native) CXX=clang++ $(BIN)/pip wheel -q --no-build-isolation --no-deps -C build-dir=build/clang -w build/wheel .
 	$(PYTHON) -m venv --without-pip build/bare
 	$(BIN)/pip --python build/bare install -q --no-compile build/wheel/*.whl
 	build/bare/bin/python tests/install/serve_bare.py

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "formats/byte_pages.h"
+#include "matmul/job.h"
 #include "runtime/program.h"
 
 namespace nb = nanobind;
@@ -225,6 +226,7 @@ void define_thread_pool(nb::module_& module) {
 
 #define DEFINE_MODULE(name) NB_MODULE(name, module)
 DEFINE_MODULE(WHIMBREL_MODULE) {
+  whimbrel::prepare_products();
   nb::set_leak_warnings(false);  // an engine that lives until exit is no leak
   module.attr("num_spare_rows") = whimbrel::reg::kSpareRows;
   whimbrel::define_layouts(module);

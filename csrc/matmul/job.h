@@ -22,6 +22,7 @@ struct ProductJob {
   const Tensor& out;
 };
 
+void prepare_products();  // once a process
 void run_products(ThreadPool& pool, const ProductJob& job);
 void run_grouped_products(ThreadPool& pool, const ProductJob& job);
 bool run_superblock_products(ThreadPool& pool, const ProductJob& job);  // false if the weights are of another type

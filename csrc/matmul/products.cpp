@@ -1,6 +1,8 @@
 // Products with floats, and with integers that have one scale a row.
 #include "matmul/inputs.h"
 #include "matmul/job.h"
+//
+#include WHIMBREL_MATRIX
 
 namespace whimbrel {
 namespace {
@@ -106,10 +108,59 @@ void multiply_part(const ProductJob& job, const Product& block, const Inputs& in
   pass_over<Format, 1>(tile, job, block, inputs, index, ahead);
 }
 
-template <class Format> void multiply_block(const ProductJob& job, const Product& block, const Inputs& inputs,
-                                            int64_t index, float* buffer) {
+// The tile's strips as a matrix unit takes them, a byte a weight: in `buffer`, unless that is how they are stored.
+template <class Format, class Unit> const uint8_t* strips_for(const Tile& tile, uint8_t* buffer) {
+  if constexpr (Format::kPhases == 1 && !Unit::kArranges) return tile.strips;
+  const int64_t num_steps = kTileStrips * tile.strip_bytes / kStepBytes * Format::kPhases;
+  const auto step = [&](uint64_t index) INLINE_LAMBDA {
+    return Format::weights(tile.strips + index / Format::kPhases * kStepBytes, int(index % Format::kPhases));
+  };
+  for (int64_t index = 0; index < num_steps; index += 2) {
+    uint8_t* out = buffer + index * kStepBytes;
+    if constexpr (Unit::kArranges)
+      Unit::arrange(step(index).part, step(index + 1).part, out);
+    else
+      store(out, step(index)), store(out + kStepBytes, step(index + 1));
+  }
+  return buffer;
+}
+
+template <class Format, class Unit> void multiply_matrices(const ProductJob& job, const Product& block,
+                                                           const Inputs& inputs, int64_t index, float* buffer) {
   const Weight& weight = *block.weight;
   const Tile tile = tile_of(weight, index);
+  const uint8_t *strips = strips_for<Format, Unit>(tile, reinterpret_cast<uint8_t*>(buffer)),
+                *next = weight.tile(index + 1);
+  const int64_t bytes_ahead = weight.tile_bytes() / ceil_div(block.count, Unit::kRows) / Unit::kRows;  // for each row
+  [[maybe_unused]] const typename Unit::Session session;
+  alignas(64) int32_t sums[Unit::kRows][kTileLanes];
+  alignas(64) TileRow out[Unit::kRows];
+  for (int64_t row = block.first, end = row + block.count; row < end; row += Unit::kRows) {
+    const int64_t num_rows = std::min<int64_t>(Unit::kRows, end - row);
+    prefetch_tile(job, weight, row, num_rows, index);
+    Unit::multiply(inputs.words(row), inputs.stride, num_rows, strips, weight.padded_inputs(), sums);
+    for (int64_t r = 0; r < num_rows; ++r, next += bytes_ahead) {
+      prefetch(reinterpret_cast<const float*>(next), bytes_ahead / 4);
+      const Inputs::Header& header = inputs.header(row + r);
+      UNROLLED(int lane = 0; lane < kTileLanes; lane += kLanes) {
+        const Words sum = load_words(sums[r] + lane) - splat_words(-header.start);
+        store(out[r] + lane, to_float(sum) * load(tile.scales + lane) * splat(header.scale));
+      }
+    }
+    finish_tile(job, weight, out, row, num_rows, index);
+  }
+}
+
+template <class Format, class Unit> constexpr bool kUsesUnit = kIsInteger<Format> && !std::is_void_v<Unit>;
+
+template <class Format, class Unit> void multiply_block(const ProductJob& job, const Product& block,
+                                                        const Inputs& inputs, int64_t index, float* buffer) {
+  const Weight& weight = *block.weight;
+  const Tile tile = tile_of(weight, index);
+  if constexpr (kUsesUnit<Format, Unit>) {
+    if (block.count >= Unit::kMinRows && weight.padded_inputs() % Unit::kDepth == 0)
+      return multiply_matrices<Format, Unit>(job, block, inputs, index, buffer);
+  }
   if constexpr (reg::kBytesAhead > 0) {
     if (block.count <= kTileRows)
       return pass_over<Format>(tile, job, block, inputs, index,
@@ -139,12 +190,15 @@ template <class Format> void multiply_block(const ProductJob& job, const Product
   pass_over<Format>(tile, job, block, inputs, index);
 }
 
-template <class Format> void run(ThreadPool& pool, const ProductJob& job) {
+template <class Format, class Unit = reg::MatrixUnit> void run(ThreadPool& pool, const ProductJob& job) {
   const Weight& shape = *job.products[0].weight;
   const int64_t size = shape.padded_inputs(), num_tiles = shape.num_tiles();
   const std::vector<Product> blocks = row_blocks(job, pool.size());
-  const Inputs inputs = Inputs::of<Format>(job.out.rows, size);
-  const Tensor buffers = scratch(pool.size(), std::is_same_v<Format, Int4> ? kLanes * size : size + size / 4);
+  int64_t num_rows = job.out.rows;
+  if constexpr (kUsesUnit<Format, Unit>) num_rows += Unit::kRows;  // it reads whole passes
+  const Inputs inputs = Inputs::of<Format>(num_rows, size);
+  const bool unpacks_tiles = std::is_same_v<Format, Int4> || kUsesUnit<Format, Unit>;
+  const Tensor buffers = scratch(pool.size(), unpacks_tiles ? kLanes * size : size + size / 4);
   for_each_input(pool, job, buffers, [&](int64_t row, const Weight& weight, const float* x, float* buffer) {
     inputs.prepare<Format>(row, weight, x, buffer);
   });
@@ -155,14 +209,20 @@ template <class Format> void run(ThreadPool& pool, const ProductJob& job) {
     num_parts *= 2;
   pool.for_each(num_whole * num_parts, [&](int64_t task, int thread) {
     if (num_parts == 1)
-      return multiply_block<Format>(job, blocks[task / num_tiles], inputs, task % num_tiles, buffers[thread]);
+      return multiply_block<Format, Unit>(job, blocks[task / num_tiles], inputs, task % num_tiles, buffers[thread]);
     const int64_t whole = task / num_parts;
     const int num_strips = kTileStrips / num_parts, first = int(task % num_parts) * num_strips;
     multiply_part<Format>(job, blocks[whole / num_tiles], inputs, whole % num_tiles, {first, first + num_strips});
   });
 }
 
+template <class Unit> void prepare_unit() {
+  if constexpr (!std::is_void_v<Unit>) Unit::prepare();
+}
+
 }  // namespace
+
+void prepare_products() { prepare_unit<reg::MatrixUnit>(); }
 
 void run_products(ThreadPool& pool, const ProductJob& job) {
   if (job.out.rows == 0) return;

@@ -5,7 +5,8 @@
 #include <type_traits>
 #include <utility>
 
-// An instruction set is a width and a dot product. whimbrel/ops/cpu/instruction_sets.json names the two headers.
+// An instruction set is a width and a dot product. whimbrel/ops/cpu/instruction_sets.json names the two headers,
+// and a third for an instruction that multiplies matrices.
 #include WHIMBREL_WIDTH
 //
 #include WHIMBREL_DOT

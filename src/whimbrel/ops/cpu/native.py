@@ -17,10 +17,14 @@ _REBUILD = "install Whimbrel again with pip, with WHIMBREL_INSTRUCTION_SETS unse
 
 
 @cache
+def _table() -> list[dict[str, Any]]:
+    """Best first. CMakeLists.txt builds from it too."""
+    return json.loads(Path(__file__).with_name("instruction_sets.json").read_bytes())
+
+
 def instruction_sets() -> dict[str, frozenset[str]]:
-    """The CPU features that each set needs, best first. CMakeLists.txt builds from the same table."""
-    table = json.loads(Path(__file__).with_name("instruction_sets.json").read_bytes())
-    return {row["name"]: frozenset(row["needs"].split()) for row in table}
+    """The CPU features that each set needs."""
+    return {row["name"]: frozenset(row["needs"].split()) for row in _table()}
 
 
 def load_core(instruction_set: str) -> "Core":
@@ -46,9 +50,13 @@ def supported_instruction_sets() -> list[str]:
 
 def chosen_instruction_set() -> str:
     runnable, supported = runnable_instruction_sets(), supported_instruction_sets()
-    name = os.environ.get("WHIMBREL_ISA", "").strip().lower() or (supported or runnable)[0]
+    opt_in = [row["name"] for row in _table() if row["is_opt_in"]]
+    default = next(name for name in (*supported, *runnable) if name not in opt_in)
+    name = os.environ.get("WHIMBREL_ISA", "").strip().lower() or default
     if name not in runnable:
         raise StartupError(f"WHIMBREL_ISA is {name!r}, but this CPU runs only {', '.join(runnable)}.")
+    if name in opt_in and name not in supported:
+        raise StartupError(f"The {name} core is built only by name: install with WHIMBREL_INSTRUCTION_SETS=all,{name}.")
     if name not in supported:
         raise StartupError(f"The native core was not built for {name}; {_REBUILD}.")
     return name
