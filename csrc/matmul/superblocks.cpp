@@ -43,7 +43,7 @@ template <class Groups> NOINLINE void round_inputs(const float* x, int zero, Inp
 
 template <int kRows, class Source>
 NOINLINE void multiply(const Source& source, const Input* inputs, TileRow* sums, ReadAhead& ahead) {
-  using Groups = Source::Groups;
+  using Groups = typename Source::Groups;
   constexpr int kRunSteps = Groups::kRunInputs / 4;
   ReadAhead reader = ahead;  // a copy stays in registers
   ROLLED(int64_t first = 0; first < kTileStrips; first += kStrips) {
