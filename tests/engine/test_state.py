@@ -104,12 +104,13 @@ def test_a_fork_gets_a_snapshot_of_its_own():
 
 
 def test_keys_that_were_computed_again_are_kept_as_long_as_those_after_them():
-    toy = Toy((FULL, STATE), sizes=[PoolSize(FULL, 52, 52), PoolSize(STATE, 100, 1)])
+    toy = Toy((FULL, STATE), sizes=[PoolSize(FULL, 70, 70), PoolSize(STATE, 100, 1)])
     shared = text(0, 100)
     ask(toy, shared + text(1, 9), max_tokens=1)
     history = shared + text(2, 100)
     assert ask(toy, history, max_tokens=1) == [64]
-    assert ask(toy, history + text(3, 2), max_tokens=1) == [196]
+    ask(toy, text(4, 88), max_tokens=1)  # evicts four blocks
+    assert ask(toy, history + text(3, 2), max_tokens=1) == [192]
 
 
 def test_old_landmarks_give_way_to_a_new_prompt_in_the_end():
