@@ -16,6 +16,7 @@ from tests.driving import make_engine, make_request, run
 from tests.engine.test_state import ask, message, text, toy_with
 from tests.engine.toy import FULL, MEDIA, WINDOW, Toy, with_images
 from tests.models.adapters import small_checkpoint, text_adapter, uses
+from tests.models.hybrids import write_hybrid
 from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
 from whimbrel.core.settings import EngineSettings
@@ -69,6 +70,15 @@ def test_a_prompt_outlasts_its_engine_with_the_same_bits(tmp_path_factory, tmp_p
     assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 128)
     assert warm.token_ids == cold.token_ids
     assert warm == cold or "device" in settings  # torch's products depend on the number of rows
+
+
+def test_a_model_with_no_attention_layer_is_cached_in_memory_and_on_disk(tmp_path):
+    model = write_hybrid("nemotron_h", tmp_path / "model", hybrid_override_pattern="M-M")
+    engine = make_engine(model, prompt_cache_dir=tmp_path, threads=1)
+    cold, together = run(engine, REQUEST, replace(REQUEST, request_id="again"))
+    restored = after_a_start(model, tmp_path)
+    assert len(engine.kv_cache.groups) == 1 and cold == together == restored
+    assert [each.num_cached_tokens for each in (cold, together, restored)] == [0, 128, 128]
 
 
 def test_an_entry_is_used_only_where_it_would_be_computed_alike(tmp_path_factory, tmp_path, monkeypatch):
