@@ -10,9 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests.checkpoints import seed_weights
 from tests.cuda.devices import NARROW, hide_first_token, noise, stand_in_for_gpu
-from tests.driving import answer, make_engine, make_request, run
+from tests.driving import answer, make_engine, make_request, opened, run
 from tests.models.oracle import EXACT, errors, reference_logprobs
+from whimbrel.checkpoints.draft import with_draft
 from whimbrel.core.request import AdapterUse, MediaItem, Prompt, Request
+from whimbrel.core.settings import EngineSettings
+from whimbrel.engine.engine import Engine
+from whimbrel.engine.speculation.pacer import Pacer
 from whimbrel.models.layers.pixels import leveled
 from whimbrel.ops.cuda import backend
 
@@ -110,3 +114,14 @@ def test_an_adapter_changes_only_the_requests_that_name_it(folder_of, tmp_path):
     assert errors(got_adapted, prompt, expected).max() < EXACT
     assert errors(got_plain, prompt, reference_logprobs(folder, [*prompt, 3])).max() < EXACT
     assert errors(got_plain, prompt, expected).max() > 10 * EXACT
+
+
+def test_a_draft_models_guesses_are_checked_on_the_gpu(folder_of, monkeypatch):
+    for method in ("may_guess", "is_worth_a_row", "is_worth_a_pass"):  # whatever the clock says
+        monkeypatch.setattr(Pacer, method, lambda *_: True)
+    folder = folder_of("qwen2")
+    settings = EngineSettings(device="cuda", dtype="float32", max_num_batched_tokens=4, max_model_len=32)
+    engine = Engine(with_draft(opened(str(folder)), str(folder)), settings)
+    got = answer(engine, PROMPT[:3], max_tokens=4)
+    assert got.token_ids == answer(make_engine(folder, device="reference"), PROMPT[:3], max_tokens=4).token_ids
+    assert engine.load().num_model_accepted_tokens == 2

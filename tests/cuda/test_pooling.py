@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from tests.checkpoints import seed_weights
-from tests.cuda.devices import HAS_GPU, NARROW, hurry_interpreter, slow_without_gpu
+from tests.cuda.devices import NARROW, hurry_interpreter, slow_without_gpu
 from whimbrel.checkpoints.checkpoint import open_checkpoint
 from whimbrel.cluster.warm_up import open_engine
 from whimbrel.core.request import PooledText, Prompt, Request
@@ -24,6 +24,11 @@ MODELS = {
 }
 
 
+def matmul_in_doubles(a, b, dtype=np.float32):
+    """For the interpreter, since in floats the last bit of numpy's product depends on a row's place."""
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(dtype)
+
+
 def pooled(engine, *lengths):
     token_ids = [token_id for length in lengths for token_id in range(1, 1 + length)]
     texts = tuple(PooledText(length, length // 2, 0) for length in lengths)
@@ -38,6 +43,7 @@ def pooled(engine, *lengths):
 @pytest.mark.parametrize("name", MODELS)
 def test_results_match_the_reference_and_keep_their_bits(name, dtype, tolerance, tmp_path, monkeypatch):
     hurry_interpreter(monkeypatch)
+    monkeypatch.setattr(np, "matmul", matmul_in_doubles)
     head, task, values = MODELS[name]
     config = transformers.AutoConfig.for_model(name, **SIZES | values)
     seed_weights(getattr(transformers, head).from_config(config)).save_pretrained(tmp_path)
@@ -47,7 +53,5 @@ def test_results_match_the_reference_and_keep_their_bits(name, dtype, tolerance,
     engine = open_engine(checkpoint, EngineSettings(device="cuda", dtype=dtype, deterministic=True, **common))
     together = pooled(engine, 2, 37, 19)
     np.testing.assert_allclose(together, pooled(reference, 2, 37, 19), rtol=0, atol=tolerance)
-    if dtype == "float32" and not HAS_GPU:
-        return  # the interpreter multiplies with numpy, whose last bit depends on a row's place in its tile
     np.testing.assert_array_equal(together[2], pooled(engine, 19)[0])
     np.testing.assert_array_equal(together[0], pooled(engine, 2)[0])  # which is a graph's size

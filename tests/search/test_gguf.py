@@ -56,7 +56,8 @@ def test_a_converted_reranker_gives_the_same_scores(name, converted):
 
 def test_a_real_quantized_embedder_stays_close(converted):
     with exact(converted["MiniLM"][0]) as original, LLM(converted["MiniLM"][1], threads=1) as llm:
-        assert np.linalg.norm(vectors(llm, TEXTS[:5]) - vectors(original, TEXTS[:5]), axis=1).max() < 0.04
+        errors = np.linalg.norm(vectors(llm, TEXTS[:5]) - vectors(original, TEXTS[:5]), axis=1)
+    assert (errors < 1.2 * np.array([0.0236, 0.0592, 0.0281, 0.0245, 0.0316])).all()  # llama-server's, on this file
 
 
 def test_a_reranker_that_has_lost_its_pooler_is_refused(converted):

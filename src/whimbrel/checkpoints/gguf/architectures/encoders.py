@@ -117,6 +117,9 @@ def _config(file: Decoder, model_type: str) -> dict[str, Any]:
     vocab_size = file.tensors.shape("token_embd.weight", 2)[0]
     if file.vocabulary.size > vocab_size:
         raise StartupError(f"{file.path} has {file.vocabulary.size:,} tokens, but embeddings for {vocab_size:,}.")
+    eps_key = "attention.layer_norm_epsilon"
+    if eps_key not in file.keys:  # the converter takes a config's norm_eps for an RMS norm's
+        eps_key = "attention.layer_norm_rms_epsilon"
     config = {
         "model_type": model_type,
         "vocab_size": vocab_size,
@@ -125,7 +128,7 @@ def _config(file: Decoder, model_type: str) -> dict[str, Any]:
         "num_hidden_layers": file.num_layers,
         "num_attention_heads": file.num_heads,
         "max_position_embeddings": file.keys.integer("context_length", highest=MAX_POSITIONS),
-        "layer_norm_eps": file.keys.positive("attention.layer_norm_epsilon"),
+        "layer_norm_eps": file.keys.positive(eps_key),
     }
     if "cls.output.weight" not in file.tensors:
         return config
