@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("av")
 
 from tests.checkpoints import TINY, seed_weights
-from tests.cuda.devices import NARROW, hurry_interpreter, slow_without_gpu
+from tests.cuda.devices import HAS_GPU, NARROW, hurry_interpreter, slow_without_gpu
 from tests.driving import answer, make_engine
 from tests.models import (
     recorded,
@@ -39,12 +39,13 @@ def write_text_model(name, folder):
 
 PICTURE, SOUND = recorded.image(130, 100), recorded.audio(9000)
 SMALL_PICTURE = recorded.image(90, 60)
+ONE_HYBRID_A_FAMILY = ["qwen3_5_moe", "lfm2_moe", "granite_hybrid", "nemotron_h_latent"]  # the interpreter is slow
 # Idefics3 and SmolVLM are one model, and in test_models.py.
 FAMILIES = {
     "llama": (partial(write_text_model, "llama"), []),
     "qwen3": (partial(write_text_model, "qwen3_yarn"), []),
     **{name: (partial(text_families.write, name), []) for name in text_families.FAMILIES},
-    **{name: (partial(write_hybrid, name), []) for name in HYBRIDS},
+    **{name: (partial(write_hybrid, name), []) for name in (HYBRIDS if HAS_GPU else ONE_HYBRID_A_FAMILY)},
     "qwen2_vl": (partial(tiny_qwen2_vl.write, "qwen2_vl"), [PICTURE]),
     "qwen2_5_vl": (partial(tiny_qwen2_vl.write, "qwen2_5_vl"), [PICTURE]),
     "qwen3_vl_moe": (partial(tiny_qwen3_vl.write, "qwen3_vl_moe"), [PICTURE]),

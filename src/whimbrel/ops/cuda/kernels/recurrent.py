@@ -13,8 +13,12 @@ _TILE_CHANNELS = 256
 
 
 @triton.jit
-def _continues(links: tl.tensor, links_stride: tl.tensor, row: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
-    return tl.load(links + row * links_stride, row < num_rows, 0) == -1
+def _end_of_sequence(links: tl.tensor, links_stride: tl.tensor, first: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
+    """Found beforehand, since Triton fails to compile a `while` that carries a scan's state."""
+    end = first + 1
+    while tl.load(links + end * links_stride, end < num_rows, 0) == -1:
+        end += 1
+    return end
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -23,10 +27,9 @@ def _convolve(
     links_stride: tl.tensor, out: tl.tensor, num_rows: tl.tensor, width: tl.constexpr, num_taps: tl.constexpr,
     padded_taps: tl.constexpr, tile_channels: tl.constexpr, has_silu: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    source = tl.load(links + row * links_stride).to(tl.int64)
-    is_going = (row == 0) | (source != -1)
-    if is_going:
+    first = tl.program_id(0).to(tl.int64)
+    source = tl.load(links + first * links_stride).to(tl.int64)
+    if (first == 0) | (source != -1):
         channel = tl.program_id(1) * tile_channels + tl.arange(0, tile_channels)
         tap = tl.arange(0, padded_taps)[:, None]
         inside = channel < width
@@ -37,7 +40,7 @@ def _convolve(
         window = tl.load(states + source * ((num_taps - 1) * width) + in_slot, is_kept & (source >= 0), 0)
         tl.debug_barrier()  # a row may store to the source
         is_next = tl.arange(0, padded_taps)[None, :, None] == tl.arange(0, padded_taps)[:, None, None] + 1
-        while is_going:
+        for row in tl.range(first, _end_of_sequence(links, links_stride, first, num_rows)):
             newest = tl.load(x + row * x_stride + channel, inside, 0).to(tl.float32)
             shifted = tl.sum(tl.where(is_next, window[None, :, :], 0.0), 1)
             window = tl.where(tap == num_taps - 1, newest[None, :], shifted)
@@ -49,8 +52,6 @@ def _convolve(
             tl.store(out + row * width + channel, y, inside)
             target = tl.load(links + row * links_stride + 1).to(tl.int64)
             tl.store(states + target * ((num_taps - 1) * width) + in_slot, window, is_kept & (target >= 0))
-            row += 1
-            is_going = _continues(links, links_stride, row, num_rows)
 
 
 def convolve(
@@ -81,10 +82,9 @@ def _scan(
     out: tl.tensor, num_rows: tl.tensor, num_heads: tl.constexpr, heads_per_key: tl.constexpr, key_dim: tl.constexpr,
     padded_key_dim: tl.constexpr, value_dim: tl.constexpr, num_strips: tl.constexpr, strip_width: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    source = tl.load(links + row * links_stride).to(tl.int64)
-    is_going = (row == 0) | (source != -1)
-    if is_going:
+    first = tl.program_id(0).to(tl.int64)
+    source = tl.load(links + first * links_stride).to(tl.int64)
+    if (first == 0) | (source != -1):
         head, strip = tl.program_id(1), tl.program_id(2)
         element, lane = tl.arange(0, padded_key_dim), tl.arange(0, strip_width)
         key_column = head // heads_per_key * key_dim + element
@@ -95,7 +95,7 @@ def _scan(
         state = tl.load(states + source * slot_floats + in_slot, in_key[:, None] & (source >= 0), 0)
         tl.debug_barrier()  # a row may store to the source
         rate, step_bias = tl.load(constants + head), tl.load(constants + num_heads + head)
-        while is_going:
+        for row in tl.range(first, _end_of_sequence(links, links_stride, first, num_rows)):
             query = tl.load(queries + row * queries_stride + key_column, in_key, 0).to(tl.float32)
             key = tl.load(keys + row * keys_stride + key_column, in_key, 0).to(tl.float32)
             value = tl.load(values + row * values_stride + value_column, in_value, 0).to(tl.float32)
@@ -115,8 +115,6 @@ def _scan(
             tl.store(out + row * (num_heads * value_dim) + value_column, y, in_value)
             target = tl.load(links + row * links_stride + 1).to(tl.int64)
             tl.store(states + target * slot_floats + in_slot, state, in_key[:, None] & (target >= 0))
-            row += 1
-            is_going = _continues(links, links_stride, row, num_rows)
 
 
 def scan(
