@@ -1,16 +1,20 @@
+import json
 import shutil
 from unittest.mock import patch
 
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 from transformers.video_utils import VideoMetadata
 
 from tests.driving import answer
-from tests.models.adapters import small_checkpoint
+from tests.models.adapters import small_checkpoint, weights_of
 from tests.models.image_families import QUESTION, builder, make_engine, noise, prepare, reference_inputs, write_json
 from tests.models.test_qwen2_vl import frames_of, video
 from tests.models.tiny_qwen3_vl import CONFIGS, PIXELS, TEXT, write
 from tests.models.tower_families import TowerFamily, with_slow_variants
+from whimbrel.core.errors import StartupError
 
 
 @pytest.fixture(scope="module", params=with_slow_variants(CONFIGS))
@@ -94,3 +98,18 @@ def test_experts_load_with_their_inputs_first_or_last(tmp_path_factory, inner_wi
         as_modules = write("qwen3_vl_moe", tmp_path_factory.mktemp("last"), adjust=lambda name, weight: weight)
     prompt = prepare(published, QUESTION).prompt
     assert answer(make_engine(published), prompt) == answer(make_engine(as_modules), prompt)
+
+
+def test_packed_experts_in_fp8_with_their_inputs_first_are_refused_with_a_remedy(tmp_path_factory, tmp_path):
+    folder = shutil.copytree(small_checkpoint(tmp_path_factory, "qwen3_vl_moe"), tmp_path / "fp8")
+    weights = weights_of(folder)
+    for name in [name for name in weights if ".experts." in name]:
+        weights[name] = weights[name].to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = torch.ones(len(weights[name]), 1, 1)
+    save_file(weights, folder / "model.safetensors")
+    method = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    write_json(
+        folder / "config.json", json.loads((folder / "config.json").read_text()) | {"quantization_config": method}
+    )
+    with pytest.raises(StartupError, match=r"gate_up_proj is quantized with its inputs first.*--quantization"):
+        make_engine(folder)
