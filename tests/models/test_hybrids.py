@@ -85,8 +85,10 @@ def test_a_folder_in_the_form_of_mlx_matches_transformers(tmp_path_factory, tmp_
 
     source = small_checkpoint(tmp_path_factory, name)
     folder = rewritten(source, tmp_path / "mlx", lambda tensors: {key: as_mlx(key, x) for key, x in tensors.items()})
-    got = answer(make_engine(folder, dtype="float32"), PROMPT, prompt_logprobs=1)
-    assert errors(got, PROMPT, reference_logprobs(source, PROMPT + got.token_ids)).max() < EXACT
+    adapter = train(source, tmp_path / "adapter", target_modules=["v_proj"], modules_to_save=["norm"])
+    adapted, base = run(make_engine(folder, lora=adapter, dtype="float32"), ask(PROMPT, adapter), ask(PROMPT))
+    assert errors(base, PROMPT, reference_logprobs(source, PROMPT + base.token_ids)).max() < EXACT
+    assert distance_from_peft(source, adapter, adapted, PROMPT) < EXACT
 
 
 def lfm2_layers(count, attending):

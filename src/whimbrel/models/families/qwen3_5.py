@@ -8,6 +8,7 @@ from whimbrel.models.caches import FullSpec
 from whimbrel.models.families.llama import Llama
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP, Mixer
+from whimbrel.models.layers.lora import NormTarget
 from whimbrel.models.layers.moe import SoftmaxRouter, SparseMLP
 from whimbrel.models.layers.names import find_experts, find_module
 from whimbrel.models.layers.recurrent import GatedDeltaNet
@@ -62,6 +63,8 @@ class Qwen35(Llama[Qwen35TextConfig]):
     ) -> None:
         self.norm_offset = 0.0 if _is_from_mlx(builder) else 1.0
         super().__init__(builder, config, body, head, tied)
+        if not self.norm_offset:
+            _compare_adapters_without_the_one(builder)
         for prefix in ("mtp.", "model.mtp.", "language_model.mtp."):  # the block that guesses further tokens
             builder.weights.ignore(prefix=prefix)
 
@@ -87,3 +90,10 @@ def _is_from_mlx(builder: LayerBuilder) -> bool:
     kernel = "layers.0.linear_attn.conv1d.weight"
     body = find_module(builder, kernel, "model", "language_model.model", "model.language_model")
     return body.has(kernel) and builder.weights.stored_shape(body.prefix + kernel)[2:] == (1,)
+
+
+def _compare_adapters_without_the_one(builder: LayerBuilder) -> None:
+    """An adapter that replaces a norm has its weight as transformers does."""
+    for target in builder.adapters.targets:
+        if isinstance(target, NormTarget) and not target.is_in_tower:
+            target.vectors = {name: vector - (".linear_attn." not in name) for name, vector in target.vectors.items()}
