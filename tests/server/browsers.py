@@ -110,6 +110,7 @@ class Chromium(Browser):
         self.page.locator(selector).first.click(click_count=count, delay=20)
 
     def type(self, selector, text):
+        self.shown(selector)
         self.page.locator(selector).press_sequentially(text)
 
     def paste(self):
@@ -148,6 +149,7 @@ class Firefox(Browser):
         return mouse.click(element=target).pause(20).click().perform()
 
     def type(self, selector, text):
+        self.shown(selector)
         self.driver.find_element("css selector", selector).send_keys(text)
 
     def paste(self):

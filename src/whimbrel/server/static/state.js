@@ -49,7 +49,7 @@ export async function restore() {
   try {
     for (const conversation of await store.loadAll()) {
       if (isBlank(conversation) && conversation.id !== store.ofThisTab.get("open")) await store.remove(conversation.id);
-      else conversations.add(conversation);
+      else if (!withId(conversation.id)) conversations.add(conversation); // another tab may have told of it meanwhile
     }
   } catch (error) {
     warnOfStorage(error);
