@@ -12,7 +12,7 @@ _MAX_SAVINGS_STEPS = 256
 # Steps get slower as answers grow, so their times are measured anew this often.
 _REMEASURE_STEPS = 256
 _NUM_TIMES_KEPT = 5
-_NUM_PLAIN_TIMES = 2  # before any guess
+_NUM_TIMES_TRUSTED = 2  # one may have met a hiccup
 _NUM_BINS = 8  # of a guess's probability under the model that made it
 _FADING = 0.96
 _PRIOR_WEIGHT = 2.0
@@ -57,7 +57,7 @@ class Pacer:
 
     def may_guess(self, num_sequences: int, num_unread_tokens: int) -> bool:
         """`num_unread_tokens` are those that the guessing model must first catch up with."""
-        if len(self._step_seconds[num_sequences]) < _NUM_PLAIN_TIMES:
+        if len(self._step_seconds[num_sequences]) < _NUM_TIMES_TRUSTED:
             return False
         catch_up_seconds = num_unread_tokens * self._catch_up_seconds.value if self._catch_up_seconds else 0.0
         return self._credit_seconds > 0 and self._credit_seconds + self._saved_seconds > catch_up_seconds
@@ -105,7 +105,7 @@ class Pacer:
             self._step_seconds.clear()
         self._step_seconds[num_rows].append(seconds)
         plain = self._plain_seconds(num_sequences)
-        if not self._has_first_credit and len(self._step_seconds[num_sequences]) >= _NUM_PLAIN_TIMES:
+        if not self._has_first_credit and len(self._step_seconds[num_sequences]) >= _NUM_TIMES_TRUSTED:
             self._has_first_credit = True
             self._earn((_MAX_CREDIT_STEPS + _FIRST_SAVINGS_STEPS) * plain, plain)
         elif plain:
@@ -140,8 +140,10 @@ class Pacer:
         return self._plain_seconds(num_sequences) / num_sequences / max(self._speed_up.value, 1.0)
 
     def _row_seconds(self, num_rows: int) -> float:
+        if len(self._step_seconds[num_rows + 1]) < _NUM_TIMES_TRUSTED:
+            return 0.0  # so that it is tried
         return max(self._seconds_for(num_rows + 1) - self._seconds_for(num_rows), 0.0)
 
     def _seconds_for(self, num_rows: int) -> float:
-        """Noise only adds, so the least time counts. A new size is hoped to cost what a smaller one does."""
+        """Noise only adds, so the least time counts. For a size that has not run, it is a smaller one's."""
         return next((min(times) for rows in range(num_rows, 0, -1) if (times := self._step_seconds[rows])), 0.0)
