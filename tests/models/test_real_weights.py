@@ -1,4 +1,4 @@
-"""SmolLM2 and SmolVLM as published, against transformers in float32."""
+"""SmolLM2, SmolVLM and GPT-2 as published, against transformers in float32."""
 
 import asyncio
 from functools import cache
@@ -10,6 +10,7 @@ from PIL import Image
 from skimage import data
 from transformers import AutoTokenizer
 
+from tests.checkpoints import download
 from tests.driving import answer
 from tests.models.image_families import builder, make_engine
 from tests.models.oracle import EXACT, errors, reference_logprobs, reference_model, reference_processor
@@ -100,3 +101,12 @@ def test_smolvlm_at_int8_stays_under_ten_millinats_on_photographs(smolvlm):
             got.logprobs, reference_logprobs(smolvlm, ours.prompt.token_ids + got.token_ids, **media)
         )
     assert np.mean(divergences) < 10
+
+
+@pytest.mark.slow
+def test_gpt2_matches_transformers():
+    folder, text = download("openai-community/gpt2"), "The whimbrel is a wader that breeds across much of"
+    ids = builder(folder).backend.encode(text).ids
+    assert ids == AutoTokenizer.from_pretrained(folder)(text).input_ids
+    got = answer(make_engine(folder, dtype="float32"), ids, prompt_logprobs=5)
+    assert errors(got, ids, reference_logprobs(folder, ids + got.token_ids)).max() < EXACT
