@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING
 
 from tests.checkpoints import TINY
 from tests.driving import make_engine
-from tests.models import tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_pixtral
+from tests.models import text_families, tiny_llama4, tiny_minicpm, tiny_mllama, tiny_penguinvl, tiny_pixtral
 from tests.models.gemma4_checkpoints import GEMMA4
 from tests.models.hybrids import HYBRIDS
 from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint
@@ -100,6 +100,7 @@ def test_a_config_reads_as_in_transformers(name):
 
 def test_every_family_that_transformers_has_is_compared():
     compared = {FAMILIES[config["model_type"]].config for config in CONFIGS.values()}
+    compared |= {FAMILIES[kind].config for kind, _ in text_families.FAMILIES.values()}  # in test_text_variations.py
     assert compared == {family.config for name, family in FAMILIES.items() if name in CONFIG_MAPPING}
 
 

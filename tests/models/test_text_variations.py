@@ -16,6 +16,8 @@ from tests.models.oracle import EXACT, errors, reference_logprobs
 from tests.models.test_configs import assert_same, typed
 from tests.models.test_lora_reach import ask, distance_from_peft, scores, train
 from tests.models.text_families import FAMILIES, pack_experts, text_checkpoint, write
+from whimbrel.checkpoints.stop_tokens import turn_end_ids
+from whimbrel.checkpoints.tokenizer.folder import TokenizerSource
 from whimbrel.core.errors import StartupError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, on GPT-2's layout
@@ -131,6 +133,16 @@ def test_gpt2_as_it_was_published_gives_the_same_bits(tmp_path_factory, tmp_path
     source = text_checkpoint(tmp_path_factory, "gpt2")
     folder = changed(source, tmp_path / "model", tensors=without_prefix_and_with_masks)
     assert answer(make_engine(folder), PROMPT) == answer(make_engine(source), PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("template", "ends"),
+    [("<|assistant|> <|end|>", (0,)), ("<|start|>assistant<|channel|> <|end|> <|call|> <|return|>", (1, 2))],
+    ids=["phi", "harmony"],
+)
+def test_end_ends_phis_answer_but_not_harmonys(template, ends):
+    tokenizer = TokenizerSource(b"", {}, {"<|end|>": 0, "<|return|>": 1, "<|call|>": 2})
+    assert turn_end_ids(tokenizer, template) == ends
 
 
 @pytest.mark.parametrize(

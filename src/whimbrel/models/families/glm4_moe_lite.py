@@ -7,7 +7,7 @@ from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.models.batch import Batch
 from whimbrel.models.caches import LatentSpec
 from whimbrel.models.families.llama import Llama
-from whimbrel.models.layers.basic import LinearByHead
+from whimbrel.models.layers.basic import Linear, LinearByHead, RMSNorm
 from whimbrel.models.layers.builder import LayerBuilder
 from whimbrel.models.layers.decoder import DecoderLayer, FeedForward, GatedMLP
 from whimbrel.models.layers.moe import SigmoidRouter, SparseMLP
@@ -68,6 +68,7 @@ class LatentAttention:
         self.latent_dim, head_dim = config.kv_lora_rank, self.plain_dim + self.rotary_dim
         heads, _ = builder.shard_heads(config.num_attention_heads, config.num_attention_heads, 1)
         self.num_heads = len(heads)
+        self.to_queries: list[Linear | RMSNorm]
         if rank := config.q_lora_rank:
             self.to_queries = [
                 builder.linear("q_a_proj", width, rank, bias),

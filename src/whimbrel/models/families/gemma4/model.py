@@ -36,7 +36,7 @@ class Attention:
         if is_sliding or not config.attention_k_eq_v:
             widths["v_proj"] = kv
         bias, eps = config.attention_bias, config.rms_norm_eps
-        self.qkv_proj = builder.fused_linear(width, bias, **widths)
+        self.qkv_proj = builder.fused_linear(width, bias, None, **widths)
         self.o_proj = builder.linear("o_proj", q, width, bias)
         self.q_norm, self.k_norm = builder.rms_norm("q_norm", head_dim, eps), builder.rms_norm("k_norm", head_dim, eps)
         self.v_norm = builder.weightless_norm(head_dim, eps)
