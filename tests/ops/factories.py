@@ -1,10 +1,8 @@
 """Run one computation on the native core and on the reference."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from whimbrel.checkpoints.matrix import Matrix
 from whimbrel.ops.cpu.backend import CpuOps
 from whimbrel.ops.cpu.native import instruction_sets, supported_instruction_sets
 
@@ -17,20 +15,6 @@ every_instruction_set = pytest.mark.parametrize(
         for name in instruction_sets()
     ],
 )
-
-
-def normal(*shape, seed=0):
-    """Values that every float type holds exactly, so that only the kernels' own rounding shows."""
-    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
-    return (np.round(values * 32) / 32).astype(ml_dtypes.bfloat16).astype(np.float32)
-
-
-def matrix(values, name="w"):
-    return Matrix.of_array(name, values)
-
-
-def integers(rows):
-    return np.array(rows, np.int32).reshape(len(rows), -1)
 
 
 def compute(ops, function, *arrays):

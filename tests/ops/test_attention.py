@@ -3,7 +3,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.ops.factories import compute, every_instruction_set, integers, normal, relative_error
+from tests.ops.arrays import integers, normal
+from tests.ops.factories import compute, every_instruction_set, relative_error
 from whimbrel.core.errors import StartupError
 from whimbrel.ops.cpu.backend import CpuOps
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.ops.factories import every_instruction_set, integers, matrix, normal
+from tests.ops.arrays import integers, matrix, normal
+from tests.ops.factories import every_instruction_set
 from whimbrel.core.errors import StartupError
 from whimbrel.ops.cpu import native
 from whimbrel.ops.cpu.backend import CpuOps

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.ops.factories import compute, every_instruction_set, integers, matrix, normal
+from tests.ops.arrays import integers, matrix, normal
+from tests.ops.factories import compute, every_instruction_set
 from tests.ops.quantized import ENCODINGS, PACKED, TYPES, encoded_matrix, random_matrix
 from whimbrel.ops.cpu.backend import CpuOps
 

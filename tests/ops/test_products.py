@@ -4,7 +4,8 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from tests.ops.factories import compute, every_instruction_set, matrix, normal, relative_error
+from tests.ops.arrays import matrix, normal
+from tests.ops.factories import compute, every_instruction_set, relative_error
 from tests.ops.unpacking import rounded_product
 from whimbrel.ops.cpu.backend import CpuOps, LinearWeights
 from whimbrel.ops.cpu.packing import as_bytes

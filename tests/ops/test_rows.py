@@ -3,7 +3,8 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from tests.ops.factories import every_instruction_set, integers, matrix, normal, relative_error
+from tests.ops.arrays import integers, matrix, normal
+from tests.ops.factories import every_instruction_set, relative_error
 from whimbrel.ops.interface import Activation
 
 pytestmark = every_instruction_set

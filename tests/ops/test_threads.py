@@ -5,7 +5,8 @@ import os
 import numpy as np
 import pytest
 
-from tests.ops.factories import compute, matrix, normal
+from tests.ops.arrays import matrix, normal
+from tests.ops.factories import compute
 from whimbrel.ops.cpu import backend
 from whimbrel.ops.cpu.backend import CpuOps
 

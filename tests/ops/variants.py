@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.ops.factories import integers, matrix, normal
+from tests.ops.arrays import integers, matrix, normal
 from whimbrel.ops.interface import ClampedGate, SigmoidRouting
 
 ROUTINGS = {
