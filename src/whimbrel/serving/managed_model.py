@@ -144,6 +144,7 @@ class ManagedModel:
             self._adapter_scales = served.adapters.scales
             served.prompts.close()
         if cluster:
+            await asyncio.to_thread(cluster.kill)  # a large process is slow to end, and other models are streaming
             await cluster.close()
 
     def note_failure(self, cause: str) -> None:

@@ -1,6 +1,7 @@
 """Which models are in memory: each is loaded when it is asked for, and unloaded when it is idle or in the way."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import time
@@ -69,6 +70,7 @@ class Residency:
             self.on_change()
         instance.served = None
         gc.collect()  # its tokenizer and its cache of media are in cycles, and are large
+        await asyncio.to_thread(_return_free_memory)
 
     async def _load(self, instance: Instance) -> None:
         model = instance.model
@@ -131,6 +133,12 @@ class Residency:
     def _should_give_way(self, instance: Instance) -> bool:
         is_first_to_go = len(self._resident) > 1 and instance is min(self._resident, key=_eviction_order)
         return is_first_to_go and self._spare_bytes() < 0
+
+
+def _return_free_memory() -> None:
+    """glibc would keep what a model has freed, in the arena of each thread that ever loaded one."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _eviction_order(instance: Instance) -> tuple[bool, bool, bool, float]:

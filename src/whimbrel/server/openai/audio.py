@@ -80,6 +80,7 @@ async def transcribe(request: Request, translates: bool) -> Response:
     async with AsyncExitStack() as held:
         async with read_form(request, registry.settings.max_upload_size) as form:
             body, ignored_fields = _read_fields(form)
+            _check_model(registry, body.model)
             served = await lease_model(request, body.model, "transcribe")
             asked = SpeechRequest(
                 language=body.language,
@@ -105,7 +106,13 @@ def _check_server(registry: ModelRegistry) -> None:
     """Before a large body is read."""
     registry.check_queue()
     if not registry.has_several:
-        entry = registry.describe()
+        _check_model(registry, None)
+
+
+def _check_model(registry: ModelRegistry, name: str | None) -> None:
+    """Before it is loaded, which may push another out."""
+    entry = registry.describe(name, "transcribe")
+    if entry.tasks:
         check_task(entry.name, entry.tasks[0], "transcribe")
 
 
