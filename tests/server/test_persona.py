@@ -71,7 +71,10 @@ def test_the_first_user_finds_the_system_prompt_computed(persona, gemma):
 
 def test_health_the_state_file_and_props_tell_the_whole_state(persona, gemma, home):
     health, saved = persona.http.get("/health").json(), json.loads((home / "state.json").read_text())
-    assert health | {"workers": None} == saved | {"workers": None}
+    for state in (health, saved):  # the file has the workers' load of the moment when it was written
+        for worker in (*state["workers"], *state["models"][0]["workers"]):
+            worker["load"] = None
+    assert health == saved
     expected = {
         "status": "ok",
         "model": gemma.name,
