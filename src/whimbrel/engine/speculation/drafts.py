@@ -12,6 +12,8 @@ def add_drafts(plan: Plan, num_spare_rows: int, kv_cache: KVCacheManager, propos
     if not 0 < plan.num_sequences <= num_spare_rows:
         return
     decoding = [chunk.sequence for chunk in plan.chunks if chunk.sequence.is_decoding] + plan.decodes
+    for sequence in decoding:
+        sequence.drafter.has_rival = proposer is not None
     if proposer and (len(decoding) < plan.num_sequences or not proposer.takes(len(decoding))):
         proposer = None
     chunk_of = {chunk.sequence: chunk for chunk in plan.chunks}
@@ -34,7 +36,6 @@ def _guesses(decoding: list[Sequence], num_rows: int, proposer: Proposer | None)
         if sequence.is_awaiting_token or limit <= 0:
             continue
         drafter = sequence.drafter
-        drafter.has_rival &= proposer is not None
         drafts[sequence] = drafter.propose(sequence.token_ids, limit)
         drafter.is_guessing = bool(drafts[sequence])
         if not drafter.is_guessing:
@@ -42,7 +43,6 @@ def _guesses(decoding: list[Sequence], num_rows: int, proposer: Proposer | None)
     if proposer and left:
         proposed = proposer.propose(left, decoding, len(decoding) + sum(map(len, drafts.values())))
         for sequence in left:
-            sequence.drafter.has_rival = sequence in proposed
             drafts[sequence] = sequence.drafter.usable(proposed.get(sequence, []))
     return drafts
 

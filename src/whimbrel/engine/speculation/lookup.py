@@ -17,7 +17,7 @@ class Drafter:
         self.length = 3
         self.num_misses = 0
         self.rest_steps = 0
-        self.has_rival = False  # a model guesses where this does not, and better than a short match does
+        self.has_rival = False  # short matches mostly miss, so they are left to a model, which knows when to stop
         self.is_guessing = False  # whether the step's guesses are its own
 
     def propose(self, token_ids: "array[int]", limit: int) -> list[int]:
