@@ -27,7 +27,7 @@ FLAT_QWEN2_VL = dict(model_type="qwen2_vl", hidden_size=1536, num_attention_head
 CONFIGS = {
     **{name: {"model_type": name} for name in ("llama", "qwen2", "qwen3", "qwen3_moe")},
     **{name: {"model_type": name} | SECTIONS for name in ("qwen2_vl", "qwen2_5_vl", "llama4", "mllama")},
-    **{name: {"model_type": name} | SECTIONS for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5")},
+    **{name: {"model_type": name} | SECTIONS for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")},
     "lfm2_vl": {"model_type": "lfm2_vl"} | SECTIONS,
     "gemma3": dict(model_type="gemma3", text_config={}, vision_config=dict(patch_size=14)),
     **{
@@ -170,6 +170,11 @@ def _variations(values):
         ),
         *(FLAT_QWEN2_VL, GEMMA4["e_series"], GEMMA4["moe"], tiny_penguinvl.CONFIG),
         *(tiny_minicpm.CONFIGS[name] for name in ("v4.0", "o4.5")),
+        *(
+            values | {"model_type": kind}
+            for name, (kind, values) in text_families.FAMILIES.items()
+            if name in ("gpt_oss", "gemma3", "ministral3", "phi4_mini", "smollm3", "glm4_moe_lite", "gpt2")
+        ),
     ],
 )
 def test_no_value_raises_anything_but_a_message(config):
