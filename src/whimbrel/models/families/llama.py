@@ -1,5 +1,6 @@
 """Llama, and the decoder that other families vary by overriding `make_...`."""
 
+import logging
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -13,6 +14,8 @@ from whimbrel.models.layers.names import find_decoder
 from whimbrel.models.layers.rope import Rope, Rotation, stretched_positions
 from whimbrel.models.model import Model
 from whimbrel.ops.interface import Tensor
+
+logger = logging.getLogger(__name__)
 
 ConfigT = TypeVar("ConfigT", bound=LlamaConfig)
 
@@ -40,6 +43,11 @@ class Llama(Model, Generic[ConfigT]):
         )
         self.hidden_size = config.hidden_size
         self.max_positions = stretched_positions(rope, config.max_position_embeddings)
+        if self.max_positions < config.max_position_embeddings and not builder.settings.max_model_len:
+            logger.info(
+                f"The context is {self.max_positions:,} tokens, for LongRoPE's short factors. "
+                f"--max-model-len allows up to {config.max_position_embeddings:,}, with the long ones."
+            )
         self.embed_tokens = builder.embedding(embedding, self.vocab_size, self.hidden_size)
         self.rope = self.make_rope(config)
         self.layers = [
