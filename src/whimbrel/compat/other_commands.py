@@ -28,6 +28,7 @@ _ADVICE_BY_FLAGS = {
     "--temp --temperature --top-k --top-p --min-p --repeat-penalty -n --n-predict": _SAMPLING,
     "-fa --flash-attn --jinja --metrics -cb --cont-batching": "leave it out, since that is always on",
     "-dp --data-parallel-size": "use --num-workers",
+    "--speculative-config": "use --draft-model, or leave it out",
     "--cpu-offload-gb": "use --max-gpu-memory",
     "--download-dir": "set HF_HUB_CACHE",
     "--ssl-key-file --ssl-cert-file --ssl-keyfile --ssl-certfile": "put a proxy in front for TLS",
