@@ -228,6 +228,13 @@ def test_the_pace_loses_under_three_percent_and_finds_most_of_the_gain(hit_rate,
     assert speed_up > max(0.97, 0.88 * best)
 
 
+def test_plain_steps_that_met_a_busy_moment_do_not_make_a_loss_look_like_a_gain():
+    pacer = Pacer()
+    for _ in range(5):
+        pacer.note_step(4.0, 1, 1)
+    assert simulated_speed_up(pacer, 1.0, 1.0, 0.4, random.Random(0), 1000) > 0.97
+
+
 def test_the_pace_follows_the_text():
     pacer, rng = Pacer(), random.Random(0)
     speed_ups = [simulated_speed_up(pacer, hit_rate, 0.1, 0.1, rng, 1000) for hit_rate in (0.8, 0.0, 0.8)]

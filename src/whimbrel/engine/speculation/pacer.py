@@ -1,16 +1,20 @@
 """Decide from measured times and hits how far a model's guesses pay. It reads no clock: it is told the seconds."""
 
+import math
 from collections import defaultdict, deque
 from statistics import median
 
 # Where guessing does not pay, this share of the time goes on finding out whether it has begun to.
-_PROBING_SHARE = 0.012
+_PROBING_SHARE = 0.008
 # In plain steps. Credit starts full, and is what a run of wrong guesses may lose.
 _MAX_CREDIT_STEPS = 4
 _FIRST_SAVINGS_STEPS = 8
 _MAX_SAVINGS_STEPS = 256
 # Steps get slower as answers grow, so their times are measured anew this often.
 _REMEASURE_STEPS = 256
+# Gains are counted against a plain step, which a busy moment may have slowed. So one is timed again, soon at first.
+_MIN_ROWS_WITHOUT_PLAIN, _MAX_ROWS_WITHOUT_PLAIN = 16, 256
+_MISJUDGED_SHARE = 0.8
 _NUM_TIMES_KEPT = 5
 _NUM_TIMES_TRUSTED = 2  # one may have met a hiccup
 _NUM_BINS = 8  # of a guess's probability under the model that made it
@@ -44,6 +48,7 @@ class Pacer:
         self._saved_seconds = 0.0
         self._has_first_credit = False
         self._num_steps = 0
+        self._rows_between_plain = self._rows_until_plain = _MIN_ROWS_WITHOUT_PLAIN
         self._step_seconds: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_NUM_TIMES_KEPT))  # by rows
         self._pass_seconds: deque[float] = deque(maxlen=_NUM_TIMES_KEPT)
         self._catch_up_seconds: _Ratio | None = None  # a token
@@ -57,10 +62,15 @@ class Pacer:
 
     def may_guess(self, num_sequences: int, num_unread_tokens: int) -> bool:
         """`num_unread_tokens` are those that the guessing model must first catch up with."""
-        if len(self._step_seconds[num_sequences]) < _NUM_TIMES_TRUSTED:
+        is_timed = len(self._step_seconds[num_sequences]) >= _NUM_TIMES_TRUSTED
+        if not is_timed or self._rows_until_plain <= 0:
             return False
         catch_up_seconds = num_unread_tokens * self._catch_up_seconds.value if self._catch_up_seconds else 0.0
-        return self._credit_seconds > 0 and self._credit_seconds + self._saved_seconds > catch_up_seconds
+        return (
+            self._has_first_credit
+            and self._credit_seconds > 0
+            and self._credit_seconds + self._saved_seconds > catch_up_seconds
+        )
 
     def chance(self, probability: float, is_greedy: bool) -> float:
         """That a guess is right, if those before it are."""
@@ -101,11 +111,15 @@ class Pacer:
     def note_step(self, seconds: float, num_rows: int, num_sequences: int) -> None:
         """Of a step that only decodes, without the time that guessing took."""
         self._num_steps += 1
+        if num_rows == num_sequences:
+            self._note_plain_step(seconds, num_sequences)
+        else:
+            self._rows_until_plain -= num_rows
         if self._num_steps % _REMEASURE_STEPS == 0:
             self._step_seconds.clear()
         self._step_seconds[num_rows].append(seconds)
         plain = self._plain_seconds(num_sequences)
-        if not self._has_first_credit and len(self._step_seconds[num_sequences]) >= _NUM_TIMES_TRUSTED:
+        if not self._has_first_credit and len(self._step_seconds[num_sequences]) == _NUM_TIMES_KEPT:
             self._has_first_credit = True
             self._earn((_MAX_CREDIT_STEPS + _FIRST_SAVINGS_STEPS) * plain, plain)
         elif plain:
@@ -123,6 +137,15 @@ class Pacer:
             saved, self._saved_seconds = self._saved_seconds, 0.0
             self._earn(saved if self._speed_up.value > 1 else 0.0, plain)
 
+    def _note_plain_step(self, seconds: float, num_sequences: int) -> None:
+        if self._rows_until_plain <= 0:
+            self._rows_between_plain = min(2 * self._rows_between_plain, _MAX_ROWS_WITHOUT_PLAIN)
+        self._rows_until_plain = self._rows_between_plain
+        if self._has_first_credit and seconds < _MISJUDGED_SHARE * self._plain_seconds(num_sequences):
+            self._saved_seconds = min(self._saved_seconds, _FIRST_SAVINGS_STEPS * seconds)
+            self._credit_seconds = min(self._credit_seconds, _MAX_CREDIT_STEPS * seconds)
+            self._speed_up = _Ratio(_PRIOR_WEIGHT, _PRIOR_WEIGHT)
+
     def _earn(self, seconds: float, plain_seconds: float) -> None:
         self._credit_seconds += seconds
         overflow = max(self._credit_seconds - _MAX_CREDIT_STEPS * plain_seconds, 0.0)
@@ -133,17 +156,20 @@ class Pacer:
         return self._hit_rates[is_greedy][min(int(probability * _NUM_BINS), _NUM_BINS - 1)]
 
     def _plain_seconds(self, num_sequences: int) -> float:
-        return min(self._step_seconds[num_sequences], default=0.0)
+        return self._seconds_for(num_sequences) if self._step_seconds[num_sequences] else 0.0
 
     def _token_seconds(self, num_sequences: int) -> float:
         """What one more token saves: the time that a token takes as things are going."""
         return self._plain_seconds(num_sequences) / num_sequences / max(self._speed_up.value, 1.0)
 
     def _row_seconds(self, num_rows: int) -> float:
+        """What one more row costs. New sizes are tried one after the other, in the hope that it is nothing."""
         if len(self._step_seconds[num_rows + 1]) < _NUM_TIMES_TRUSTED:
-            return 0.0  # so that it is tried
+            return 0.0 if len(self._step_seconds[num_rows]) >= _NUM_TIMES_TRUSTED else math.inf
         return max(self._seconds_for(num_rows + 1) - self._seconds_for(num_rows), 0.0)
 
     def _seconds_for(self, num_rows: int) -> float:
-        """Noise only adds, so the least time counts. For a size that has not run, it is a smaller one's."""
-        return next((min(times) for rows in range(num_rows, 0, -1) if (times := self._step_seconds[rows])), 0.0)
+        """Noise only adds, and more rows are never faster. So the least time of this size or a larger one counts."""
+        return min(
+            (min(times) for rows, times in self._step_seconds.items() if times and rows >= num_rows), default=0.0
+        )
