@@ -14,7 +14,7 @@ from whimbrel.system.logs import start_logging
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args) -> int`, imported only when chosen.
 COMMANDS = {
-    "serve": "Serve a model over OpenAI's HTTP API.",
+    "serve": "Serve models over OpenAI's, Anthropic's and Ollama's APIs.",
     "chat": "Talk to a model in the terminal.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
     "pull": "Download a model, or bring it up to date.",
