@@ -1,11 +1,15 @@
 """A hybrid model's prompt cache as a client sees it: between turns, and across the end of its server."""
 
+import base64
+import io
 from random import Random
 
 import psutil
 import pytest
+from PIL import Image
 
-from tests.server.servers import serving, user, warmed
+from tests.server.servers import serving, user, wait_for, warmed
+from whimbrel.system.prompt_folder import PromptFolder
 
 FLAGS = ("--threads", 1, "--kv-cache-memory", "64MiB")
 SENTENCE = "the whimbrel probes soft mud for small crabs along many coasts in winter and flies north"
@@ -83,3 +87,26 @@ def test_prompts_outlast_a_shutdown_and_a_kill(model, tmp_path):
         assert ask(server, messages=second)[::2] == (second_answer, num_cached)
         hits = [line for line in server.http.get("/metrics").text.splitlines() if "disk_cache_hits_total{" in line]
         assert [float(line.split()[-1]) for line in hits] == [num_cached]
+
+
+def test_prompts_outlast_an_unloading(model, tmp_path):
+    question = user(prose(0, 200))
+    with serving(model, *FLAGS, "--prompt-cache-dir", tmp_path, "--idle-timeout", 60) as server:
+        with PromptFolder(str(tmp_path)).writing(0, 2**30, waits=True):  # so that all of it is still to be saved
+            answer, num_tokens, _ = ask(server, messages=question)
+            assert server.http.post("/api/generate", json={"keep_alive": 0}).json()["done_reason"] == "unload"
+            wait_for(lambda: server.http.get("/health").json()["models"][0]["state"] == "unloaded")
+        assert ask(server, messages=question)[::2] == (answer, (num_tokens - 1) // 32 * 32)
+
+
+def test_a_photograph_that_was_shrunk_to_another_limit_is_not_taken_from_the_disk(tiny_checkpoint, tmp_path):
+    file = io.BytesIO()
+    Image.frombytes("RGB", (256, 256), Random(0).randbytes(3 * 256 * 256)).save(file, "JPEG")
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    picture = {"type": "image_url", "image_url": {"url": url}}
+    question = {"messages": user([picture, {"type": "text", "text": prose(0, 100)}])}
+    flags = (warmed(tiny_checkpoint("idefics3")), *FLAGS, "--prompt-cache-dir", tmp_path)
+    with serving(*flags) as server:
+        _, num_tokens, _ = ask(server, **question)
+    with serving(*flags, "--max-image-pixels", 128 * 128) as server:
+        assert ask(server, **question)[1:] == (num_tokens, 0)

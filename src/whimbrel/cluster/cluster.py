@@ -153,7 +153,7 @@ class Cluster:
                 self._workers[generation.worker_id].send(messages.encode(Abort(generation.request.request_id)))
             self._end(generation, WorkerError("The engine was shut down before the answer was complete."))
         try:
-            await self._let_workers_save()
+            await self.let_workers_save()
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -162,7 +162,7 @@ class Cluster:
         if self.publisher:
             self.publisher.close()
 
-    async def _let_workers_save(self) -> None:
+    async def let_workers_save(self) -> None:
         """With no request left, they write what their prompt cache on disk still lacks."""
         deadline = time.monotonic() + _SAVE_SECONDS
         while self.engine_settings.prompt_cache_dir and time.monotonic() < deadline:

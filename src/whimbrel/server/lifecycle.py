@@ -87,13 +87,18 @@ class Server(uvicorn.Server):
         self._stop_soon.set()
 
     async def _load(self) -> None:
+        # The imports made millions of objects that live for ever; a collection that walked them would stall streams.
+        # A model that may be unloaded must not be frozen with them, or its memory would never be freed.
+        may_unload = any(model.is_on_demand for model in self._registry.models)
+        if may_unload:
+            gc.freeze()
         await self._registry.start()
         self._registry.residency.on_change = self._note_change
         write_state_file(self._registry)
         if self._socket_listener:
             await self._socket_server.open(self._socket_listener)
-        # The imports made millions of objects that live for ever; a collection that walked them would stall streams.
-        gc.freeze()
+        if not may_unload:
+            gc.freeze()
         gc.enable()
 
     def _note_change(self) -> None:

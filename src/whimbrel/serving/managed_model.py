@@ -3,8 +3,10 @@
 import asyncio
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
+from whimbrel.checkpoints.safetensors import StoredTensors, weight_files
 from whimbrel.cluster.cluster import Cluster, WorkerStatus
 from whimbrel.serving.listing import ModelFacts, ModelListing, ModelState
 from whimbrel.serving.loading import find_checkpoint, in_background, load_model
@@ -66,6 +68,7 @@ class ManagedModel:
         self.names = spec.names
         self.name = self.names[0]
         self.facts = ModelFacts()
+        self.checkpoint: Checkpoint | None = None  # as it was last opened
         self.instance: Instance | None = None  # the latest
         self.cluster: Cluster | None = None
         self.served: ServedModel | None = None
@@ -117,7 +120,14 @@ class ManagedModel:
         if spec.is_context_a_cap and (spec.engine.max_model_len or 0) > checkpoint.text_config.max_position_embeddings:
             spec = self.spec = replace(spec, engine=replace(spec.engine, max_model_len=None))
         self.facts = replace(ModelFacts.of(checkpoint, spec.engine), precision=self.facts.precision)
+        self.checkpoint = checkpoint
         return checkpoint
+
+    async def check_weights(self, checkpoint: Checkpoint) -> None:
+        """Find a file that is missing or cut short, as `open` does in a GGUF. Raises StartupError."""
+        spec, folder = self.spec, Path(checkpoint.folder)
+        if not (checkpoint.gguf or spec.engine.load_format == "dummy" or spec.workers.ray_address):
+            await in_background(lambda: StoredTensors(folder, weight_files(folder)))
 
     async def load(self, checkpoint: Checkpoint) -> ServedModel:
         """Into the workers of `cluster`. Raises StartupError."""
@@ -143,7 +153,11 @@ class ManagedModel:
         if served:
             self._adapter_scales = served.adapters.scales
             served.prompts.close()
-        if cluster:
+        if cluster is None:
+            return
+        try:
+            await cluster.let_workers_save()
+        finally:
             await asyncio.to_thread(cluster.kill)  # a large process is slow to end, and other models are streaming
             await cluster.close()
 

@@ -75,6 +75,8 @@ class Residency:
     async def _load(self, instance: Instance) -> None:
         model = instance.model
         checkpoint = await model.open()  # first, so that a model whose files are wrong pushes no other out
+        if self._resident:
+            await model.check_weights(checkpoint)
         async with self._admission:
             await self._make_space(model)
             self._resident.append(instance)

@@ -38,7 +38,7 @@ _SETTINGS_THAT_CHANGE_NO_BIT = (
 )
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _PACKAGES_THAT_COMPUTE = ("checkpoints", "core", "engine", "models", "ops", "prompts")
-_LIBRARIES = ("numpy", "pillow", "av")
+_LIBRARIES = ("numpy", "pillow", "av", "pypdfium2")
 
 
 def fingerprint(checkpoint: Checkpoint, settings: EngineSettings, executor: ModelExecutor) -> str:

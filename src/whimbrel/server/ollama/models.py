@@ -1,5 +1,6 @@
 """/api/tags, /api/show, /api/ps and /api/version. None of them loads a model."""
 
+import asyncio
 import hashlib
 from datetime import UTC, datetime
 from typing import Any
@@ -14,7 +15,6 @@ from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import Endpoint, registry_of
 from whimbrel.server.request_body import Body, read_json
 from whimbrel.serving.listing import ModelListing
-from whimbrel.serving.loading import find_checkpoint, in_background
 from whimbrel.serving.managed_model import ManagedModel
 from whimbrel.serving.registry import ModelRegistry
 
@@ -141,11 +141,11 @@ async def _template_of(model: ManagedModel) -> tuple[str, bool]:
     def read() -> str:
         from whimbrel.prompts.tokenizer import templates_of
 
-        checkpoint = find_checkpoint(model.spec.settings, model.spec.engine)
-        return templates_of(checkpoint, model.spec.prompts.chat_template).get("default", "")
+        assert model.checkpoint
+        return templates_of(model.checkpoint, model.spec.prompts.chat_template).get("default", "")
 
     try:
-        template = await in_background(read)
+        template = await asyncio.to_thread(read)
     except (StartupError, OSError) as error:
         raise RequestError(f"The files of {model.name} cannot be read. {error}", "model", 503) from None
     return template, any(word in template.lower() for word in ("think>", "think]", "thinking", "reasoning_content"))
