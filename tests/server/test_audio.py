@@ -4,11 +4,13 @@ import io
 import re
 
 import av
+import jsonschema
 import numpy as np
 import openai
 import pytest
 
 from tests.server.servers import serving, user
+from tests.server.test_admin import closed
 from tests.speech import RATE, SENTENCES, WHISPER, spoken, wav
 
 ROUTE = "/v1/audio/transcriptions"
@@ -140,3 +142,15 @@ def test_a_model_of_another_task_names_the_right_route(whisper, server):
         transcribe(server)
     (model,) = whisper.http.get("/v1/models").json()["data"]
     assert (model["tasks"], model["modalities"]) == (["transcribe"], ["text", "audio"])
+
+
+@pytest.mark.parametrize("response_format", ["json", "verbose_json", "srt", "vtt"])
+def test_a_reply_is_as_the_openapi_document_says(whisper, response_format):
+    document = whisper.http.get("/openapi.json").json()
+    described = document["paths"][ROUTE]["post"]["responses"]["200"]["content"]
+    response = whisper.http.post(
+        ROUTE, files={"file": wav(spoken(SENTENCE))}, data={"response_format": response_format}
+    )
+    media_type = response.headers["content-type"].partition(";")[0]
+    schema = described[media_type]["schema"] | {"components": closed(document["components"])}
+    jsonschema.Draft202012Validator(schema).validate(response.json() if "json" in media_type else response.text)

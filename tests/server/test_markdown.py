@@ -104,3 +104,20 @@ def test_a_text_that_ends_the_renderer_costs_only_itself():
         return json.loads(reply)
 
     assert asyncio.run(run()) == {"blocks": [["p", {}, ["em", {}, "a"]]], "lines": [0]}
+
+
+def test_only_so_many_texts_wait_and_one_that_is_cancelled_gives_up_its_place():
+    async def run():
+        renderer = Renderer()
+        waiting = [asyncio.create_task(renderer.render("a")) for _ in range(256)]
+        await asyncio.sleep(0)
+        with pytest.raises(RequestError, match="256 texts wait"):
+            await renderer.render("b")
+        for task in waiting:
+            task.cancel()
+        await asyncio.wait(waiting)
+        reply = await renderer.render("c")
+        renderer._forget_process()
+        return json.loads(reply)["blocks"]
+
+    assert asyncio.run(run()) == [["p", {}, "c"]]

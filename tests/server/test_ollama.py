@@ -9,6 +9,7 @@ import pytest
 from tests.server.scripted import TEMPLATE
 from tests.server.sdks import PICTURE, SHAPE, TOOL_LOOP, WORKING, ollama_client
 from tests.server.servers import user
+from whimbrel.server.ollama.body import OllamaTurn, _OpenCalls
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +113,9 @@ def test_a_wrong_request_is_refused_in_ollama_s_shape(client, wrong, words):
     with pytest.raises(ollama.ResponseError, match=words) as caught:
         list(client.generate(**{"model": "tiny", "prompt": "Hi", "stream": True} | wrong))
     assert caught.value.status_code == 400 and isinstance(caught.value.error, str)
+
+
+def test_a_result_answers_the_first_open_call_that_it_can():
+    calls = _OpenCalls([("1", "a"), ("2", "b"), ("3", "a"), ("4", "b")])
+    results = [{"tool_name": "b"}, {"tool_call_id": "1"}, {"tool_name": "a"}, {"tool_name": "a"}, {}, {}]
+    assert [calls.close(OllamaTurn("tool", **each)) for each in results] == ["2", "1", "3", None, "4", None]

@@ -1,9 +1,12 @@
 """Several models on one port."""
 
+import asyncio
+import gc
 import os
 import re
 import shutil
 import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -13,6 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.servers import launched, serving, user, wait_for, warmed
 from whimbrel import SocketClient
+from whimbrel.core.settings import EngineSettings
+from whimbrel.server.lifecycle import Server
+from whimbrel.serving.registry import ModelRegistry
+from whimbrel.serving.settings import ModelSettings, ModelSpec, ServerSettings
 
 GREEDY = {"prompt": "The tide", "max_tokens": 6, "temperature": 0, "logprobs": 1}
 ENDLESS = {"prompt": [5], "max_tokens": 2000, "n": 64, "ignore_eos": True}
@@ -46,6 +53,8 @@ def several(folder):
         model = "qwen3"
         idle-timeout = 0.2
         [models.broken]
+        [models.short]
+        model = "broken"
         [models.absent]
         model = "./absent"
         """
@@ -87,7 +96,7 @@ def test_the_name_chooses_and_without_one_it_is_the_first(several):
 
 
 def test_an_unknown_name_gets_the_known_ones(several):
-    with pytest.raises(openai.NotFoundError, match="a, alias, b, c, broken, absent"):
+    with pytest.raises(openai.NotFoundError, match="a, alias, b, c, broken, short, absent"):
         several.client.chat.completions.create(model="d", messages=user("Hi"))
     assert several.http.get("/props?model=d").status_code == 404
 
@@ -102,6 +111,17 @@ def test_a_model_that_fails_to_load_harms_no_other(several, name, cause):
     assert several.http.get(f"/health?model={name}").status_code == 503
     assert several.http.get("/health").status_code == 200
     assert logprobs(several, "a") == before
+
+
+def test_a_request_that_must_fail_pushes_no_model_out(several):
+    wait_for(lambda: models(several)["c"]["state"] == "unloaded")
+    assert logprobs(several, "a") != logprobs(several, "b")
+    for path in ("/v1/embeddings", "/v1/rerank", "/api/embed"):
+        response = several.http.post(path, json={"model": "c", "input": "x", "query": "x", "documents": ["y"]})
+        assert (response.status_code, "c generates text" in response.text) == (400, True)
+    assert several.post(model="short", prompt="x").status_code == 503
+    assert "tools" in several.http.post("/api/show", json={"model": "c"}).json()["capabilities"]
+    assert [models(several)[name]["state"] for name in "abc"] == ["loaded", "loaded", "unloaded"]
 
 
 def test_an_idle_model_is_unloaded_and_comes_back_with_the_same_bits(several):
@@ -166,3 +186,23 @@ def test_a_server_with_no_model_to_serve_does_not_start(tmp_path):
     with launched("./x", "./y", "--port", 0, cwd=tmp_path) as server:
         assert server.process.wait() == 1
         assert "No model can be served" in server.log
+
+
+def test_a_model_that_was_loaded_at_the_start_is_freed_when_it_is_unloaded(folder):
+    async def run():
+        spec = ModelSpec(ModelSettings(model=str(folder / "llama"), idle_timeout=60), EngineSettings(threads=1))
+        registry = ModelRegistry(ServerSettings(), [spec])
+        try:
+            await Server(registry, None, None, lambda: None)._load()
+            instance = registry.models[0].instance
+            parts = [weakref.ref(each) for each in (instance.served, instance.served.prompts, instance.served.cluster)]
+            instance.retire("the test is over")
+            await instance.has_ended.wait()
+            await asyncio.sleep(0)
+            gc.collect()
+            return [part() for part in parts]
+        finally:
+            gc.unfreeze()
+            await registry.close()
+
+    assert asyncio.run(run()) == [None] * 3

@@ -24,6 +24,9 @@ class Endpoint:
     streams: Any = None
     stream_type: str = EVENTS
     body_type: str = "application/json"
+    # Other replies that a request may ask for: another type of JSON, and the media types of text.
+    may_give: Any = None
+    text_types: tuple[str, ...] = ()
 
 
 def registry_of(request: Request) -> ModelRegistry:

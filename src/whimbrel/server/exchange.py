@@ -87,7 +87,9 @@ class Exchange(ABC):
 
     async def load(self, http: Request) -> None:
         """Set `served`, which stays loaded until the reply has gone out."""
-        lease = await registry_of(http).acquire(self.model)
+        registry = registry_of(http)
+        registry.check_task(self.model, "generate")
+        lease = await registry.acquire(self.model)
         _cleanups(http).callback(lease.release)
         self.served = lease.served
         self.served.check_task("generate")

@@ -29,7 +29,7 @@ _ERRORS = {
 
 def document(endpoints: Sequence[Endpoint], limits: Limits, has_key: bool) -> Schema:
     described = [endpoint for endpoint in endpoints if endpoint.operation_id]
-    kinds = [kind for each in described for kind in (each.takes, each.gives, each.streams) if kind]
+    kinds = [kind for each in described for kind in (each.takes, each.gives, each.may_give, each.streams) if kind]
     kinds += [Error, AnthropicError, OllamaError, Status, Unhealthy, Message, Tool]
     references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(kinds, references, strict=True)).__getitem__
@@ -55,6 +55,9 @@ def document(endpoints: Sequence[Endpoint], limits: Limits, has_key: bool) -> Sc
 
 def _operation(endpoint: Endpoint, schema_of: Callable[[Any], Schema]) -> Schema:
     content = _json(schema_of(endpoint.gives)) if endpoint.gives else {"text/plain": {"schema": _TEXT}}
+    if endpoint.may_give:
+        content = _json({"anyOf": [schema_of(endpoint.gives), schema_of(endpoint.may_give)]})
+    content |= {media_type: {"schema": _TEXT} for media_type in endpoint.text_types}
     description = endpoint.summary
     if endpoint.streams:
         content[endpoint.stream_type] = {"schema": schema_of(endpoint.streams)}

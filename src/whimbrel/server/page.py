@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from whimbrel.core.errors import RequestError
+from whimbrel.server.disconnect import while_connected
 from whimbrel.server.endpoint import Endpoint
 from whimbrel.server.rendering import Renderer
 from whimbrel.server.request_body import read_bytes
@@ -41,7 +42,8 @@ async def markdown(request: Request) -> Response:
         if error.status != 413:
             raise
         raise RequestError(f"A text of more than {_MAX_MARKDOWN_BYTES} bytes is not rendered.", status=413) from None
-    return Response(await _RENDERER.render(text), media_type="application/json")
+    tree = await while_connected(request.receive, _RENDERER.render(text))
+    return Response(tree, media_type="application/json")
 
 
 def _file_response(name: str) -> Response:

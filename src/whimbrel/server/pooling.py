@@ -1,6 +1,5 @@
 """The course of a request for embeddings or scores, in any protocol."""
 
-import re
 from collections.abc import Callable, Coroutine
 from typing import Any, Literal, Self, TypeAlias
 
@@ -8,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 from starlette.responses import Response
 
+from whimbrel.compat.request_fields import note_ignored, unknown_fields
 from whimbrel.core.tasks import Task
 from whimbrel.server.disconnect import while_connected
 from whimbrel.server.encoding import JsonResponse
@@ -20,7 +20,6 @@ from whimbrel.serving.served_model import ServedModel
 
 Answerer: TypeAlias = Callable[[ServedModel, PoolingJob, Json], Coroutine[Any, Any, bytes]]
 Renamer: TypeAlias = Callable[[ModelRegistry, str], str | None]
-_MAX_IGNORED = 20
 
 
 class PoolingBody(Body, kw_only=True):
@@ -60,15 +59,16 @@ async def respond(
     registry = registry_of(http)
     registry.check_queue()  # before a large body is read
     content = await read_json(http, registry.settings)
-    if rename and isinstance(content.get("model"), str):
-        content["model"] = rename(registry, content["model"])
-    served = await lease_model(http, content.get("model"), task)
+    name = content["model"] if isinstance(content.get("model"), str) else None
+    if rename and name:
+        name = content["model"] = rename(registry, name)
+    registry.check_task(name, task)
+    served = await lease_model(http, name, task)
     job = http.state.completion = PoolingJob(served)  # for the log line and the metrics
     reply = await while_connected(http.receive, answer(served, job, content))
     headers = {"x-request-id": job.id}
     if job.worker_id is not None:
         headers["x-whimbrel-worker"] = str(job.worker_id)
-    unknown = [name for name, value in content.items() if name not in kind.__struct_fields__ and value is not None]
-    if ignored := [name for name in unknown if re.fullmatch(r"\w{1,64}", name, re.ASCII)]:
-        headers["x-whimbrel-ignored"] = ", ".join(ignored[:_MAX_IGNORED])
+    if ignored := note_ignored(unknown_fields(content, kind.__struct_fields__, ()), kind.__struct_fields__):
+        headers["x-whimbrel-ignored"] = ", ".join(ignored)
     return JsonResponse(reply, headers=headers)

@@ -15,16 +15,24 @@ from whimbrel.core.errors import RequestError
 from whimbrel.system.processes import child_environment
 
 _COMMAND = [sys.executable, "-P", "-m", "whimbrel.server.markdown"]
+_MAX_WAITING_TEXTS = 256
 
 
 class Renderer:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "whimbrel-markdown")
         self._process: subprocess.Popen[bytes] | None = None
+        self._num_waiting = 0
 
     async def render(self, text: str) -> bytes:
         """The JSON of `markdown.render`. Raises RequestError."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, text)
+        if self._num_waiting >= _MAX_WAITING_TEXTS:
+            raise RequestError(f"{_MAX_WAITING_TEXTS} texts wait to be rendered already. Try again soon.", status=429)
+        self._num_waiting += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, text)
+        finally:
+            self._num_waiting -= 1
 
     def _exchange(self, text: str) -> bytes:
         if self._process and self._process.poll() is not None:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 from whimbrel.cluster.cluster import Cluster
 from whimbrel.core.errors import RequestError, StartupError, WhimbrelError
-from whimbrel.core.tasks import Task
+from whimbrel.core.tasks import Task, check_task
 from whimbrel.serving.access_log import AccessLog
 from whimbrel.serving.listing import ModelListing
 from whimbrel.serving.managed_model import Lease, ManagedModel
@@ -115,6 +115,12 @@ class ModelRegistry:
         if not self.has_several and not self.models[0].spec.engine.lora_modules:
             return self.models[0]
         raise self.unknown_name(name)
+
+    def check_task(self, name: str | None, task: Task) -> None:
+        """Refuse a model that is made for another task before it is loaded, which may push another out."""
+        model = self.resolve(name, task)
+        if model.facts.tasks:  # or else its files could not be read, which loading explains
+            check_task(model.name, model.facts.tasks[0], task)
 
     def unknown_name(self, name: str) -> RequestError:
         known = ", ".join(self._by_name)

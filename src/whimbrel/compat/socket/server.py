@@ -176,8 +176,11 @@ class _Connection:
         received_at, status, completion = time.monotonic(), 499, None
         lease = cause = None
         try:
-            name = data.get("model") if isinstance(data, dict) and self._server.registry.has_several else None
-            lease = await self._server.registry.acquire(name if isinstance(name, str) else None)
+            registry = self._server.registry
+            given = data.get("model") if isinstance(data, dict) and registry.has_several else None
+            name = given if isinstance(given, str) else None
+            registry.check_task(name, "generate")
+            lease = await registry.acquire(name)
             completion = await self._server.submit(lease.served, data)
             async with aclosing(completion.updates()) as updates:
                 async for update in updates:

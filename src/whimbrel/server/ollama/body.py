@@ -1,5 +1,8 @@
 """From the bodies of Ollama's /api/chat and /api/generate to requests."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -129,7 +132,7 @@ class OllamaChatBody(OllamaBody, kw_only=True):
     def request(self, served: ServedModel, left_out: list[str]) -> ChatRequest:
         served.limits.check_messages(self.messages)
         conversation = Conversation(served.prompts.modalities)
-        open_calls: list[tuple[str, str]] = []  # the id and the name of each that has no result yet
+        open_calls = _OpenCalls(())
         for index, turn in enumerate(self.messages):
             place = f"messages[{index}]"
             parts = _parts(turn.content, turn.images, f"{place}.images")
@@ -139,9 +142,9 @@ class OllamaChatBody(OllamaBody, kw_only=True):
                 case "user":
                     conversation.add_question(parts)
                 case "assistant":
-                    open_calls = _add_answer(conversation, turn, parts, index)
+                    open_calls = _OpenCalls(_add_answer(conversation, turn, parts, index))
                 case "tool":
-                    conversation.add_result(_call_id_of(turn, open_calls) or f"call{index}", parts)
+                    conversation.add_result(open_calls.close(turn) or f"call{index}", parts)
                 case _:
                     fault = f"{place}.role must be system, user, assistant or tool, not {turn.role!r:.60}."
                     raise RequestError(fault, place)
@@ -194,9 +197,20 @@ def _add_answer(conversation: Conversation, turn: OllamaTurn, parts: Parts, inde
     return calls
 
 
-def _call_id_of(result: OllamaTurn, open_calls: list[tuple[str, str]]) -> str | None:
-    """That of the first open call which it can answer. The call is then no longer open."""
-    for place, (call_id, name) in enumerate(open_calls):
-        if result.tool_call_id in (None, "", call_id) and result.tool_name in (None, "", name):
-            return open_calls.pop(place)[0]
-    return result.tool_call_id
+class _OpenCalls:
+    """Those of an answer that have no result yet. A result may give the id of its call, the name, both or neither."""
+
+    def __init__(self, calls: Sequence[tuple[str, str]]) -> None:
+        self._ids = {place: call_id for place, (call_id, _) in enumerate(calls)}
+        self._places: defaultdict[tuple[str, str], list[int]] = defaultdict(list)  # by what a result gives
+        for place, (call_id, name) in reversed(list(enumerate(calls))):  # so that the first is popped first
+            for given in product((call_id, ""), (name, "")):
+                self._places[given].append(place)
+
+    def close(self, result: OllamaTurn) -> str | None:
+        """Returns the id of the first open call that it can answer."""
+        places = self._places[result.tool_call_id or "", result.tool_name or ""]
+        while places:
+            if call_id := self._ids.pop(places.pop(), None):
+                return call_id
+        return result.tool_call_id

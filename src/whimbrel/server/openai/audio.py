@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from whimbrel.compat.request_fields import note_ignored, unknown_fields
 from whimbrel.core.errors import RequestError
-from whimbrel.core.tasks import check_task
 from whimbrel.server.disconnect import while_connected
 from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import Endpoint, registry_of
@@ -80,7 +80,7 @@ async def transcribe(request: Request, translates: bool) -> Response:
     async with AsyncExitStack() as held:
         async with read_form(request, registry.settings.max_upload_size) as form:
             body, ignored_fields = _read_fields(form)
-            _check_model(registry, body.model)
+            registry.check_task(body.model, "transcribe")
             served = await lease_model(request, body.model, "transcribe")
             asked = SpeechRequest(
                 language=body.language,
@@ -106,14 +106,7 @@ def _check_server(registry: ModelRegistry) -> None:
     """Before a large body is read."""
     registry.check_queue()
     if not registry.has_several:
-        _check_model(registry, None)
-
-
-def _check_model(registry: ModelRegistry, name: str | None) -> None:
-    """Before it is loaded, which may push another out."""
-    entry = registry.describe(name, "transcribe")
-    if entry.tasks:
-        check_task(entry.name, entry.tasks[0], "transcribe")
+        registry.check_task(None, "transcribe")
 
 
 def _read_fields(form: FormData) -> tuple[SpeechForm, list[str]]:
@@ -137,8 +130,8 @@ def _read_fields(form: FormData) -> tuple[SpeechForm, list[str]]:
             raise RequestError(message, "timestamp_granularities")
     if body.stream and body.response_format not in ("json", "text"):
         raise RequestError(f"A stream has only text, so it cannot be {body.response_format}.", "stream")
-    unknown = [name for name in given if name not in SpeechForm.__struct_fields__]
-    return body, [name for name in unknown if name.isascii() and name.isidentifier() and len(name) <= 64]
+    own = SpeechForm.__struct_fields__
+    return body, note_ignored(unknown_fields(given, own, ()), own)
 
 
 def _content_of(upload: UploadFile) -> Any:
@@ -205,6 +198,8 @@ def _endpoint(name: str, summary: str, translates: bool) -> Endpoint:
         gives=SpeechReply,
         streams=TranscriptDelta | TranscriptDone,
         body_type="multipart/form-data",
+        may_give=VerboseSpeechReply,
+        text_types=("text/plain", "text/vtt"),
     )
 
 
