@@ -41,6 +41,7 @@ class Checkpoint(Struct, frozen=True):
     tokenizer_folder: str | None = None  # in place of the model's own tokenizer
     pooling: Pooling | None = None  # of a model that embeds or reranks
     draft: "Checkpoint | None" = None  # of --draft-model
+    max_image_pixels: int | None = None  # to which its front end shrinks JPEGs and pages; their digests leave it out
 
     @property
     def family(self) -> Family:

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from msgspec import structs
+
 from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint, read_json
 from whimbrel.checkpoints.draft import with_draft
 from whimbrel.cluster.cluster import Cluster
@@ -68,7 +70,8 @@ async def start_model(
 
         return PromptBuilder(checkpoint, prompt_settings, trusted=trusted)
 
-    starting = asyncio.ensure_future(cluster.start(checkpoint))
+    for_workers = structs.replace(checkpoint, max_image_pixels=prompt_settings.max_image_pixels)
+    starting = asyncio.ensure_future(cluster.start(for_workers))
     loading = in_background(load_prompts)
     try:
         info, prompts = await asyncio.gather(starting, loading)

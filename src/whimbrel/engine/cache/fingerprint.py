@@ -46,6 +46,7 @@ def fingerprint(checkpoint: Checkpoint, settings: EngineSettings, executor: Mode
     facts = {
         "weights": content_digest(loaded.weight_files),
         "config": [checkpoint.config, *map(checkpoint.read, _PROCESSOR_FILES)],
+        "max_image_pixels": checkpoint.max_image_pixels,
         "settings": {key: value for key, value in asdict(settings).items() if key not in _SETTINGS_THAT_CHANGE_NO_BIT},
         "groups": [(group, group.spec.bytes_per_block(ops, settings.block_size)) for group in loaded.cache_groups],
         "backend": (ops.device, ops.instruction_set, loaded.precision),

@@ -173,8 +173,7 @@ class MediaLoader:
     def _identify(self, part: MediaPart, source: Any, salt: bytes) -> tuple[Any, str, bool]:
         """The content, its digest, and whether it is one picture, which is quick to decode."""
         content = read_source(source, part.modality, self._settings, self._trusted)
-        # The limit shrinks a large JPEG or page, and the prompt cache on disk outlasts a change of it.
-        options = json.dumps([part.modality, part.options, self._settings.max_image_pixels], sort_keys=True)
+        options = json.dumps([part.modality, part.options], sort_keys=True)
         digest = hashlib.sha256(options.encode() + fingerprint(content) + salt).hexdigest()
         is_still = part.modality == "image" and "max_frames" not in part.options
         return content, digest, is_still and not head_of(content).startswith(_SLOW_STARTS)
