@@ -1,11 +1,13 @@
 """Speech for tests, which espeak-ng makes."""
 
 import io
+import shutil
 import subprocess
 import wave
 from functools import cache
 
 import numpy as np
+import pytest
 
 from whimbrel.prompts.media.audio import decode_audio
 
@@ -26,6 +28,8 @@ SENTENCES = [
 @cache
 def spoken(text, voice="en-us"):
     """Samples at 16 kHz, which 16 bits hold exactly."""
+    if not shutil.which("espeak-ng"):
+        pytest.skip("espeak-ng is not installed")
     data = subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "--stdout", text], capture_output=True, check=True)
     samples = decode_audio(data.stdout, RATE, 3600, lambda: None)
     return (np.rint(samples * 2**15).clip(-(2**15), 2**15 - 1) / 2**15).astype(np.float32)

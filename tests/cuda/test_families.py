@@ -24,7 +24,7 @@ from tests.models.adapters import WRITERS
 from tests.models.gemma4_checkpoints import write_gemma4
 from tests.models.hybrids import HYBRIDS, write_hybrid
 from tests.models.oracle import EXACT
-from whimbrel.core.request import Prompt
+from whimbrel.core.request import MediaItem, Prompt
 
 pytestmark = slow_without_gpu
 
@@ -83,3 +83,20 @@ def test_logprobs_match_the_reference(name, dtype, tmp_path, monkeypatch):
         assert error.max() < EXACT
     else:  # a near tie between experts may go either way; the CPU's int8 is held to the same median
         assert np.median(error) < 0.1
+
+
+def test_whisper_matches_the_reference(tmp_path, monkeypatch):
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    hurry_interpreter(monkeypatch)
+    widths = dict(d_model=48, encoder_ffn_dim=100, decoder_ffn_dim=72, vocab_size=300, pad_token_id=0)
+    shape = dict(encoder_layers=1, decoder_layers=1, encoder_attention_heads=2, decoder_attention_heads=3)
+    config = WhisperConfig(**widths, **shape, max_target_positions=32, eos_token_id=1, bos_token_id=1)
+    seed_weights(WhisperForConditionalGeneration(config)).save_pretrained(tmp_path)
+    prompt = Prompt([5, 6, 7], (MediaItem("audio", "sound", 0, 1, 5, 1500),))
+    tensors = {"sound": {"features": np.random.default_rng(0).standard_normal((3000, 80), np.float32)}}
+    got, expected = (
+        answer(make_engine(tmp_path, device=device, dtype="float32"), prompt, tensors, max_tokens=3).logprobs
+        for device in ("cuda", "reference")
+    )
+    assert [each.logprob for each in got] == pytest.approx([each.logprob for each in expected], abs=EXACT)

@@ -13,6 +13,7 @@ from tests.models import text_families, tiny_llama4, tiny_minicpm, tiny_mllama, 
 from tests.models.gemma4_checkpoints import GEMMA4
 from tests.models.hybrids import HYBRIDS
 from whimbrel.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from whimbrel.checkpoints.configs.gemma import Gemma3TextConfig
 from whimbrel.checkpoints.configs.gemma4 import Gemma4TextConfig
 from whimbrel.checkpoints.configs.rope import RopeConfig
 from whimbrel.checkpoints.configs.section import ACTIVATIONS, Section
@@ -66,6 +67,9 @@ def assert_same(ours, theirs):
     """Each key that both have. Returns how many there were."""
     if isinstance(ours, RopeConfig):
         theirs = theirs | {"rope_type": theirs["rope_type"].replace("axial", "default")}
+    if isinstance(ours, Gemma3TextConfig):
+        ropes = theirs["rope_parameters"]
+        theirs = theirs | {"rope_parameters": ropes["full_attention"], "sliding_rope": ropes["sliding_attention"]}
     count = 0
     for key in {field.name for field in fields(ours)} & theirs.keys() - REWRITTEN:
         mine, other = getattr(ours, key), theirs[key]
