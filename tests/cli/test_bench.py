@@ -20,6 +20,7 @@ def bench(tiny_checkpoint, tmp_path, capfd):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(find_spec("vllm")), reason="it needs an engine that is missing")
 def test_every_engine_makes_as_many_tokens_and_a_missing_one_is_reported(bench):
     status, out, _ = bench("--engine", "all")

@@ -4,10 +4,8 @@ import pytest
 
 from whimbrel.checkpoints.checkpoint import Checkpoint
 from whimbrel.cli import serve
-from whimbrel.cli.flags import read_settings
 from whimbrel.cli.main import main
 from whimbrel.core.errors import StartupError
-from whimbrel.core.settings import EngineSettings
 from whimbrel.serving.loading import sampling_defaults
 from whimbrel.serving.settings import ServerSettings
 from whimbrel.serving.system_prompt import SystemPrompt
@@ -18,9 +16,12 @@ def launch(tmp_path, monkeypatch):
     """Runs `whimbrel serve` up to its launch, and gives the settings that it would have."""
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {"max_position_embeddings": 2**18}}))
     monkeypatch.setenv("GEMMA4_MODEL_DIR", f"{tmp_path}/")
-    monkeypatch.setattr(
-        serve, "launch", lambda args, server, defaults, **_: (server, read_settings(args, EngineSettings, defaults))
-    )
+
+    def settings_of(args, defaults, **_):
+        server, (model,) = serve._read_all_settings(args, defaults, ())
+        return server, model.engine
+
+    monkeypatch.setattr(serve, "launch", settings_of)
     return lambda *arguments: main(["serve", *arguments])
 
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from PIL import Image
 from skimage import data
 from transformers import AutoProcessor
@@ -11,6 +12,7 @@ from whimbrel import LLM, SamplingParams
 QUESTION = "Which animal is in this video?"
 
 
+@pytest.mark.slow
 def test_smolvlm2_says_what_a_clip_shows_with_transformers_logprobs(smolvlm2, tmp_path):
     photograph, path = Image.fromarray(data.chelsea()), tmp_path / "pan.mp4"
     path.write_bytes(clip([photograph.crop((4 * at, 0, 4 * at + 360, 300)) for at in range(20)], preset="veryfast"))
