@@ -10,8 +10,9 @@ INSTALL := $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 # The environment of a build for these instruction sets.
 BUILD = PATH="$(CURDIR)/$(BIN):$$PATH" WHIMBREL_INSTRUCTION_SETS=$1
-# Prints a list in pyproject.toml.
-LISTED = $(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["$1"]["$2"], sep="\n")'
+# Prints the list under these keys of pyproject.toml.
+LISTED = $(PYTHON) -c 'import functools, tomllib; \
+	print(*functools.reduce(dict.get, "$1".split(), tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
 
 .PHONY: serve fetch-model test test-slow test-bare test-oldest lint gpu-check
 
@@ -61,7 +62,7 @@ $(BIN)/pip:
 
 # With the build's tools in .venv, a later build compiles only what has changed.
 .venv/build-tools: pyproject.toml | $(BIN)/pip
-	$(call LISTED,build-system,requires) > $@.txt
+	$(call LISTED,build-system requires) > $@.txt
 	$(INSTALL) -q -r $@.txt ninja $(if $(shell command -v cmake),,cmake)
 	touch $@
 
@@ -72,17 +73,23 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dependencies: .venv/build-tools
-	$(call LISTED,project,dependencies) > $@.txt
+	$(call LISTED,project dependencies) > $@.txt
 	$(INSTALL) -q -r $@.txt
 	touch $@
 
 .venv/installed: .venv/core .venv/dependencies
 	touch $@
 
+# Apart from the core, since a package that comes as source needs build isolation.
+.venv/extras: .venv/dependencies
+	for extra in test lint ray; do $(call LISTED,project optional-dependencies '$$extra'); done > $@.txt
+	$(INSTALL) -q -r $<.txt -r $@.txt
+	touch $@
+
 # The tests compare every instruction set that this CPU runs.
-.venv/installed-dev: $(CORE) .venv/build-tools
-	$(call BUILD,runnable) $(INSTALL) --no-build-isolation -e '.[test,lint,ray]'
-	touch .venv/core .venv/dependencies .venv/installed $@
+.venv/installed-dev: $(CORE) .venv/extras
+	$(call BUILD,runnable) $(INSTALL) -q --no-build-isolation --no-deps -e .
+	touch .venv/core .venv/installed $@
 
 # These run from the source tree, with a CUDA build of torch and pytest-xdist: no network, no C++ core.
 # The most telling part is first. Each takes minutes, can run alone, and writes its results to GPU_RESULTS.
