@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=12288)
     depth, rng = parser.parse_args().depth, np.random.default_rng(0)
     num_blocks = -(-depth // BLOCK_SIZE)
-    for dtype in ("bfloat16", "int8"):
+    for dtype in ("bfloat16", "int16", "int8"):
         ops = CpuOps(kv_cache_dtype=dtype)
         rows = ops.upload(rng.standard_normal((depth, NUM_KV_HEADS * HEAD_DIM), np.float32))
         slots, table = (ops.upload(np.arange(count, dtype=np.int32)[:, None]) for count in (depth, num_blocks))

@@ -1,8 +1,8 @@
 // What this machine can do at best, for `whimbrel bench` to compare with.
 #include <chrono>
 
+#include "formats/integer_pages.h"
 #include "ops/ops.h"
-#include "matmul/tile.h"
 
 namespace whimbrel {
 namespace {
@@ -71,6 +71,7 @@ double measure_ops_per_second(ThreadPool& pool, Precision precision) {
     if (precision == Precision::int8) return std::max(product_rate<Int8>(pool), product_rate<Int8Paired>(pool));
   }
   if (precision == Precision::int8) return product_rate<Int8>(pool);
+  if (precision == Precision::int16) return product_rate<HalvesByHalves>(pool);
   return std::max(product_rate<Float32>(pool), precision == Precision::bfloat16 ? product_rate<BFloat16>(pool) : 0);
 }
 

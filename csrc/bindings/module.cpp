@@ -6,7 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "formats/byte_pages.h"
+#include "formats/integer_pages.h"
 #include "matmul/job.h"
 #include "runtime/program.h"
 
@@ -78,7 +78,8 @@ void define_layouts(nb::module_& module) {
       .value("bfloat16", Precision::bfloat16)
       .value("int8", Precision::int8)
       .value("int4", Precision::int4)
-      .value("grouped", Precision::grouped);
+      .value("grouped", Precision::grouped)
+      .value("int16", Precision::int16);
   nb::enum_<ScaleType>(module, "ScaleType")
       .value("none", ScaleType::none)
       .value("float32", ScaleType::float32)
@@ -113,6 +114,7 @@ void define_layouts(nb::module_& module) {
       .def("__init__",
            [](Weight* self, Precision precision, int32_t num_outputs, int32_t num_inputs, bool is_gated) {
              require(precision != Precision::grouped, "a grouped weight needs its encoding");
+             require(precision != Precision::int16, "int16 is for KV pages");
              // The largest sum, 127 * 127 for each input, must fit in 32 bits.
              require(is_float(precision) || num_inputs <= 1 << 17, "a quantized layer has at most 131,072 inputs");
              check_weight_shape(num_outputs, num_inputs);
@@ -134,9 +136,10 @@ void define_layouts(nb::module_& module) {
              require(num_blocks > 0 && block_size > 0 && block_size % kLanes == 0 && num_heads > 0 && head_dim > 0,
                      "KV pages have a wrong shape");
              require(0 <= latent_dim && latent_dim <= head_dim, "latent values are a part of the keys");
+             const bool is_integer = precision == Precision::int16 || precision == Precision::int8;
              require(precision == Precision::float32 || precision == Precision::bfloat16 ||
-                         (precision == Precision::int8 && !latent_dim && head_dim <= kMaxByteHeadDim),
-                     "KV pages are float32, bfloat16, or int8 for heads of up to 1,024 that are not latent");
+                         (is_integer && !latent_dim && head_dim <= kMaxIntegerHeadDim),
+                     "KV pages are float32, bfloat16, or integers for heads of up to 1,024 that are not latent");
              require_size(8. * num_blocks * block_size * num_heads * (head_dim + 16.));
              new (self) Pages{precision, num_blocks, block_size, num_heads, head_dim, latent_dim};
            })
@@ -229,6 +232,7 @@ DEFINE_MODULE(WHIMBREL_MODULE) {
   whimbrel::prepare_products();
   nb::set_leak_warnings(false);  // an engine that lives until exit is no leak
   module.attr("num_spare_rows") = whimbrel::reg::kSpareRows;
+  module.attr("has_fast_halves") = whimbrel::reg::kHasFastHalves;
   whimbrel::define_layouts(module);
   whimbrel::define_thread_pool(module);
   whimbrel::define_program(module);

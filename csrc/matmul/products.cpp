@@ -239,6 +239,8 @@ void run_products(ThreadPool& pool, const ProductJob& job) {
       return run<Int4>(pool, job);
     case Precision::grouped:
       return run_grouped_products(pool, job);
+    case Precision::int16:  // no weight has it
+      return;
   }
 }
 

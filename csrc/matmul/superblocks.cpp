@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kStrips = kParts == 1 ? 2 : 1;  // that a pass takes at once
 // Up to this many rows read the packed codes, in pairs. That costs less than unpacking them once for all.
-constexpr int kMaxDirectRows = reg::kHasNarrowSums ? 7 : 3;
+template <class Packed> constexpr int kMaxDirectRows = reg::kHasNarrowSums && !Packed::kHighSpan ? 7 : 3;
 
 // What one row brings to one superblock.
 struct Input {
@@ -97,7 +97,7 @@ NOINLINE void multiply(const Source& source, const Input* inputs, TileRow* sums,
 template <class Packed>
 void multiply_superblock(const Packed& packed, const Input* inputs, int64_t num_rows, TileRow* sums, ReadAhead ahead) {
   int64_t row = 0;
-  if (num_rows > kMaxDirectRows) {
+  if (num_rows > kMaxDirectRows<Packed>) {
     const UnpackedSuperblock<typename Packed::Groups> unpacked(packed, ahead);
     for (; num_rows - row >= 6 && (num_rows - row) / 2 != 4; row += 6)
       multiply<6>(unpacked, inputs + row, sums + row, ahead);
@@ -110,8 +110,9 @@ void multiply_superblock(const Packed& packed, const Input* inputs, int64_t num_
 template <class Packed>
 void multiply_block(const ProductJob& job, const Product& block, const Input* inputs, int64_t tile) {
   constexpr int kSteps = kSuperblockInputs / 4 * kTileStrips;
-  const int64_t num_prefetches = block.count <= kMaxDirectRows ? ceil_div(block.count, 2) * kSteps
-                                                               : (1 + ceil_div(block.count - 1, 6)) * kSteps / 2;
+  const int64_t num_prefetches = block.count <= kMaxDirectRows<Packed>
+                                     ? ceil_div(block.count, 2) * kSteps
+                                     : (1 + ceil_div(block.count - 1, 6)) * kSteps / 2;
   const int64_t pace = ceil_div(Packed::kBytes, num_prefetches);
   alignas(64) TileRow sums[kBlockRows];
   std::fill_n(sums[0], block.count * kTileLanes, 0.f);

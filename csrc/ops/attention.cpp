@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "formats/byte_pages.h"
+#include "formats/integer_pages.h"
 #include "ops/row_math.h"
 
 namespace whimbrel {
@@ -31,7 +31,7 @@ struct Softmax {
   int64_t size;
   float& largest() const { return sums[size]; }
   float& total() const { return sums[size + 1]; }
-  float& share_unit() const { return sums[size + 2]; }  // with 8-bit pages: what 1 stands for in a rounded share
+  float& share_unit() const { return sums[size + 2]; }  // with integer pages: what 1 stands for in a rounded share
 
   void clear() const { std::fill_n(sums, size, 0.f), largest() = kMinusInfinity, total() = 0; }
   INLINE void merge(const Softmax& next) const {
@@ -172,23 +172,17 @@ template <class Format> class Attention {
     for (int64_t row = 0; row < bundle.num_tokens * group_; ++row, prepared += query_bytes_) {
       const float* query = queries_[bundle.first_token + row / group_] + query_head(head, row) * pages_.head_dim;
       if constexpr (kHasScales) {
-        round_query(query, prepared);
-        continue;
-      }
-      for (int64_t i = 0; i < dim_; i += kLanes) {
-        Format::store_inputs(prepared + i * Format::kInputBytes, load(query + i, pages_.head_dim - i) * splat(scale_));
+        const float scale = Format::round_query(query, pages_.head_dim, dim_, prepared) * scale_;
+        std::memcpy(prepared + 2 * dim_, &scale, 4);
+      } else {
+        for (int64_t i = 0; i < dim_; i += kLanes)
+          Format::store_inputs(prepared + i * Format::kInputBytes, load(query + i, pages_.head_dim - i) * splat(scale_));
       }
     }
   }
 
-  void round_query(const float* query, uint8_t* prepared) const {
-    const Head head(query, pages_.head_dim, dim_, true);
-    const float range = BytesByHalves::largest_input(dim_), scale = head.largest / range * scale_;
-    const Vec inverse = splat(head.largest > 1e-30f ? range / head.largest : 0);
-    for (int64_t i = 0; i < dim_; i += kLanes) Format::store_inputs(prepared + 2 * i, load(head.values + i) * inverse);
-    std::memcpy(prepared + 2 * dim_, &scale, 4);
-  }
-  Vec scales_of(const uint8_t* page) const { return load(reinterpret_cast<const float*>(page + kLanes * dim_)); }
+  int64_t scales_offset() const { return kStepBytes * dim_ / Format::kDepth; }
+  Vec scales_of(const uint8_t* page) const { return load(reinterpret_cast<const float*>(page + scales_offset())); }
 
   void finish(const Bundle& bundle, int64_t head, int64_t row, const Softmax& whole) const {
     const int64_t size = pages_.value_dim();
@@ -293,7 +287,7 @@ template <class Format> class Attention {
         });
     if constexpr (kHasScales && kReadsAhead) {  // the scales of the next keys, and of these keys' values
       UNROLLED(int s = 0; s < kStrips; ++s)
-        prefetch(ahead[s] + kLanes * dim_), prefetch(keys[s] + 2 * pages_.page_bytes() - kStepBytes);
+        prefetch(ahead[s] + scales_offset()), prefetch(keys[s] + 2 * pages_.page_bytes() - kStepBytes);
     }
     UNROLLED(int r = 0; r < kRows; ++r)
       UNROLLED(int s = 0; s < kStrips; ++s) {
@@ -338,21 +332,20 @@ template <class Format> class Attention {
   // Folds the values' scales into the shares, which are then rounded with one unit for a row's segment.
   NOINLINE void round_shares(Scores& exact, int num_rows, const uint8_t* const* pages, int64_t first_page,
                              int64_t end_page, Shares& shares, float* parts) const {
-    constexpr float kRange = BytesByHalves::largest_input(kSegment);
     for (int r = 0; r < num_rows; ++r) {
-      Vec tops = splat(0), probes = splat(0);
+      Vec tops = splat(0), totals = splat(0);
       for (int64_t page = first_page; page < end_page; ++page) {
         const Vec share = load(exact[r] + page * kLanes);
         // The scale of a token that is out of sight may be anything.
         const Vec scaled = if_less(splat(0), share, share * scales_of(pages[page]), splat(0));
         store(exact[r] + page * kLanes, scaled);
-        tops = max(scaled, tops), probes = probes + scaled;
+        tops = max(scaled, tops), totals = totals + scaled;
       }
-      const float top = lane_max(tops);
-      softmax(parts, r).share_unit() = top / kRange + 0 * lane_sum(probes);
-      const Vec inverse = splat(top > 1e-30f ? kRange / top : 0);
+      const float total = lane_sum(totals), unit = Format::share_unit(lane_max(tops), total, kSegment);
+      softmax(parts, r).share_unit() = unit + 0 * total;  // rounding would hide a NaN
+      const Vec inverse = splat(unit > 1e-35f ? 1 / unit : 0);
       for (int64_t i = first_page * kLanes; i < end_page * kLanes; i += kLanes)
-        Format::store_inputs(shares[r] + 2 * i, load(exact[r] + i) * inverse);
+        store_halves(shares[r] + 2 * i, load(exact[r] + i) * inverse);
     }
   }
 
@@ -368,13 +361,13 @@ template <class Format> class Attention {
     for (int64_t step = first / Format::kDepth; step < end_step;) {
       const int64_t page = uint64_t(step) / kPageSteps, num_steps = std::min(end_step, (page + 1) * kPageSteps) - step;
       const int64_t start = (step - page * kPageSteps) * step_stride + 4 * column;
-      const uint8_t *values = pages[page] + start, *ahead = pages[page + kPagesAhead] + start;
+      // Later passes find the values in L2, but too far apart for the hardware to bring them nearer.
+      const uint8_t *values = pages[page] + start, *ahead = pages[page + (kReadsAhead ? kPagesAhead : 1)] + start;
       accumulate<Format>(
           sums, shares[0] + step * Format::kPhases * 4, sizeof shares[0],
           [&](int s) INLINE_LAMBDA { return values + s * kStepBytes; }, step_stride, num_steps,
           [&](int64_t offset) INLINE_LAMBDA {
-            if constexpr (kReadsAhead)
-              UNROLLED(int s = 0; s < kStrips; ++s) prefetch(ahead + offset + s * kStepBytes);
+            UNROLLED(int s = 0; s < kStrips; ++s) prefetch(ahead + offset + s * kStepBytes);
           });
       step += num_steps;
     }
@@ -414,7 +407,9 @@ Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pag
   }
   if (pages->precision == Precision::float32)
     return Attention<Float32>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
-  if (pages->has_scales())
+  if (pages->precision == Precision::int16)
+    return Attention<HalvesByHalves>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
+  if (pages->precision == Precision::int8)
     return Attention<BytesByHalves>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
   return Attention<BFloat16>(queries, *pages, table, key_ranges, scale, sinks, soft_cap).run(pool);
 }
@@ -422,7 +417,9 @@ Tensor paged_attention(ThreadPool& pool, const Tensor& queries, const Pages* pag
 // The keys and values go into one block of their own.
 Tensor attention(ThreadPool& pool, const Tensor& queries, const Tensor& keys, const Tensor& values,
                  const Tensor& ranges, int64_t head_dim, float scale, Precision precision) {
-  require(precision == Precision::float32 || precision == Precision::bfloat16, "a tower's keys are floats");
+  require(precision == Precision::float32 || precision == Precision::bfloat16 ||
+              (precision == Precision::int16 && head_dim <= kMaxIntegerHeadDim),
+          "a tower's keys are float32, bfloat16, or int16 for heads of up to 1,024");
   require(head_dim > 0 && keys && keys.width % head_dim == 0, "the keys are not made of whole heads");
   require(ranges.rows == queries.rows && ranges.width == 2 && ranges.holds_indices(0, keys.rows + 1),
           "a range reaches past the keys");

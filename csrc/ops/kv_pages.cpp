@@ -1,7 +1,7 @@
 // Write keys and values into their pages.
 #include <bit>
 
-#include "formats/byte_pages.h"
+#include "formats/integer_pages.h"
 #include "ops/ops.h"
 
 namespace whimbrel {
@@ -51,11 +51,26 @@ void clear_partner_key(const Pages& pages, uint8_t* page, int64_t token) {
   for (int64_t pair = 0; pair < pages.padded_dim() / 2; ++pair) column[pair * kLanes] = 0;
 }
 
+void write_halves(const Pages& pages, uint8_t* page, int64_t token, const float* key, const float* value) {
+  const int64_t size = pages.padded_dim(), head_dim = pages.head_dim;
+  uint16_t rounded[kMaxIntegerHeadDim];
+  uint8_t* out = reinterpret_cast<uint8_t*>(rounded);
+  pages.scales(page)[token] = HalvesByHalves::round_query(key, head_dim, size, out);
+  for (int64_t i = 0; i < size; i += 2) std::memcpy(page + 2 * kLanes * i + 4 * token, rounded + i, 4);
+  page += pages.page_bytes();
+  pages.scales(page)[token] =
+      round_to_halves(value, head_dim, size, largest_magnitude(value, head_dim), HalvesByHalves::kLargestValue, out);
+  uint32_t* words = reinterpret_cast<uint32_t*>(page) + token / 2 * size;
+  const int shift = 16 * int(token % 2);
+  for (int64_t i = 0; i < size; ++i) words[i] = (words[i] & ~(0xFFFFu << shift)) | uint32_t(rounded[i]) << shift;
+}
+
 void write_bytes(const Pages& pages, uint8_t* page, int64_t token, const float* key, const float* value) {
   const int64_t size = pages.padded_dim();
-  int8_t rounded[kMaxByteHeadDim];
+  using Head = BytesByHalves::Head;
+  int8_t rounded[kMaxIntegerHeadDim];
   const auto round = [&](const Head& head, uint8_t* into) {
-    reinterpret_cast<float*>(into + kLanes * size)[token] = round_row(head.values, head.largest, rounded, size);
+    pages.scales(into)[token] = round_row(head.values, head.largest, rounded, size);
   };
   round(Head(key, pages.head_dim, size, true), page);
   for (int64_t i = 0; i < size; i += 4) {
@@ -100,7 +115,9 @@ Tensor write_kv(ThreadPool& pool, const Pages* pages, const Tensor& keys, const 
           prefetch(key + head_dim, head_dim), prefetch(value + head_dim, head_dim);
         if (pages->precision == Precision::float32) {
           write_floats(*pages, page, token, key, value);
-        } else if (pages->has_scales()) {
+        } else if (pages->precision == Precision::int16) {
+          write_halves(*pages, page, token, key, value);
+        } else if (pages->precision == Precision::int8) {
           write_bytes(*pages, page, token, key, value);
         } else {
           write_key_pairs(*pages, page, token, key);

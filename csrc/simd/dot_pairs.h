@@ -8,6 +8,7 @@ constexpr int kBytePhases = 2, kByteZero = 128, kNibbleZero = 64;
 inline Int byte_weights(Int raw, int phase) { return phase ? odd_bytes(raw) : bit_and(raw, splat(0x00FF00FF)); }
 inline Int dot_bytes(Int sum, Int weights, Int inputs) { return held(add(sum, dot_half_pairs(weights, inputs))); }
 
+constexpr bool kHasFastHalves = true;
 inline Int dot_halves(Int sum, Int weights, Int inputs) { return dot_bytes(sum, weights, inputs); }
 
 constexpr bool kHasNarrowSums = true;

@@ -12,6 +12,7 @@ inline Int dot_bytes(Int sum, Int weights, Int inputs) {
   return sum;
 }
 
+constexpr bool kHasFastHalves = false;  // whether attention is faster on 16-bit integers than on bfloat16
 inline Int dot_halves(Int sum, Int weights, Int inputs) {  // both are signed
   return sum + Int(int16_t(weights) * int16_t(inputs)) + Int(int16_t(weights >> 16) * int16_t(inputs >> 16));
 }

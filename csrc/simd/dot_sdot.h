@@ -10,6 +10,7 @@ inline Int dot_bytes(Int sum, Int weights, Int inputs) {
   return vdotq_s32(sum, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
 }
 
+constexpr bool kHasFastHalves = false;
 inline Int dot_halves(Int sum, Int weights, Int inputs) {
   const int16x8_t a = vreinterpretq_s16_s32(weights), b = vreinterpretq_s16_s32(inputs);
   return vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));

@@ -32,5 +32,6 @@ struct Bf16Dot {
 #else
 using Bf16Dot = void;
 #endif
+constexpr bool kHasFastHalves = std::is_void_v<Bf16Dot>;
 
 }  // namespace whimbrel::reg

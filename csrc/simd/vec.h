@@ -94,6 +94,9 @@ INLINE void store(uint8_t* p, Words x) { store(reinterpret_cast<float*>(p), as_f
 INLINE void store_rounded(int8_t* p, Vec x) {
   UNROLLED(int i = 0; i < kParts; ++i) reg::store_i8(p + i * reg::kLanes, reg::to_int(x.part[i]));
 }
+INLINE void store_halves(uint8_t* p, Vec x) {
+  UNROLLED(int i = 0; i < kParts; ++i) reg::store_i16(p + 2 * i * reg::kLanes, reg::to_int(x.part[i]));
+}
 INLINE uint32_t greater(Vec a, Vec b) {
   uint32_t bits = 0;
   UNROLLED(int i = 0; i < kParts; ++i) bits |= reg::greater(a.part[i], b.part[i]) << (i * reg::kLanes);

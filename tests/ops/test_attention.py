@@ -92,6 +92,34 @@ def test_int8_pages_cost_their_rounding_alone_even_if_keys_have_an_outlier(isa, 
     assert np.linalg.norm(got - expected) < 0.014 * np.linalg.norm(expected)
 
 
+def attention_error(isa, dtype, head_dim, *arrays):
+    got, expected = (
+        compute(CpuOps(2, instruction_set=isa, kv_cache_dtype=each), partial(paged, head_dim=head_dim), *arrays)
+        for each in (dtype, "float32")
+    )
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("head_dim", [24, 128, 600])
+@pytest.mark.parametrize("outlier", [1, 100])
+def test_int16_pages_are_finer_than_bfloat16(isa, head_dim, outlier):
+    rng, key_ranges = np.random.default_rng(0), inputs("causal", 1, 1, 1)[-1]
+    queries, keys, values = rng.standard_normal((3, len(key_ranges), head_dim), np.float32)
+    keys[:, 5] += outlier
+    errors = [
+        attention_error(isa, dtype, head_dim, queries, keys, values, key_ranges) for dtype in ("int16", "bfloat16")
+    ]
+    assert errors[0] < errors[1] / 2
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
+@pytest.mark.parametrize("head_dim", [16, 1024])
+def test_equal_queries_keys_and_values_overflow_no_integer_sum(isa, dtype, head_dim):
+    same = np.full((601, head_dim), -3, np.float32)
+    keys = same * np.where(np.arange(601) < 300, 1, -1).astype(np.float32)[:, None]
+    assert attention_error(isa, dtype, head_dim, same, keys, keys, inputs("causal", 1, 1, 1)[-1]) < 1e-3
+
+
 def test_int8_pages_take_half_the_memory_and_refuse_a_latent_cache(isa):
     ops = CpuOps(1, instruction_set=isa, kv_cache_dtype="int8")
     assert ops.kv_bytes_per_token(8, 128) == 8 * 2 * (128 + 4)
@@ -99,7 +127,7 @@ def test_int8_pages_take_half_the_memory_and_refuse_a_latent_cache(isa):
         ops.kv_bytes_per_token(1, 576, 512)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int16", "int8"])
 @pytest.mark.parametrize(
     ("kind", "option"),
     [
@@ -112,7 +140,7 @@ def test_int8_pages_take_half_the_memory_and_refuse_a_latent_cache(isa):
     ],
 )
 def test_decode_has_the_bits_of_prefill_whatever_the_pages_held_before(isa, dtype, kind, option):
-    if (dtype, option) == ("int8", "latent"):
+    if dtype.startswith("int") and option == "latent":
         pytest.skip("is refused")
     queries, keys, values, key_ranges = inputs(kind, 6 if option == "sinks" else 3, 1, 64)
     attend = partial(paged, head_dim=64, **OPTIONS[option])
@@ -136,9 +164,11 @@ def test_slots_may_be_written_in_any_order(isa):
     assert np.array_equal(compute(ops, attend, *(each[order] for each in arrays)), compute(ops, attend, *arrays))
 
 
-def test_a_towers_rows_see_only_their_range(isa):
+@pytest.mark.parametrize(("exact", "tolerance"), [(True, 2e-6), (False, 4e-3)])
+def test_a_towers_rows_see_only_their_range(isa, exact, tolerance):
     def attend(ops, queries, keys, values, ranges):
         return ops.attention(queries, keys, values, ranges, 40, 0.2)
 
     ranges = integers([(0, 7)] * 7 + [(7, 300)] * 20 + [(300, 301)] * 3)
-    assert relative_error(isa, attend, normal(30, 80), normal(301, 80), normal(301, 80, seed=1), ranges) < 2e-6
+    arrays = normal(30, 80), normal(301, 80), normal(301, 80, seed=1), ranges
+    assert relative_error(isa, attend, *arrays, exact=exact) < tolerance

@@ -58,7 +58,7 @@ class Calls:
         latent_dim, is_clamped = pick((0, head_dim // 2)), pick((False, True))
         pages = self.filled(
             core.Pages(
-                kv_precision if latent_dim else pick((kv_precision, core.Precision.int8)),
+                kv_precision if latent_dim else pick((kv_precision, core.Precision.int16, core.Precision.int8)),
                 4,
                 32,
                 heads,

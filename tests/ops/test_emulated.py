@@ -47,6 +47,6 @@ def test_an_emulated_set_gives_the_portable_results_and_the_same_bits_for_any_ro
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed")
     got = results(tmp_path, *build)
-    assert got.keys() == portable.keys() and len(got) == 12
+    assert got.keys() == portable.keys() and len(got) == 13
     for name, expected in portable.items():
         assert np.linalg.norm(got[name] - expected) < 1e-4 * np.linalg.norm(expected), name

@@ -135,7 +135,7 @@ def _kv_cache_dtype(value: Any) -> str:
         meant = {"bf16": "bfloat16", "f16": "bfloat16", "float16": "bfloat16", "f32": "float32"}.get(name, name)
     if meant != name:
         logging.getLogger(__name__).info(f"A KV cache of {name} is held as {meant}, Whimbrel's type of that size.")
-    return one_of("auto", "int8", "bfloat16", "float32")(meant)
+    return one_of("auto", "int8", "int16", "bfloat16", "float32")(meant)
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ class EngineSettings(Settings):
     lora_scale: float = option(1.0, "multiplies the own scale of --lora", number(-MAX_LORA_SCALE, MAX_LORA_SCALE))
     kv_cache_dtype: str = option(
         "auto",
-        "auto, bfloat16, float32, or int8 for half the memory on a CPU; one type serves keys and values",
+        "auto, bfloat16, float32, or on a CPU int16, or int8 for half the memory; one type serves keys and values",
         _kv_cache_dtype,
         ("--cache-type-k", "--cache-type-v", "-ctk", "-ctv"),
     )

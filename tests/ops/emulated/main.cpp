@@ -82,5 +82,6 @@ int main() {
   check_product(pool, "Q5_K", stored({{{4, 32}, {1, 32}}, 32, kByte, kHalf, true, 0, {}, false, false}));
   check_product(pool, "Q6_K", stored({{{4, 64}, {2, 32}}, 16, kByte, kHalf, false, 32, {}, false, false}));
   check_attention(pool, "bfloat16-pages", bfloat16);
+  check_attention(pool, "int16-pages", int16);
   check_attention(pool, "int8-pages", int8);
 }

@@ -33,7 +33,7 @@ def measure_limits(ops: Any, precision: str) -> Limits | None:
     return Limits(
         ops.pool.measure_bytes_per_second(np.ones(_PROBE_BYTES, np.uint8)),
         ops.pool.measure_ops_per_second(ops.core.Precision[precision]),
-        ops.pool.measure_ops_per_second(ops.kv_precision),
+        ops.pool.measure_ops_per_second(ops.kv_precision(head_dim=128)),
     )
 
 

@@ -42,7 +42,7 @@ _RESCORED_LOGITS = 64
 # The first KV pages are touched at the start. A fresh page can cost as much as a fifth of the prefill that fills it,
 # on a virtual machine whose host hands out memory on demand.
 _TOUCHED_KV_TOKENS, _TOUCHED_KV_BYTES = 2048, 2**28
-_MAX_INT8_HEAD_DIM = 1024
+_MAX_INTEGER_HEAD_DIM = 1024
 # So are the first slots of recurrent state, of which a prefill fills one every 64 tokens; but in the background.
 _TOUCHED_STATE_SLOTS, _TOUCHED_STATE_BYTES = 24, 2**29
 _NO_NORM: dict[str, Any] = {"norm_weight": None, "norm_bias": None, "eps": 0.0}
@@ -75,6 +75,10 @@ def _in_one_encoding(matrices: Sequence[Matrix]) -> Sequence[Matrix]:
     return [replace(each, quantized=None, float_type="float32") for each in matrices]
 
 
+def _fit_integer_pages(head_dim: int, latent_dim: int) -> bool:
+    return not latent_dim and head_dim <= _MAX_INTEGER_HEAD_DIM
+
+
 class CpuOps:
     device = "cpu"
     max_logit_rows = 64  # 512 rows of a large vocabulary would take half a gigabyte
@@ -97,8 +101,8 @@ class CpuOps:
         for thread, cpus in enumerate(self.homes):
             self.pool.keep_on(thread, sorted(cpus))
         self.eager = eager
-        self.kv_precision = self.core.Precision["float32" if exact else "bfloat16"]
-        self.kv_cache_dtype = self.kv_precision.name if kv_cache_dtype == "auto" else kv_cache_dtype
+        self.is_exact = exact
+        self.kv_cache_dtype = kv_cache_dtype
         self.packer = Packer(self.core, self.pool)
         self.entries: dict[str, Entry] = {}
         self.packs: list[Pack] = []
@@ -165,11 +169,19 @@ class CpuOps:
         free = free_memory_bytes()
         return max(free - sum(pack.num_cached_bytes for pack in self.packs), free // 8)
 
+    def kv_precision(self, head_dim: int, latent_dim: int = 0) -> Handle:
+        """That of towers, and the cache's if its type is `auto`."""
+        if self.is_exact:
+            return self.core.Precision.float32
+        is_integer = self.core.has_fast_halves and _fit_integer_pages(head_dim, latent_dim)
+        return self.core.Precision["int16" if is_integer else "bfloat16"]
+
     def _pages(self, num_blocks: int, block_size: int, num_heads: int, head_dim: int, latent_dim: int) -> Handle:
-        if self.kv_cache_dtype == "int8" and (latent_dim or head_dim > _MAX_INT8_HEAD_DIM):
+        dtype = self.kv_cache_dtype
+        if dtype.startswith("int") and not _fit_integer_pages(head_dim, latent_dim):
             reason = "latent cache, which is compressed already" if latent_dim else f"heads of {head_dim}"
-            raise StartupError(f"--kv-cache-dtype int8 cannot hold this model's {reason}; leave the flag out.")
-        precision = self.core.Precision[self.kv_cache_dtype]
+            raise StartupError(f"--kv-cache-dtype {dtype} cannot hold this model's {reason}; leave the flag out.")
+        precision = self.kv_precision(head_dim, latent_dim) if dtype == "auto" else self.core.Precision[dtype]
         return self.core.Pages(precision, num_blocks, block_size, num_heads, head_dim, latent_dim)
 
     def kv_bytes_per_token(self, num_heads: int, head_dim: int, latent_dim: int = 0) -> int:
@@ -399,7 +411,7 @@ class CpuOps:
             ranges=ranges,
             head_dim=head_dim,
             scale=scale,
-            precision=self.kv_precision,
+            precision=self.kv_precision(head_dim),
         )
 
     # Recurrent layers
