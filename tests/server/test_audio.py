@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 
 import av
 import jsonschema
@@ -78,6 +79,18 @@ def test_a_stream_has_each_window_and_skips_one_without_sound(whisper):
     assert first.delta == SENTENCE
     assert second.delta.endswith("in a small hospital near the river.")
     assert (done.type, done.text) == ("transcript.text.done", first.delta + second.delta)
+
+
+def test_a_stream_shows_life_while_its_model_loads_and_then_carries_a_refusal(smollm2):
+    impatient = (
+        "from whimbrel.server import sse; sse.HEARTBEAT_SECONDS = 0.02; from whimbrel.cli.main import main; main()"
+    )
+    with serving(smollm2, WHISPER, program=[sys.executable, "-P", "-c", impatient]) as server:
+        reply = server.http.post(ROUTE, data={"stream": "true"}, files={"file": b"These are no sounds."})
+        assert reply.status_code == 200 and reply.text.startswith(": keep-alive") and "cannot be read" in reply.text
+        file = ("talk.wav", wav(spoken(SENTENCE)))
+        *_, done = server.client.audio.transcriptions.create(model=WHISPER, file=file, stream=True)
+        assert done.text == SENTENCE
 
 
 @pytest.mark.parametrize(

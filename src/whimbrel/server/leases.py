@@ -16,18 +16,18 @@ async def lease_model(request: Request, name: object, task: Task | None = "gener
 
     Without a name, it is the first model that does `task`. Raises RequestError.
     """
-    registry = registry_of(request)
     name = name if isinstance(name, str) else None
+    if registry_of(request).resolve(name, task).is_ready:
+        return await acquire_model(request, name, task)
+    return await while_connected(request.receive, acquire_model(request, name, task))
+
+
+async def acquire_model(request: Request, name: str | None, task: Task | None) -> ServedModel:
+    """The same, for a caller that itself watches whether the client leaves."""
+    lease = await registry_of(request).acquire(name, task)
     releases: ExitStack = request.state.releases
-
-    async def acquire() -> ServedModel:
-        lease = await registry.acquire(name, task)
-        releases.callback(lease.release)
-        return lease.served
-
-    if registry.resolve(name, task).is_ready:
-        return await acquire()
-    return await while_connected(request.receive, acquire())
+    releases.callback(lease.release)
+    return lease.served
 
 
 async def lease_queried(request: Request) -> ServedModel:

@@ -1,8 +1,9 @@
 """/v1/audio/transcriptions and /v1/audio/translations."""
 
+import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -16,15 +17,17 @@ from starlette.types import Receive, Scope, Send
 
 from whimbrel.compat.request_fields import note_ignored, unknown_fields
 from whimbrel.core.errors import RequestError
+from whimbrel.server import sse
 from whimbrel.server.disconnect import while_connected
 from whimbrel.server.encoding import JsonResponse
 from whimbrel.server.endpoint import Endpoint, registry_of
 from whimbrel.server.errors import Error, note_refusal
 from whimbrel.server.forms import read_form
-from whimbrel.server.leases import lease_model
+from whimbrel.server.leases import acquire_model
 from whimbrel.server.request_body import Body
 from whimbrel.server.sse import COMMENT, EventStream, frame
 from whimbrel.serving.registry import ModelRegistry
+from whimbrel.serving.served_model import ServedModel
 from whimbrel.serving.speech.languages import LANGUAGE_NAMES
 from whimbrel.serving.speech.transcript import Segment, SpeechRequest, Transcript
 from whimbrel.serving.speech.transcription import Transcription, transcribing
@@ -77,29 +80,51 @@ class TranscriptDone(Struct, tag="transcript.text.done"):
 async def transcribe(request: Request, translates: bool) -> Response:
     registry, received_at = registry_of(request), time.monotonic()
     _check_server(registry)
-    async with AsyncExitStack() as held:
-        async with read_form(request, registry.settings.max_upload_size) as form:
-            body, ignored_fields = _read_fields(form)
-            registry.check_task(body.model, "transcribe")
-            served = await lease_model(request, body.model, "transcribe")
-            asked = SpeechRequest(
-                language=body.language,
-                translates=translates,
-                prompt=body.prompt,
-                temperature=body.temperature,
-                seed=body.seed,
-                wants_no_speech_prob=body.response_format == "verbose_json",
-                adapters=served.adapters.choose(body.model),
-            )
-            opening = held.enter_async_context(transcribing(served, _content_of(body.file), asked))
-            transcription = await while_connected(request.receive, opening)
-        metrics = registry.access_log.metrics[served.names[0]]
-        held.callback(lambda: metrics.observe_transcription(received_at, transcription.duration, transcription.is_done))
+    async with AsyncExitStack() as outer:
+        held = await outer.enter_async_context(AsyncExitStack())
+        upload = await held.enter_async_context(AsyncExitStack())
+        form = await upload.enter_async_context(read_form(request, registry.settings.max_upload_size))
+        body, ignored_fields = _read_fields(form)
+        registry.check_task(body.model, "transcribe")
+
+        async def start() -> Transcription:
+            served = await acquire_model(request, body.model, "transcribe")
+            asked = _speech_request(body, translates, served)
+            transcription = await held.enter_async_context(transcribing(served, _content_of(body.file), asked))
+            await upload.aclose()
+            observe = registry.access_log.metrics[served.names[0]].observe_transcription
+            held.callback(lambda: observe(received_at, transcription.duration, transcription.is_done))
+            return transcription
+
+        starting = asyncio.create_task(start())
+        outer.push_async_callback(_stop, starting)
+        # A refusal that comes soon has its own status. After that a stream opens, so that its client waits.
+        patience = sse.HEARTBEAT_SECONDS if body.stream else None
+        await while_connected(request.receive, asyncio.wait([starting], timeout=patience))
+        if starting.done():
+            starting.result()
         headers = {"x-whimbrel-ignored": ", ".join(ignored_fields)} if ignored_fields else {}
         if body.stream:
-            return _SegmentStream(request, transcription, headers, held.pop_all())
-        transcript = await while_connected(request.receive, transcription.whole())
+            return _SegmentStream(request, starting, headers, outer.pop_all())
+        transcript = await while_connected(request.receive, starting.result().whole())
     return _reply(transcript, body.response_format, translates, headers)
+
+
+async def _stop(task: asyncio.Task[Transcription]) -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+def _speech_request(body: SpeechForm, translates: bool, served: ServedModel) -> SpeechRequest:
+    return SpeechRequest(
+        language=body.language,
+        translates=translates,
+        prompt=body.prompt,
+        temperature=body.temperature,
+        seed=body.seed,
+        wants_no_speech_prob=body.response_format == "verbose_json",
+        adapters=served.adapters.choose(body.model),
+    )
 
 
 def _check_server(registry: ModelRegistry) -> None:
@@ -164,13 +189,13 @@ class _SegmentStream(EventStream):
     """It takes over what the request holds, and lets go of it however the stream ends."""
 
     def __init__(
-        self, request: Request, transcription: Transcription, headers: dict[str, str], held: AsyncExitStack
+        self, request: Request, starting: Awaitable[Transcription], headers: dict[str, str], held: AsyncExitStack
     ) -> None:
         def on_error(error: Exception) -> bytes:
             note_refusal(request.scope, error)
             return frame(msgspec.json.encode(Error.of(error)))
 
-        frames = _frames(transcription)
+        frames = _frames(starting)
         super().__init__(frames, headers, heartbeat=lambda: COMMENT, on_error=on_error, on_close=lambda: None)
         self._held = held
 
@@ -179,7 +204,8 @@ class _SegmentStream(EventStream):
             await super().__call__(scope, receive, send)
 
 
-async def _frames(transcription: Transcription) -> AsyncGenerator[bytes, None]:
+async def _frames(starting: Awaitable[Transcription]) -> AsyncGenerator[bytes, None]:
+    transcription = await starting
     async with aclosing(transcription.segments()) as segments:
         async for segment in segments:
             text = segment.text if segment.id else segment.text.lstrip()
