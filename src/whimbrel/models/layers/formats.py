@@ -11,6 +11,7 @@ Role: TypeAlias = Literal["decoder", "values", "tower", "sensitive", "table"]
 """`values` is attention's value projection. `sensitive` layers are small and decide much, as a router does."""
 
 
+_ATTENTION_OUTPUT = re.compile(r"\.(self_attn|attn|mixer)\.(o_proj|c_proj)\.weight|\.self_attn\.out_proj\.weight")
 _MLP_OUTPUT = re.compile(r"\.(\d+)\.(mlp|feed_forward|shared_mlp)\.(down_proj|c_proj|w2|output_linear)\.weight")
 
 
@@ -19,7 +20,12 @@ def format_for(role: Role, settings: EngineSettings, *matrices: Matrix, num_laye
     # A lookup reads too little to gain from quantizing.
     if settings.quantization and role not in ("sensitive", "table"):
         # Weight for weight, rounding the values costs five times what the MLP's does, and there are few of them.
-        is_delicate = role in ("values", "tower") or _is_outer_mlp_output(matrices[0], num_layers)
+        # Attention's output takes another 10 to 20% off the divergence of SmolLM2's three sizes and of Granite 3.1.
+        is_delicate = (
+            role in ("values", "tower")
+            or _ATTENTION_OUTPUT.search(matrices[0].name)
+            or _is_outer_mlp_output(matrices[0], num_layers)
+        )
         return "int8" if is_delicate else cast(Format, settings.quantization)
     if any(matrix.quantized for matrix in matrices) and settings.dtype != "float32":
         return "stored"
