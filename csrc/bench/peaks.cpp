@@ -47,7 +47,7 @@ template <class Format> double product_rate(ThreadPool& pool) {
   return ops / best_seconds(pool, [&](int64_t, int) {
            typename Format::Sum sums[kRows][kStrips] = {};
            for (int64_t round = 0; round < kRounds; ++round)
-             accumulate_strips<Format>(sums, bytes, 64, strip_at, kSteps, [](int64_t) {});
+             accumulate_runs<Format>(sums, bytes, 64, strip_at, kStepBytes, kSteps, [](int64_t) {});
            UNROLLED(int r = 0; r < kRows; ++r)
              UNROLLED(int s = 0; s < kStrips; ++s) {
                if constexpr (kIsInteger<Format>) [[maybe_unused]]
@@ -67,10 +67,7 @@ double measure_bytes_per_second(ThreadPool& pool, const uint8_t* data, int64_t n
 
 double measure_ops_per_second(ThreadPool& pool, Precision precision) {
   if (precision == Precision::int4 || precision == Precision::grouped) return product_rate<Int4Levels>(pool);
-  if constexpr (Int8Paired::kIsUsed) {
-    if (precision == Precision::int8) return std::max(product_rate<Int8>(pool), product_rate<Int8Paired>(pool));
-  }
-  if (precision == Precision::int8) return product_rate<Int8>(pool);
+  if (precision == Precision::int8) return product_rate<BoundedInt8>(pool);
   if (precision == Precision::int16) return product_rate<HalvesByHalves>(pool);
   return std::max(product_rate<Float32>(pool), precision == Precision::bfloat16 ? product_rate<BFloat16>(pool) : 0);
 }

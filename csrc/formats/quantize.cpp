@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "formats/hadamard.h"
+#include "matmul/runs.h"
 #include "ops/ops.h"
-#include "matmul/tile.h"
 
 namespace whimbrel {
 namespace {
@@ -27,6 +27,13 @@ float choose_levels(const float* x, int8_t* codes, int64_t size) {
     store_rounded(codes + i, if_less(value, splat(0), splat(15) - code, code));
   }
   return energy > 1e-30f ? energy / lane_sum(overlap) : energy;
+}
+
+// What 127 must stand for, so that no narrow sum's weights are longer than BoundedInt8 allows. Rounding adds up to 1.5.
+float largest_for_runs(const float* x, int64_t size) {
+  Vec longest = splat(0);
+  for (int64_t i = 0; i < size; i += kLanes) longest = max(sum_by_half(load(x + i) * load(x + i)), longest);
+  return std::sqrt(lane_max(longest)) * (127.f / (BoundedInt8::kMaxLength - 1.5f));
 }
 
 }  // namespace
@@ -54,7 +61,7 @@ void quantize_rows(ThreadPool& pool, const Table& rows, const Weight& into, cons
     std::fill(values + rows.width, values + size, 0.f);
     const float largest = rotate_row(values, factors, values, size);
     if (into.precision == Precision::int8) {
-      scales[row] = round_row(values, largest, rounded, size);
+      scales[row] = round_row(values, std::max(largest, largest_for_runs(values, size)), rounded, size);
       for (int64_t i = 0; i < size; ++i) codes[row * size + i] = uint8_t(rounded[i] + 128);
       return;
     }

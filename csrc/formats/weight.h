@@ -7,7 +7,8 @@
 
 namespace whimbrel {
 
-// int8 and int4 are our own rounding, after a rotation (hadamard.h). "grouped" is a checkpoint's. int16 is for KV pages.
+// int8 and int4 are our own rounding, after a rotation (hadamard.h). "grouped" is a checkpoint's. int16 is for KV
+// pages.
 enum class Precision { float32, float16, bfloat16, int8, int4, grouped, int16 };
 
 constexpr bool is_float(Precision precision) {

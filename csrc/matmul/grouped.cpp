@@ -1,20 +1,21 @@
 // Products with a checkpoint's own quantized weights.
 //
-// Inputs are rounded to int8 with a scale for each group. A group's sum is an exact integer, and groups are added as
-// floats in their order, so an output has the same bits whatever the number of rows.
+// Inputs are rounded to int8 with a scale for each group, or as in runs.h. A group's sum is an exact integer, and
+// groups are added as floats in their order, so an output has the same bits whatever the number of rows.
 #include "formats/grouped.h"
 
 #include "matmul/job.h"
+#include "matmul/runs.h"
 
 namespace whimbrel {
 namespace {
 
 // What one row brings to one group.
 template <class Format, int kGroup> struct GroupInput {
-  uint8_t words[kGroup * Format::kInputBytes];
-  float scale, sum;      // `sum` is of the rounded inputs, and meets the weights' offset
-  int32_t start;         // of the integer sum: it takes off what the codes' bias adds
-  int32_t paired_start;  // the same for Int8Paired, less the products of the inputs with each other
+  static constexpr int kNumRuns = Format::kRunInputs ? kGroup / Format::kRunInputs : 0;
+  uint8_t words[kGroup * Format::kInputBytes + kNumRuns * sizeof(Run)];
+  float scale, sum;  // `sum` is of the rounded inputs, and meets the weights' offset
+  int32_t start;     // of the integer sum: it takes off what the codes' bias adds
 };
 
 template <class Format, int kGroup> using RowInput = GroupInput<Format, kGroup>[Encoding::kChunkInputs / kGroup];
@@ -29,7 +30,7 @@ template <class Format> int centre_of(const Encoding& encoding) {
 template <class Format, int kGroup>
 void round_groups(const float* x, int64_t num_groups, int centre, RowInput<Format, kGroup>& out) {
   constexpr int kVecs = kGroup / kLanes;
-  float largest[kLanes] = {}, inverses[kLanes], lows[kLanes], highs[kLanes], products[kLanes];
+  float largest[kLanes] = {}, inverses[kLanes], lows[kLanes], highs[kLanes];
   Vec probes = splat(0);  // rounding would hide a NaN
   for (int64_t g = 0; g < num_groups; ++g) {
     const Vec first = load(x + g * kGroup), last = load(x + g * kGroup + (kVecs - 1) * kLanes);
@@ -37,20 +38,16 @@ void round_groups(const float* x, int64_t num_groups, int centre, RowInput<Forma
     probes = probes + (first - last);
   }
   store(inverses, if_less(splat(1e-30f), load(largest), splat(127) / load(largest), splat(0)));
-  int8_t rounded[Encoding::kChunkInputs];
   for (int64_t g = 0; g < num_groups; ++g) {
-    int8_t* bytes = Format::kInputBytes == 1 ? reinterpret_cast<int8_t*>(out[g].words) : rounded + g * kGroup;
-    Vec sums = splat(0), pairs = splat(0);
+    int8_t* bytes = reinterpret_cast<int8_t*>(out[g].words);
+    Vec sums = splat(0);
     UNROLLED(int v = 0; v < kGroup; v += kLanes) {
       const Vec scaled = load(x + g * kGroup + v) * splat(inverses[g]), units = to_float(to_words(scaled));
       store_rounded(bytes + v, scaled);
       sums = v ? sums + units : units;
-      pairs = fma(units, swap_lanes<1>(units), pairs);
     }
-    // Of every four inputs, two go to each of a lane's narrow sums.
-    sums = sums + swap_lanes<8>(sums), sums = sums + swap_lanes<4>(sums), sums = sums + swap_lanes<1>(sums);
+    sums = sum_by_half(sums);
     lows[g] = first_lane(sums), highs[g] = first_lane(swap_lanes<2>(sums));
-    if constexpr (Format::kInputBytes == 2) products[g] = lane_sum(pairs) / 2;
   }
   for (int64_t g = 0; g < num_groups; ++g) {
     const int32_t low = int32_t(lows[g]), high = int32_t(highs[g]);
@@ -59,12 +56,28 @@ void round_groups(const float* x, int64_t num_groups, int centre, RowInput<Forma
     out[g].start = int32_t(-centre * (uint32_t(low) + uint32_t(high)));
     if constexpr (std::is_same_v<Format, SmallInt> && reg::kHasNarrowSums)
       out[g].start = int32_t((-centre * uint32_t(low) & 0xFFFF) | -centre * uint32_t(high) << 16);
-    if constexpr (Format::kInputBytes == 2) {
-      widen_inputs(rounded + g * kGroup, kGroup, out[g].words);
-      out[g].paired_start = int32_t(uint32_t(out[g].start) - uint32_t(int32_t(products[g])));
-    }
   }
   out[0].scale += 0 * lane_sum(probes);
+}
+
+// The same for a format that goes in runs, whose groups share one scale.
+template <class Format, int kGroup> void round_runs(const float* x, int64_t num_groups, RowInput<Format, kGroup>& out) {
+  constexpr int kNumRuns = kGroup / Format::kRunInputs, kWhole = Encoding::kChunkInputs;
+  const int64_t size = num_groups * kGroup;
+  float steps[kWhole];
+  alignas(Run) int8_t rounded[kWhole + kWhole / Format::kRunInputs * sizeof(Run)];
+  Vec probes = splat(0);  // rounding would hide a NaN
+  for (int64_t i = 0; i < size; i += kLanes) probes = probes + load(x + i);
+  const float scale = round_in_runs<Format>(x, steps, rounded, size) + 0 * lane_sum(probes);
+  const Run* runs = reinterpret_cast<const Run*>(rounded + size);
+  for (int64_t g = 0; g < num_groups; ++g, runs += kNumRuns) {
+    std::memcpy(out[g].words, rounded + g * kGroup, kGroup);
+    std::memcpy(out[g].words + kGroup, runs, kNumRuns * sizeof(Run));
+    int32_t starts = 0;  // none has wrapped around, since a zero is no larger than a weight
+    UNROLLED(int i = 0; i < kNumRuns; ++i)
+      starts += int16_t(runs[i].start) * int16_t(runs[i].factors) + (runs[i].start >> 16) * (runs[i].factors >> 16);
+    out[g].scale = scale, out[g].sum = scale * float(starts / -Format::kZero), out[g].start = 0;
+  }
 }
 
 // Inputs lie chunk by chunk, and within a chunk row by row.
@@ -74,7 +87,9 @@ void prepare_row(const Weight& weight, const float* x, float* buffer, RowInput<F
   x = in_column_order(weight, x, buffer + size);
   for (int64_t first = 0; first < size; first += Encoding::kChunkInputs, out += num_rows) {
     const int64_t num_groups = std::min<int64_t>(Encoding::kChunkInputs, size - first) / kGroup;
-    if constexpr (kIsInteger<Format>) {
+    if constexpr (Format::kRunInputs) {
+      round_runs<Format, kGroup>(x + first, num_groups, *out);
+    } else if constexpr (kIsInteger<Format>) {
       round_groups<Format, kGroup>(x + first, num_groups, centre_of<Format>(weight.encoding), *out);
     } else {
       for (int64_t g = 0; g < num_groups; ++g) {
@@ -84,8 +99,6 @@ void prepare_row(const Weight& weight, const float* x, float* buffer, RowInput<F
     }
   }
 }
-
-using PairProducts = Words[16][kTileStrips];  // for Int8Paired: of each group's weights with each other
 
 // With 16 registers, six rows leave none for the scales: on Zen 1 they are an eighth slower than four.
 template <class Format> constexpr int kMaxRows = reg::kAccumulators > 12 ? Format::kMaxRows : 4;
@@ -120,8 +133,8 @@ INLINE void add_group(const typename Format::Sum (&runs)[kRows][kStrips], const 
 }
 
 template <class Format, int kGroup, int kRows, class Input>
-NOINLINE void multiply_bytes(const Chunk& chunk, const uint8_t* codes, const PairProducts& products,
-                             const Input* inputs, TileRow* sums, ReadAhead& ahead) {
+NOINLINE void multiply_bytes(const Chunk& chunk, const uint8_t* codes, const Input* inputs, TileRow* sums,
+                             ReadAhead& ahead) {
   constexpr int kStrips = strips_beside<Format>(kRows), kSteps = kGroup / 4;
   const bool has_offsets = chunk.encoding.has_offsets;
   ReadAhead reader = ahead;  // a copy stays in registers
@@ -132,15 +145,13 @@ NOINLINE void multiply_bytes(const Chunk& chunk, const uint8_t* codes, const Pai
         UNROLLED(int s = 0; s < kStrips; ++s) {
           if constexpr (!kIsInteger<Format>)
             runs[r][s] = splat(0);
-          else if constexpr (Format::kIsPaired)
-            runs[r][s] = splat_words(inputs[r][g].paired_start) - products[g][first + s];
           else
-            runs[r][s] = splat_words(inputs[r][g].start);
+            runs[r][s] = splat_words(Format::kRunInputs ? 0 : inputs[r][g].start);
         }
-      accumulate<Format>(
+      accumulate_runs<Format>(
           runs, inputs[0][g].words, sizeof(Input),
-          [&](int s) INLINE_LAMBDA { return codes + (first + s) * kStepBytes; }, kChunkStepBytes, kSteps,
-          [&](int64_t) INLINE_LAMBDA { reader.template step<kStrips>(); });
+          [&](int s) INLINE_LAMBDA { return codes + (first + s) * kStepBytes; }, kChunkStepBytes,
+          std::integral_constant<int, kSteps>{}, [&](int64_t) INLINE_LAMBDA { reader.template step<kStrips>(); });
       add_group<Format>(runs, chunk, has_offsets, inputs, g, first, sums);
     }
   }
@@ -151,23 +162,31 @@ template <class Format, int kGroup, class Input, class Codes>
 NOINLINE void multiply_packed(const Chunk& chunk, const Codes& start, const Input* input, TileRow* sums,
                               ReadAhead& ahead) {
   const bool has_offsets = chunk.encoding.has_offsets;
-  constexpr int kInputBytes = 4 * Format::kPhases;  // of a step
+  constexpr int kRunInputs = Format::kRunInputs ? Format::kRunInputs : kGroup;
   Codes codes = start;
   ReadAhead reader = ahead;
   for (int64_t g = 0, num_groups = chunk.num_inputs / kGroup; g < num_groups; ++g) {
-    Words runs[1][kTileStrips];
-    UNROLLED(int s = 0; s < kTileStrips; ++s) runs[0][s] = splat_words(input[0][g].start);
     const uint8_t* words = input[0][g].words;
-    ROLLED(int done = 0; done < kGroup / 4; done += Codes::kSteps, words += Codes::kSteps * kInputBytes) {
-      codes.next([&](int step, int s, Words bytes) INLINE_LAMBDA {
-        reader.template step<1>();
-        UNROLLED(int phase = 0; phase < Format::kPhases; ++phase) {
-          const uint8_t* word = words + step * kInputBytes + 4 * phase;
-          runs[0][s] = Format::add_product(runs[0][s], Format::weights(bytes, phase), word);
-        }
-      });
+    [[maybe_unused]] const Run* run = reinterpret_cast<const Run*>(words + kGroup);
+    Words totals[1][kTileStrips] = {};
+    ROLLED(int first = 0; first < kGroup; first += kRunInputs, ++run) {
+      Words runs[kTileStrips];
+      UNROLLED(int s = 0; s < kTileStrips; ++s)
+        runs[s] = splat_words(Format::kRunInputs ? run->start : input[0][g].start);
+      ROLLED(int done = 0; done < kRunInputs / 4; done += Codes::kSteps, words += Codes::kSteps * 4) {
+        codes.next([&](int step, int s, Words bytes) INLINE_LAMBDA {
+          reader.template step<1>();
+          runs[s] = Format::add_product(runs[s], Format::weights(bytes, 0), words + 4 * step);
+        });
+      }
+      UNROLLED(int s = 0; s < kTileStrips; ++s) {
+        if constexpr (Format::kRunInputs)
+          totals[0][s] = Format::widened(totals[0][s], runs[s], splat_words(run->factors));
+        else
+          totals[0][s] = runs[s];
+      }
     }
-    add_group<Format>(runs, chunk, has_offsets, input, g, 0, sums);
+    add_group<Format>(totals, chunk, has_offsets, input, g, 0, sums);
   }
   ahead = reader;
 }
@@ -190,7 +209,7 @@ void multiply_chunk(const Chunk& chunk, const Input* inputs, int64_t num_rows, T
   const auto spread_over = [&](int64_t num_passes) {
     return ReadAhead{next, int32_t(next_bytes - 1) / int32_t(num_passes * kTileStrips * chunk.num_inputs / 4) + 1};
   };
-  if constexpr (kIsInteger<Format> && !Format::kIsPaired) {
+  if constexpr (kIsInteger<Format>) {
     if (is_packed && num_rows <= kMaxDirectRows) {
       ReadAhead ahead = spread_over(num_rows);
       const auto multiply = [&](const auto& codes) {
@@ -198,7 +217,7 @@ void multiply_chunk(const Chunk& chunk, const Input* inputs, int64_t num_rows, T
           multiply_packed<Format, kGroup>(chunk, codes, inputs + row, sums + row, ahead);
       };
       if constexpr (std::is_same_v<Format, Int8>)
-        return multiply(CodeReader<true, false, 1>(chunk));  // only a table makes wide levels of narrow codes
+        return multiply(CodeReader<true, false, 4>(chunk));  // only a table makes wide levels of narrow codes
       else
         return with_code_reader<4>(chunk, multiply);
     }
@@ -206,17 +225,9 @@ void multiply_chunk(const Chunk& chunk, const Input* inputs, int64_t num_rows, T
   ReadAhead ahead = spread_over(is_packed + ceil_div(num_rows, kMaxRows<Format>));
   alignas(64) CodeBytes buffer;
   const uint8_t* codes = unpack_codes(chunk, buffer, ahead);
-  PairProducts products;
-  if constexpr (Format::kIsPaired) {
-    for (int64_t g = 0; g < chunk.num_inputs / kGroup; ++g) {
-      const uint8_t* group = codes + g * kGroup / 4 * kChunkStepBytes;
-      for (int s = 0; s < kTileStrips; ++s)
-        products[g][s] = Format::weight_products(group + s * kStepBytes, kChunkStepBytes, kGroup / 4);
-    }
-  }
   for (int64_t row = 0; row < num_rows; row += kMaxRows<Format>) {
     with_constant<kMaxRows<Format>>(num_rows - row, [&](auto rows) INLINE_LAMBDA {
-      multiply_bytes<Format, kGroup, rows>(chunk, codes, products, inputs + row, sums + row, ahead);
+      multiply_bytes<Format, kGroup, rows>(chunk, codes, inputs + row, sums + row, ahead);
     });
   }
 }
@@ -253,11 +264,7 @@ template <class Format, int kGroup> void run(ThreadPool& pool, const ProductJob&
                  });
   const std::vector<Product> blocks = row_blocks(job, pool.size());
   pool.for_each(std::ssize(blocks) * num_tiles, [&](int64_t task, int) {
-    const Product& block = blocks[task / num_tiles];
-    if constexpr (std::is_same_v<Format, Int8> && Int8Paired::kIsUsed && kGroup == 32) {
-      if (block.count > kTileRows) return multiply_block<Int8Paired, kGroup>(job, block, inputs, task % num_tiles);
-    }
-    multiply_block<Format, kGroup>(job, block, inputs, task % num_tiles);
+    multiply_block<Format, kGroup>(job, blocks[task / num_tiles], inputs, task % num_tiles);
   });
 }
 

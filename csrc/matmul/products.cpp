@@ -11,7 +11,6 @@ struct Tile {
   const float* scales;
   const uint8_t* strips;
   int64_t strip_bytes;
-  const Words* weight_products = nullptr;  // for Int8Paired: of each strip's weights with each other
   Strips part = {};
 };
 
@@ -32,14 +31,11 @@ struct ReadJustAhead {
 
 using TileSums = TileRow[kTileRows];
 
-template <class Format> INLINE typename Format::Sum start_of(const Tile& tile, int strip,
-                                                             const Inputs::Header& header) {
-  if constexpr (!kIsInteger<Format>)
-    return splat(0);
-  else if constexpr (Format::kIsPaired)
-    return splat_words(header.paired_start) - tile.weight_products[strip];
-  else
+template <class Format> INLINE typename Format::Sum start_of(const Inputs::Header& header) {
+  if constexpr (kIsInteger<Format>)
     return splat_words(header.start);
+  else
+    return splat(0);
 }
 
 template <class Format, int kRows, int kStrips, class Reader>
@@ -52,8 +48,9 @@ NOINLINE void multiply_tile(const Tile& tile, const Inputs& inputs, int64_t row,
     const auto strip_at = [&](int s) INLINE_LAMBDA { return strips + s * strip_bytes; };
     typename Format::Sum sums[kRows][kStrips];
     UNROLLED(int r = 0; r < kRows; ++r)
-      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = start_of<Format>(tile, first + s, inputs.header(row + r));
-    accumulate_strips<Format>(sums, inputs.words(row), inputs.stride, strip_at, strip_bytes / kStepBytes, read_ahead);
+      UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = start_of<Format>(inputs.header(row + r));
+    accumulate_runs<Format>(sums, inputs.words(row), inputs.stride, strip_at, kStepBytes, strip_bytes / kStepBytes,
+                            read_ahead);
     UNROLLED(int r = 0; r < kRows; ++r)
       UNROLLED(int s = 0; s < kStrips; ++s) {
         float* place = out[r] + (first + s) * kLanes;
@@ -177,16 +174,6 @@ template <class Format, class Unit> void multiply_block(const ProductJob& job, c
                                    block, inputs, index);
     }
   }
-  if constexpr (std::is_same_v<Format, Int8> && Int8Paired::kIsUsed) {
-    if (block.count > kTileRows) {  // fewer rows do not repay the weights' products
-      Words products[kTileStrips];
-      for (int s = 0; s < kTileStrips; ++s) {
-        const uint8_t* strip = tile.strips + s * tile.strip_bytes;
-        products[s] = Int8Paired::weight_products(strip, kStepBytes, tile.strip_bytes / kStepBytes);
-      }
-      return pass_over<Int8Paired>({tile.scales, tile.strips, tile.strip_bytes, products}, job, block, inputs, index);
-    }
-  }
   pass_over<Format>(tile, job, block, inputs, index);
 }
 
@@ -198,7 +185,7 @@ template <class Format, class Unit = reg::MatrixUnit> void run(ThreadPool& pool,
   if constexpr (kUsesUnit<Format, Unit>) num_rows += Unit::kRows;  // it reads whole passes
   const Inputs inputs = Inputs::of<Format>(num_rows, size);
   const bool unpacks_tiles = std::is_same_v<Format, Int4> || kUsesUnit<Format, Unit>;
-  const Tensor buffers = scratch(pool.size(), unpacks_tiles ? kLanes * size : size + size / 4);
+  const Tensor buffers = scratch(pool.size(), unpacks_tiles ? kLanes * size : 2 * size);
   for_each_input(pool, job, buffers, [&](int64_t row, const Weight& weight, const float* x, float* buffer) {
     inputs.prepare<Format>(row, weight, x, buffer);
   });
@@ -234,7 +221,7 @@ void run_products(ThreadPool& pool, const ProductJob& job) {
     case Precision::bfloat16:
       return run<BFloat16>(pool, job);
     case Precision::int8:
-      return run<Int8>(pool, job);
+      return run<BoundedInt8>(pool, job);
     case Precision::int4:
       return run<Int4>(pool, job);
     case Precision::grouped:

@@ -4,6 +4,7 @@
 // holds its next few weights. So every output is one running sum, in one order, whatever the shape of the tile.
 #pragma once
 #include <array>
+#include <cstddef>
 
 #include "simd/vec.h"
 
@@ -12,12 +13,11 @@ namespace whimbrel {
 constexpr int kStepBytes = 64;
 constexpr int kTileRows = 6, kTileStrips = 4, kTileLanes = kTileStrips * kLanes;
 
-// A format says how many inputs a step covers (kDepth), and in how many phases. Each phase meets kWordBytes of
+// A format says how many inputs a step covers (kDepth), and in how many phases. Each phase meets one word of
 // prepared inputs a row. These are the defaults.
 struct AnyFormat {
-  static constexpr int kWordBytes = 4, kMaxRows = kTileRows, kAccumulators = reg::kAccumulators;
+  static constexpr int kMaxRows = kTileRows, kAccumulators = reg::kAccumulators;
   static constexpr int kRunInputs = 0;  // if not 0, sums are narrow, and are widened after this many inputs
-  static constexpr bool kIsPaired = false;
 };
 
 // How many strips fit in the registers beside this many rows: 1, 2 or 4.
@@ -86,52 +86,6 @@ struct Float8 : FloatInputs {
   }
 };
 
-struct Int8 : AnyFormat {
-  using Sum = Words;
-  using Weights = Words;
-  static constexpr int kDepth = 4, kPhases = reg::kBytePhases, kInputBytes = kPhases, kZero = reg::kByteZero;
-  static INLINE Words weights(Words raw, int phase) { EACH_PART(Words, reg::byte_weights(raw.part[i], phase)); }
-  static INLINE Words weights(const uint8_t* step, int phase) { return weights(load_words(step), phase); }
-  static INLINE Words add_product(Words sum, Words weights, const uint8_t* word) {
-    EACH_PART(Words, reg::dot_bytes(sum.part[i], weights.part[i], splat_word(word)));
-  }
-};
-
-// For Int8 in two phases: of every four inputs the even ones and then the odd ones, in 16 bits each.
-INLINE void widen_inputs(const int8_t* __restrict x, int64_t size, uint8_t* __restrict words) {
-  int16_t* wide = reinterpret_cast<int16_t*>(words);
-  for (int64_t i = 0; i < size; i += 4)
-    wide[i] = x[i], wide[i + 1] = x[i + 2], wide[i + 2] = x[i + 1], wide[i + 3] = x[i + 3];
-}
-
-// Int8 with half the multiplications, by Winograd's identity for inner products (1968):
-//   w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1.
-// The last two terms are summed once an output and once a row. Integers are exact, so the bits are Int8's.
-// Zen 2 multiplies integers in one pipe and adds them in three, and this is a sixth faster there.
-struct Int8Paired : Int8 {
-  struct Weights {
-    Words even, odd;
-  };
-  // 8 sums leave four registers for the weights, and four for the inputs and the factors.
-  static constexpr int kPhases = 1, kWordBytes = 8, kMaxRows = 4, kAccumulators = 8;
-  static constexpr bool kIsPaired = true;
-  // At 512 bits Intel's cores multiply and add in the same two pipes, so there is nothing to gain.
-  static constexpr bool kIsUsed = reg::kHasNarrowSums && reg::kLanes == 8;
-  static INLINE Weights weights(const uint8_t* step, int) { return {Int8::weights(step, 0), Int8::weights(step, 1)}; }
-  static INLINE Words add_product(Words sum, Weights weights, const uint8_t* words) {
-    const reg::Int even = splat_word(words), odd = splat_word(words + 4);
-    EACH_PART(Words, reg::dot_bytes(sum.part[i], reg::add_halves(weights.even.part[i], odd),
-                                    reg::add_halves(weights.odd.part[i], even)));
-  }
-  static INLINE Words weight_products(const uint8_t* strip, int64_t step_stride, int64_t num_steps) {
-    constexpr uint8_t kZeros[kWordBytes] = {};
-    Words sum = splat_words(0);
-    for (int64_t step = 0; step < num_steps; ++step)
-      sum = add_product(sum, weights(strip + step * step_stride, 0), kZeros);
-    return sum;
-  }
-};
-
 // Weights of at most 7 bits, a byte each. Without a dot product of four bytes, a lane has two sums of 16 bits.
 struct SmallInt : AnyFormat {
   using Sum = Words;
@@ -151,12 +105,41 @@ struct SmallInt : AnyFormat {
     return int32_t(reg::kHasNarrowSums ? (low & 0xFFFF) | high << 16 : low + high);
   }
   static INLINE Words widened(Words run) { EACH_PART(Words, reg::widen_sums(run.part[i])); }
-  static INLINE Words widened(Words sum, Words run) {
-    EACH_PART(Words, reg::held(reg::add(sum.part[i], reg::widen_sums(run.part[i]))));
-  }
 };
 
-struct Int4 : SmallInt {
+// What follows a row's inputs for each run, with a half for each narrow sum. See runs.h.
+struct Run {
+  int32_t start;  // takes off what the weights' zero adds, which makes the sum wrap around
+  int32_t factors;
+};
+
+// Widening takes a multiplication too, so narrow sums are widened only once a run.
+template <int kInputs, class Narrow = reg::NarrowSums> struct InRuns : SmallInt {
+  static constexpr int kRunInputs = kInputs;
+  static INLINE Words add_product(Words sum, Words weights, const uint8_t* word) {
+    if constexpr (kInputs <= 16) return SmallInt::add_product(sum, weights, word);  // so short a run is unrolled
+    EACH_PART(Words, Narrow::dot_in_place(sum.part[i], weights.part[i], splat_word(word)));
+  }
+  static INLINE Words widened(Words total, Words run, Words factors) {
+    EACH_PART(Words, reg::held(Narrow::add_scaled(total.part[i], run.part[i], factors.part[i])));
+  }
+};
+template <int kInputs> struct InRuns<kInputs, void> : SmallInt {};
+
+// On Zen 3, narrow sums make this 1.5 times as fast as widening the weights.
+struct Int8 : InRuns<16> {
+  static constexpr int kZero = reg::kByteZero;
+  static INLINE Words weights(Words raw, int) { EACH_PART(Words, reg::byte_weights(raw.part[i])); }
+  static INLINE Words weights(const uint8_t* step, int phase) { return weights(load_words(step), phase); }
+};
+
+// Our own int8. The 8 weights that meet in a narrow sum have a bounded Euclidean length, which allows finer inputs.
+// Runs of 32 gain 8%, but add an eighth to SmolLM2's divergence.
+struct BoundedInt8 : Int8 {
+  static constexpr int kMaxLength = 212;
+};
+
+struct Int4 : InRuns<32> {
   static constexpr int kDepth = 8, kPhases = 2, kZero = reg::kNibbleZero;
   // The 16 levels with the least squared error on a normal distribution (Max, 1960), at this many units a sigma.
   static constexpr float kUnitsPerSigma = 23.05f;
@@ -170,9 +153,6 @@ struct Int4 : SmallInt {
   static INLINE Words weights(const uint8_t* step, int phase) {
     return look_up_bytes((load_words(step) >> 4 * phase) & 0x0F0F0F0F, kLevelsPlusZero.data());
   }
-  // Widening takes a multiplication too, so it is done once a run, and a row's scale keeps the sums within 16 bits.
-  // On Zen 2 that is 1.55 times as fast. Runs of 32 gain 8% more, but add 1 to 3% to SmolLM2's divergence.
-  static constexpr int kRunInputs = reg::kHasNarrowSums ? 16 : 0;
   static constexpr int kMaxDirectRows = reg::kHasNarrowSums ? 4 * kTileRows : kTileRows;
 };
 
@@ -205,7 +185,7 @@ INLINE void accumulate(typename Format::Sum (&sums)[kRows][kStrips], const uint8
                        StripAt strip_at, int64_t step_stride, int64_t num_steps, EachStep each_step) {
   for (int64_t offset = 0, end = num_steps * step_stride; offset != end; offset += step_stride) {
     each_step(offset);
-    UNROLLED(int phase = 0; phase < Format::kPhases; ++phase, inputs += Format::kWordBytes) {
+    UNROLLED(int phase = 0; phase < Format::kPhases; ++phase, inputs += 4) {
       UNROLLED(int s = 0; s < kStrips; ++s) {
         const typename Format::Weights weights = Format::weights(strip_at(s) + offset, phase);
         UNROLLED(int r = 0; r < kRows; ++r)
@@ -215,24 +195,33 @@ INLINE void accumulate(typename Format::Sum (&sums)[kRows][kStrips], const uint8
   }
 }
 
-// The same over whole strips, which a format may take in runs. The words that runs start from follow a row's inputs.
-template <class Format, int kRows, int kStrips, class StripAt, class EachStep>
-INLINE void accumulate_strips(typename Format::Sum (&sums)[kRows][kStrips], const uint8_t* inputs, int64_t input_stride,
-                              StripAt strip_at, int64_t num_steps, EachStep each_step) {
+// The same for a format that may go in runs, whose `Run`s then follow these steps' inputs.
+// With a `num_steps` that is a std::integral_constant, the runs are unrolled.
+template <class Format, int kRows, int kStrips, class StripAt, class Count, class EachStep>
+INLINE void accumulate_runs(typename Format::Sum (&sums)[kRows][kStrips], const uint8_t* inputs, int64_t input_stride,
+                            StripAt strip_at, int64_t step_stride, Count num_steps, EachStep each_step) {
   if constexpr (Format::kRunInputs == 0) {
-    accumulate<Format>(sums, inputs, input_stride, strip_at, kStepBytes, num_steps, each_step);
+    accumulate<Format>(sums, inputs, input_stride, strip_at, step_stride, num_steps, each_step);
   } else {
     constexpr int kRunSteps = Format::kRunInputs / Format::kDepth;
-    const uint8_t* starts = inputs + num_steps * Format::kDepth;
-    for (int64_t step = 0; step < num_steps; step += kRunSteps, inputs += Format::kRunInputs, starts += 4) {
+    const uint8_t* run = inputs + num_steps * Format::kDepth;
+    const auto add_run = [&](int64_t step) INLINE_LAMBDA {
       Words runs[kRows][kStrips];
       UNROLLED(int r = 0; r < kRows; ++r)
-        UNROLLED(int s = 0; s < kStrips; ++s) runs[r][s] = splat_words(read_word(starts + r * input_stride));
+        UNROLLED(int s = 0; s < kStrips; ++s) runs[r][s] = splat_words(read_word(run + r * input_stride));
       accumulate<Format>(
-          runs, inputs, input_stride, [&](int s) INLINE_LAMBDA { return strip_at(s) + step * kStepBytes; }, kStepBytes,
-          kRunSteps, each_step);
-      UNROLLED(int r = 0; r < kRows; ++r)
-        UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = Format::widened(sums[r][s], runs[r][s]);
+          runs, inputs, input_stride, [&](int s) INLINE_LAMBDA { return strip_at(s) + step * step_stride; },
+          step_stride, kRunSteps, each_step);
+      UNROLLED(int r = 0; r < kRows; ++r) {
+        const Words factors = splat_words(read_word(run + r * input_stride + offsetof(Run, factors)));
+        UNROLLED(int s = 0; s < kStrips; ++s) sums[r][s] = Format::widened(sums[r][s], runs[r][s], factors);
+      }
+      inputs += Format::kRunInputs, run += sizeof(Run);
+    };
+    if constexpr (std::is_integral_v<Count>) {
+      for (int64_t step = 0; step < num_steps; step += kRunSteps) add_run(step);
+    } else {
+      UNROLLED(int step = 0; step < Count::value; step += kRunSteps) add_run(step);
     }
   }
 }

@@ -176,7 +176,8 @@ template <class Format> class Attention {
         std::memcpy(prepared + 2 * dim_, &scale, 4);
       } else {
         for (int64_t i = 0; i < dim_; i += kLanes)
-          Format::store_inputs(prepared + i * Format::kInputBytes, load(query + i, pages_.head_dim - i) * splat(scale_));
+          Format::store_inputs(prepared + i * Format::kInputBytes,
+                               load(query + i, pages_.head_dim - i) * splat(scale_));
       }
     }
   }

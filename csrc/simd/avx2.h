@@ -37,6 +37,7 @@ inline Float div(Float a, Float b) { return _mm256_div_ps(a, b); }
 inline Float fma(Float a, Float b, Float c) { return _mm256_fmadd_ps(a, b, c); }
 inline Float max(Float a, Float b) { return _mm256_max_ps(a, b); }
 inline Float min(Float a, Float b) { return _mm256_min_ps(a, b); }
+inline Float sqrt(Float a) { return _mm256_sqrt_ps(a); }
 inline Float abs(Float a) { return _mm256_andnot_ps(splat(-0.f), a); }
 inline uint32_t greater(Float a, Float b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)); }
 inline Float if_less(Float a, Float b, Float yes, Float no) {
@@ -76,7 +77,10 @@ inline Int held(Int sum) {
 }
 
 // For dot_pairs.h and dot_vnni.h.
-inline Int odd_bytes(Int x) { return _mm256_srli_epi16(x, 8); }
+inline Int add_to_halves(Int sums, Int x) {
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(x));
+  return sums;
+}
 inline Int shuffle_bytes(Int x, const void* indices) {
   return _mm256_shuffle_epi8(x, _mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(indices))));
 }

@@ -31,6 +31,7 @@ inline Float fma(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
 inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(weights, inputs, sum); }
 inline Float max(Float a, Float b) { return _mm512_max_ps(a, b); }
 inline Float min(Float a, Float b) { return _mm512_min_ps(a, b); }
+inline Float sqrt(Float a) { return _mm512_sqrt_ps(a); }
 inline Float abs(Float a) { return _mm512_abs_ps(a); }
 inline uint32_t greater(Float a, Float b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 inline Float if_less(Float a, Float b, Float yes, Float no) {
@@ -64,7 +65,10 @@ inline Int held(Int sum) {
   asm("" : "+v"(sum));
   return sum;
 }
-inline Int odd_bytes(Int x) { return _mm512_srli_epi16(x, 8); }
+inline Int add_to_halves(Int sums, Int x) {
+  asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(x));
+  return sums;
+}
 inline Int shuffle_bytes(Int x, const void* indices) {
   return _mm512_shuffle_epi8(x, _mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(indices))));
 }

@@ -4,8 +4,8 @@
 namespace whimbrel::reg {
 
 // It is signed on both sides, so the weights' offset is taken off as they are loaded.
-constexpr int kBytePhases = 1, kByteZero = 0, kNibbleZero = 0;
-inline Int byte_weights(Int raw, int) { return veorq_s32(raw, splat(int32_t(0x80808080))); }
+constexpr int kByteZero = 0, kNibbleZero = 0;
+inline Int byte_weights(Int raw) { return veorq_s32(raw, splat(int32_t(0x80808080))); }
 inline Int dot_bytes(Int sum, Int weights, Int inputs) {
   return vdotq_s32(sum, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
 }

@@ -3,8 +3,8 @@
 
 namespace whimbrel::reg {
 
-constexpr int kBytePhases = 1, kByteZero = 128, kNibbleZero = 64;
-inline Int byte_weights(Int raw, int) { return raw; }
+constexpr int kByteZero = 128, kNibbleZero = 64;
+inline Int byte_weights(Int raw) { return raw; }
 inline Int dot_bytes(Int sum, Int weights, Int inputs) {
   // Through the intrinsic, GCC 12 copies every accumulator in and out, which halves the speed.
   asm(WHIMBREL_VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));

@@ -45,6 +45,7 @@ inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(wei
 inline Int held(Int sum) { return sum; }
 inline Float max(Float a, Float b) { return vmaxnmq_f32(a, b); }
 inline Float min(Float a, Float b) { return vminnmq_f32(a, b); }
+inline Float sqrt(Float a) { return vsqrtq_f32(a); }
 inline Float abs(Float a) { return vabsq_f32(a); }
 inline uint32_t greater(Float a, Float b) {
   const uint32_t bits[4] = {1, 2, 4, 8};

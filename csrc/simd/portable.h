@@ -52,6 +52,7 @@ inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(wei
 inline Int held(Int sum) { return sum; }                      // keeps the compiler from regrouping a running sum
 inline Float max(Float a, Float b) { return a > b ? a : b; }  // b, if a is NaN
 inline Float min(Float a, Float b) { return a < b ? a : b; }
+inline Float sqrt(Float a) { return std::sqrt(a); }
 inline Float abs(Float a) { return std::fabs(a); }
 inline uint32_t greater(Float a, Float b) { return a > b; }  // one bit a lane
 inline Float if_less(Float a, Float b, Float yes, Float no) { return a < b ? yes : no; }

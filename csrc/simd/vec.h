@@ -68,6 +68,7 @@ INLINE Vec operator/(Vec a, Vec b) { EACH_PART(Vec, reg::div(a.part[i], b.part[i
 INLINE Vec fma(Vec a, Vec b, Vec c) { EACH_PART(Vec, reg::fma(a.part[i], b.part[i], c.part[i])); }
 INLINE Vec max(Vec a, Vec b) { EACH_PART(Vec, reg::max(a.part[i], b.part[i])); }
 INLINE Vec min(Vec a, Vec b) { EACH_PART(Vec, reg::min(a.part[i], b.part[i])); }
+INLINE Vec sqrt(Vec a) { EACH_PART(Vec, reg::sqrt(a.part[i])); }
 INLINE Vec abs(Vec a) { EACH_PART(Vec, reg::abs(a.part[i])); }
 INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
   EACH_PART(Vec, reg::if_less(a.part[i], b.part[i], yes.part[i], no.part[i]));

@@ -19,21 +19,42 @@ def product(isa, x, weights, gate=None, bias=None, activation=None, threads=2):
     return compute(ops, lambda ops, x, *bias: ops.linear(x, handle, *bias or [None], activation), x, *bias or [])
 
 
-def whole_inputs(rows, width):
-    """Whole numbers, with a 127 among every 16, so that rounding them to int8 changes nothing."""
-    x = np.random.default_rng([rows, width]).integers(-127, 128, (rows, width)).astype(np.float32)
+def goes_in_runs(isa, encoding):
+    """Without a dot product of four bytes, weights of 8 bits meet the inputs of csrc/matmul/runs.h."""
+    is_wide = encoding.planes[0].bits == 8 or max(map(abs, encoding.levels or [0])) >= 64
+    return isa in ("avx2", "avx512bw") and is_wide and not encoding.is_float8
+
+
+def whole_inputs(rows, width, in_runs):
+    """Whole numbers that rounding leaves as they are: a 127 sets each step, and in a run the rest are small."""
+    largest = 17 if in_runs else 127
+    x = np.random.default_rng([rows, width]).integers(-largest, largest + 1, (rows, width)).astype(np.float32)
     x[:, ::16] = 127
+    if in_runs:
+        x[:, 2::16] = 127
+        x[:, 1::16], x[:, 3::16] = -np.abs(x[:, 1::16]), -np.abs(x[:, 3::16])
     return x
+
+
+def rounded_in_runs(x):
+    pairs = x.reshape(len(x), -1, 16, 4, 2, 2).astype(np.float64)  # [rows, chunks, runs, words, narrow sums, pair]
+    peaks = np.maximum(np.abs(pairs), np.abs(pairs.sum(-1, keepdims=True))).max((3, 5), keepdims=True)
+    finest = np.maximum(np.abs(pairs).sum((3, 5), keepdims=True) / 248, peaks / 127)
+    scales = finest.max((2, 4), keepdims=True) / 2048
+    steps = scales * np.rint(finest / scales + 0.501).clip(max=2048)
+    return (np.rint(pairs / steps) * steps).reshape(x.shape)
 
 
 def values_of(weights):
     return weights.read(0, weights.num_outputs).astype(np.float64)
 
 
-def rounded(x, weights):
+def rounded(isa, x, weights):
     """The inputs as these weights meet them: in 255 steps, with a scale for each group or each superblock."""
     if not (quantized := weights.quantized):
         return x
+    if goes_in_runs(isa, quantized.encoding):
+        return rounded_in_runs(x)
     order = slice(None) if quantized.input_order is None else quantized.input_order
     size = 256 if quantized.encoding.name.endswith("_K") else quantized.encoding.group_size
     groups = x[:, order].reshape(-1, size)
@@ -51,7 +72,7 @@ def error(got, expected):
 def test_ggml_types_multiply_and_embed_as_the_gguf_package_decodes_them(isa, name):
     weights, values = random_matrix(name, 70, 512)
     x = np.random.default_rng(0).standard_normal((9, 512), np.float32)
-    assert error(product(isa, x, weights), rounded(x, weights) @ values.T) < 1e-5
+    assert error(product(isa, x, weights), rounded(isa, x, weights) @ values.T) < 1e-5
     ops = CpuOps(1, instruction_set=isa)
     table = ops.load_embedding(weights, "stored")
     assert ops.load_head(weights, "stored").matrix is table
@@ -71,7 +92,7 @@ def test_a_pack_is_at_most_a_tenth_larger_than_its_file(isa, name):
 @every_encoding
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 130, 576), (5, 7, 33), (13, 65, 1000), (150, 64, 256)])
 def test_inputs_that_need_no_rounding_give_the_exact_product(isa, encoding, rows, outputs, inputs):
-    weights, x = encoded_matrix(encoding, outputs, inputs), whole_inputs(rows, inputs)
+    weights, x = encoded_matrix(encoding, outputs, inputs), whole_inputs(rows, inputs, goes_in_runs(isa, encoding))
     assert error(product(isa, x, weights), x @ values_of(weights).T) < 2e-6
 
 
@@ -83,6 +104,14 @@ def test_the_largest_weights_and_inputs_overflow_no_sum(isa, encoding, code):
     expected = x @ values_of(weights).T
     for rows in (2, 8):
         assert np.abs(product(isa, x[:rows], weights) - expected[:rows]).max() <= 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("code", [0x00, 0xFF])
+@pytest.mark.parametrize("num_large", [1, 2, 4, 8])
+def test_a_few_large_inputs_saturate_no_pair_of_products(isa, code, num_large):
+    weights = encoded_matrix(TYPES["Q8_0"].encoding, 16, 256, code=code)
+    x = np.resize(np.arange(16) < num_large, (2, 256)) * np.array([[1], [-1]], np.float32)
+    assert error(product(isa, x, weights), x @ values_of(weights).T) < 0.01
 
 
 @every_encoding
@@ -119,7 +148,7 @@ MIXES = [("Q4_K", "Q4_K"), ("Q4_K", "Q6_K"), ("float", "Q8_0"), ("Q4_0 reordered
 def test_a_gate_and_its_matrix_may_be_stored_in_any_two_ways(isa, gate_type, up_type):
     gate, up = stored_as(gate_type, 75, 256, 1), stored_as(up_type, 75, 256, 2)
     x, bias = normal(9, 256), 8 * normal(9, 150)
-    gates, ups = (rounded(x, each) @ values_of(each).T for each in (gate, up))
+    gates, ups = (rounded(isa, x, each) @ values_of(each).T for each in (gate, up))
     expected = np.maximum(gates + bias[:, :75], 0) * (ups + bias[:, 75:])
     assert error(product(isa, x, up, gate, [bias], "relu"), expected) < 1e-5
 

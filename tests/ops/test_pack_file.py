@@ -184,9 +184,9 @@ def test_a_second_start_notes_only_its_use_so_both_folders_may_be_read_only(fold
 # The digests of packs that users have stored. If the bytes must change, raise LAYOUT_VERSION.
 STORED = {
     ("minicpm", None): "08cbb20bbe4463114cda9fc60bfbf3b0",
-    ("minicpm", "int8"): "6ad2c303d50c3a8897d13714d8b8f536",
-    ("minicpm", "int4"): "feff555837ee26011a858711bd456504",
-    ("penguinvl", "int4"): "74bfb6049c530f1025c9bbcb9ec8bc0b",
+    ("minicpm", "int8"): "696f06706c2cf010bda928046ae257d3",
+    ("minicpm", "int4"): "da0cbe145772e41b27940b94cd9c2393",
+    ("penguinvl", "int4"): "a132eb737ab6ef4f2fef96ea67e1052c",
 }
 
 
@@ -197,7 +197,7 @@ def test_the_stored_format_has_not_changed(tmp_path, monkeypatch, family, quanti
     ask(write(tmp_path), quantization)
     digest, [pack] = STORED[family, quantization], packs()
     content = pack.read_bytes()
-    assert json.loads(content[:4096]).items() >= {"name": pack.stem, "digest": digest, "layout": 1}.items()
+    assert json.loads(content[:4096]).items() >= {"name": pack.stem, "digest": digest, "layout": 2}.items()
     assert xxhash.xxh3_128_hexdigest(content[4096:]) == digest
 
 

@@ -3,6 +3,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 
 from tests.ops.arrays import matrix, normal
 from tests.ops.factories import compute, every_instruction_set, relative_error
@@ -42,8 +43,8 @@ def test_a_rounded_product_is_that_of_its_pack_within_the_rounding_of_its_inputs
     pack = np.concatenate([as_bytes(piece) for piece in ops.packer.weight(matrix(weights), precision).pieces()])
     got = compute(ops, partial(product, weights=weights, precision=precision), x)
     expected = rounded_product(x, pack, precision)[:, :outputs]
-    # Steps of a 127th of 3.4 sigma give 0.0077. Narrow sums make int4's steps up to 1.5 times as large.
-    assert np.linalg.norm(got - expected) / np.linalg.norm(expected) < {"int8": 0.009, "int4": 0.013}[precision]
+    # Steps of a 127th of 3.4 sigma give 0.0077.
+    assert np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.009
 
 
 @every_precision
@@ -70,10 +71,11 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_number_of_threads(isa, prec
 
 
 @pytest.mark.parametrize(
-    ("precision", "code", "level"), [("int8", 0xFF, 127), ("int8", 0x01, -127), ("int4", 0xFF, 63), ("int4", 0x00, -63)]
+    ("precision", "code", "level"), [("int8", 202, 74), ("int8", 54, -74), ("int4", 0xFF, 63), ("int4", 0x00, -63)]
 )
 @pytest.mark.parametrize("rows", [1, 7, 30])
 def test_the_largest_weights_and_inputs_overflow_no_sum(isa, precision, code, level, rows):
+    """An int8 pack has no 8 weights of a narrow sum longer than 212, so 74 is the most that all can be."""
     ops, size = CpuOps(1, instruction_set=isa), 2**17
     weight = ops.core.Weight(ops.core.Precision[precision], 64, size, False)
     packed = np.full(weight.num_bytes, code, np.uint8)
@@ -82,6 +84,35 @@ def test_the_largest_weights_and_inputs_overflow_no_sum(isa, precision, code, le
     x = np.zeros((rows, size), np.float32)
     x[:, ::256] = 16  # which the rotation turns into ones all along
     assert np.allclose(ops.download(ops.linear(ops.upload(x), LinearWeights(weight))), level * size, rtol=1e-6)
+
+
+def unrotated(rows):
+    """What the rotation of 256 columns turns into these rows."""
+    return (rows @ hadamard(256) / 16).astype(np.float32)
+
+
+@pytest.mark.parametrize("num_large", [1, 2, 4, 8, 32, 256])
+def test_weights_and_inputs_that_peak_in_the_same_places_overflow_no_narrow_sum(isa, num_large):
+    peaks = np.arange(256) < num_large
+    ops = CpuOps(1, instruction_set=isa)
+    signs = as_bytes(next(ops.packer.weight(matrix(np.ones((64, 256), np.float32)), "int8").pieces())).view(np.float32)
+    # Shifted copies keep the columns alike, so that none is rescaled.
+    weights = unrotated(np.array([np.roll(peaks, 4 * row) for row in range(64)]) + 0.01 * normal(64, 256)) * signs
+    x = np.vstack([weights[:7], -weights[:7]])
+    pack = np.concatenate([as_bytes(piece) for piece in ops.packer.weight(matrix(weights), "int8").pieces()])
+    got, expected = (
+        compute(ops, partial(product, weights=weights, precision="int8"), x),
+        rounded_product(x, pack, "int8"),
+    )
+    assert np.abs(got - expected).max() < 0.02 * np.abs(expected).max()
+
+
+def test_an_int8_pack_bounds_the_weights_of_each_narrow_sum(isa):
+    weights = normal(64, 512)
+    weights[np.arange(64), np.arange(64)] = 2.0 ** (np.arange(64) % 10)  # which the rotation spreads evenly
+    _, tile = CpuOps(1, instruction_set=isa).packer.weight(matrix(weights), "int8").pieces()
+    levels = as_bytes(tile)[256:].reshape(-1, 4, 16, 2, 2) - 128.0  # [runs, steps, lanes, sums, pair]
+    assert 205 < np.sqrt(np.square(levels).sum(axis=(1, 4))).max() <= 212
 
 
 @every_precision

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from whimbrel.ops.cpu._core import Core, Table, ThreadPool, Weight
 
 # Raise this with any change to the bytes that this file, grouped.py or csrc/formats/quantize.cpp makes.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 FLOAT_TYPES = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 _LANES, _TILE_ROWS = 16, 64
