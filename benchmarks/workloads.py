@@ -23,10 +23,11 @@ RANDOM_PROMPTS = {
     "decode": (1, 16, 16, 192),
     "prefill": (1, 1024, 1024, 1),
     "long": (1, 4096, 4096, 256),
+    "deep": (1, 12288, 12288, 256),
     "batch": (32, 32, 160, 96),
     "moe": (8, 256, 256, 64),
 }
-OTHERS = ("copy", "chat", "image", "image-again")
+OTHERS = ("copy", "chat", "agent", "image", "image-again")
 
 
 class Client:
@@ -51,6 +52,15 @@ class Client:
             answer = await self.ask(48, messages=messages)
             messages.append({"role": "assistant", "content": answer["message"]["content"]})
 
+    async def run_tasks(self, system: str) -> None:
+        """The history holds other words than the answers had, as it does when a client drops their thinking."""
+        for num_turns in (3, 3, 3):
+            history = [{"role": "system", "content": system}]
+            for _ in range(num_turns):
+                question = {"role": "user", "content": self.english(400)}
+                await self.ask(16, messages=[*history, question])
+                history += [question, {"role": "assistant", "content": self.english(60)}]
+
     def describe(self, url: str) -> Awaitable[object]:
         parts = [{"type": "text", "text": self.english(40)}, {"type": "image_url", "image_url": {"url": url}}]
         return self.ask(16, messages=[{"role": "user", "content": [*parts, {"type": "text", "text": "Describe it."}]}])
@@ -69,6 +79,8 @@ class Client:
         if name == "chat":
             system = self.english(4000)
             return [self.talk(system, [f"Explain: {self.english(120)}" for _ in range(3)]) for _ in range(16)]
+        if name == "agent":
+            return [self.run_tasks(self.english(8000))]
         file, pixels = (
             io.BytesIO(),
             np.random.default_rng(self.rng.getrandbits(32)).integers(0, 256, (32, 32, 3), np.uint8),
