@@ -84,7 +84,7 @@ template <class Format> class Attention {
   Tensor run(ThreadPool& pool) {
     const std::vector<Bundle> bundles = make_bundles();
     const int64_t num_tasks = std::ssize(bundles) * pages_.num_heads, max_rows = std::max(kBundleRows, group_);
-    const Tensor buffers = scratch(pool.size(), max_rows * (dim_ + 2 * softmax_floats_));
+    const Tensor buffers = scratch(pool.size(), max_rows * (query_bytes_ / 4 + 2 * softmax_floats_));
     if (pages_.latent_dim) latent_values_ = scratch(pool.size(), kSegment * value_dim_);
     const auto queries_of = [&](int thread) {
       return reinterpret_cast<uint8_t*>(buffers[thread] + 2 * max_rows * softmax_floats_);
