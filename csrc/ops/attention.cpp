@@ -182,9 +182,6 @@ template <class Format> class Attention {
     }
   }
 
-  int64_t scales_offset() const { return kStepBytes * dim_ / Format::kDepth; }
-  Vec scales_of(const uint8_t* page) const { return load(reinterpret_cast<const float*>(page + scales_offset())); }
-
   void finish(const Bundle& bundle, int64_t head, int64_t row, const Softmax& whole) const {
     const int64_t size = pages_.value_dim();
     float* out = out_[bundle.first_token + row / group_] + query_head(head, row) * size;
@@ -266,7 +263,7 @@ template <class Format> class Attention {
     }
     exponentiate<kRows>(scores, first_page * kLanes, end_page * kLanes, shares, parts);
     const uint8_t* const* values = route.pages + route.num_pages;
-    if constexpr (kHasScales) round_shares(scores, kRows, values, first_page, end_page, shares, parts);
+    if constexpr (kHasScales) round_shares(scores, kRows, route.pages, first_page, end_page, shares, parts);
     int64_t i = 0;
     for (; i + kStrips * kLanes <= value_dim_; i += kStrips * kLanes)
       weigh_values<kRows, kStrips, kReadsAhead>(values, shares, first, end, i, parts);
@@ -286,15 +283,19 @@ template <class Format> class Attention {
           if constexpr (kReadsAhead)
             UNROLLED(int s = 0; s < kStrips; ++s) prefetch(ahead[s] + offset);
         });
-    if constexpr (kHasScales && kReadsAhead) {  // the scales of the next keys, and of these keys' values
+    if constexpr (std::is_same_v<Format, BytesByHalves> &&
+                  kReadsAhead) {  // the scales of the next keys, and of these keys' values
       UNROLLED(int s = 0; s < kStrips; ++s)
-        prefetch(ahead[s] + scales_offset()), prefetch(keys[s] + 2 * pages_.page_bytes() - kStepBytes);
+        prefetch(ahead[s] + kLanes * dim_), prefetch(keys[s] + 2 * pages_.page_bytes() - kStepBytes);
     }
+    [[maybe_unused]] Vec of_keys[kStrips];
+    if constexpr (kHasScales)
+      UNROLLED(int s = 0; s < kStrips; ++s) of_keys[s] = Format::key_scales(keys[s], dim_);
     UNROLLED(int r = 0; r < kRows; ++r)
       UNROLLED(int s = 0; s < kStrips; ++s) {
         if constexpr (kHasScales) {
           const Vec of_query = splat(*reinterpret_cast<const float*>(queries + r * query_bytes_ + 2 * dim_));
-          store(scores[r] + first + s * kLanes, to_float(sums[r][s]) * scales_of(keys[s]) * of_query);
+          store(scores[r] + first + s * kLanes, to_float(sums[r][s]) * of_keys[s] * of_query);
         } else {
           store(scores[r] + first + s * kLanes, sums[r][s]);
         }
@@ -319,7 +320,7 @@ template <class Format> class Attention {
     UNROLLED(int r = 0; r < kRows; ++r) tops[r] = splat(softmax(parts, r).largest() = lane_max(tops[r]));
     for (int64_t i = first; i < end; i += kLanes) {
       UNROLLED(int r = 0; r < kRows; ++r) {
-        const Vec share = exp2(load(scores[r] + i) - tops[r]);
+        const Vec share = exp2<true>(load(scores[r] + i) - tops[r]);
         totals[r] = totals[r] + share;
         if constexpr (kHasScales)
           store(scores[r] + i, share);
@@ -331,14 +332,16 @@ template <class Format> class Attention {
   }
 
   // Folds the values' scales into the shares, which are then rounded with one unit for a row's segment.
-  NOINLINE void round_shares(Scores& exact, int num_rows, const uint8_t* const* pages, int64_t first_page,
+  NOINLINE void round_shares(Scores& exact, int num_rows, const uint8_t* const* keys, int64_t first_page,
                              int64_t end_page, Shares& shares, float* parts) const {
+    Vec scales[kSegmentPages];
+    for (int64_t page = first_page; page < end_page; ++page) scales[page] = Format::value_scales(keys[page], dim_);
     for (int r = 0; r < num_rows; ++r) {
       Vec tops = splat(0), totals = splat(0);
       for (int64_t page = first_page; page < end_page; ++page) {
         const Vec share = load(exact[r] + page * kLanes);
         // The scale of a token that is out of sight may be anything.
-        const Vec scaled = if_less(splat(0), share, share * scales_of(pages[page]), splat(0));
+        const Vec scaled = if_less(splat(0), share, share * scales[page], splat(0));
         store(exact[r] + page * kLanes, scaled);
         tops = max(scaled, tops), totals = totals + scaled;
       }

@@ -52,17 +52,13 @@ void clear_partner_key(const Pages& pages, uint8_t* page, int64_t token) {
 }
 
 void write_halves(const Pages& pages, uint8_t* page, int64_t token, const float* key, const float* value) {
-  const int64_t size = pages.padded_dim(), head_dim = pages.head_dim;
-  uint16_t rounded[kMaxIntegerHeadDim];
-  uint8_t* out = reinterpret_cast<uint8_t*>(rounded);
-  pages.scales(page)[token] = HalvesByHalves::round_query(key, head_dim, size, out);
-  for (int64_t i = 0; i < size; i += 2) std::memcpy(page + 2 * kLanes * i + 4 * token, rounded + i, 4);
-  page += pages.page_bytes();
-  pages.scales(page)[token] =
-      round_to_halves(value, head_dim, size, largest_magnitude(value, head_dim), HalvesByHalves::kLargestValue, out);
-  uint32_t* words = reinterpret_cast<uint32_t*>(page) + token / 2 * size;
+  const int64_t size = pages.padded_dim();
+  uint16_t keys[kMaxIntegerHeadDim], values[kMaxIntegerHeadDim];
+  HalvesByHalves::round_token(key, value, pages.head_dim, size, keys, values);
+  for (int64_t i = 0; i < size; i += 2) std::memcpy(page + 2 * kLanes * i + 4 * token, keys + i, 4);
+  uint32_t* words = reinterpret_cast<uint32_t*>(page + pages.page_bytes()) + token / 2 * size;
   const int shift = 16 * int(token % 2);
-  for (int64_t i = 0; i < size; ++i) words[i] = (words[i] & ~(0xFFFFu << shift)) | uint32_t(rounded[i]) << shift;
+  for (int64_t i = 0; i < size; ++i) words[i] = (words[i] & ~(0xFFFFu << shift)) | uint32_t(values[i]) << shift;
 }
 
 void write_bytes(const Pages& pages, uint8_t* page, int64_t token, const float* key, const float* value) {
@@ -70,7 +66,7 @@ void write_bytes(const Pages& pages, uint8_t* page, int64_t token, const float* 
   using Head = BytesByHalves::Head;
   int8_t rounded[kMaxIntegerHeadDim];
   const auto round = [&](const Head& head, uint8_t* into) {
-    pages.scales(into)[token] = round_row(head.values, head.largest, rounded, size);
+    reinterpret_cast<float*>(into + kLanes * size)[token] = round_row(head.values, head.largest, rounded, size);
   };
   round(Head(key, pages.head_dim, size, true), page);
   for (int64_t i = 0; i < size; i += 4) {

@@ -20,13 +20,12 @@ struct Pages {
   int64_t num_blocks, block_size, num_heads, head_dim, latent_dim = 0;
   uint8_t* data = nullptr;
 
-  bool has_scales() const { return !is_float(precision); }
-  int64_t padded_dim() const { return precision == Precision::int8 ? (head_dim + 31) & -32 : (head_dim + 15) & -16; }
+  bool has_scales() const { return precision == Precision::int8; }  // after each page's elements
+  int64_t padded_dim() const { return has_scales() ? (head_dim + 31) & -32 : (head_dim + 15) & -16; }
   int64_t page_bytes() const { return 2 * padded_dim() * bits_of(precision) + (has_scales() ? 64 : 0); }
   int64_t value_dim() const { return latent_dim ? latent_dim : head_dim; }
   int64_t page_stride() const { return (latent_dim ? 1 : 2) * page_bytes(); }
   int64_t num_bytes() const { return num_blocks * num_heads * (block_size / 16) * page_stride(); }
-  float* scales(uint8_t* page) const { return reinterpret_cast<float*>(page + page_bytes() - 64); }
   uint8_t* keys(int64_t block, int64_t head, int64_t page) const {
     return data + ((block * num_heads + head) * (block_size / 16) + page) * page_stride();
   }

@@ -36,6 +36,7 @@ inline Float mul(Float a, Float b) { return _mm256_mul_ps(a, b); }
 inline Float div(Float a, Float b) { return _mm256_div_ps(a, b); }
 inline Float fma(Float a, Float b, Float c) { return _mm256_fmadd_ps(a, b, c); }
 inline Float max(Float a, Float b) { return _mm256_max_ps(a, b); }
+inline Float at_least(Float x, Float floor) { return _mm256_max_ps(floor, x); }
 inline Float min(Float a, Float b) { return _mm256_min_ps(a, b); }
 inline Float sqrt(Float a) { return _mm256_sqrt_ps(a); }
 inline Float abs(Float a) { return _mm256_andnot_ps(splat(-0.f), a); }

@@ -30,6 +30,7 @@ inline Float div(Float a, Float b) { return _mm512_div_ps(a, b); }
 inline Float fma(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
 inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(weights, inputs, sum); }
 inline Float max(Float a, Float b) { return _mm512_max_ps(a, b); }
+inline Float at_least(Float x, Float floor) { return _mm512_max_ps(floor, x); }
 inline Float min(Float a, Float b) { return _mm512_min_ps(a, b); }
 inline Float sqrt(Float a) { return _mm512_sqrt_ps(a); }
 inline Float abs(Float a) { return _mm512_abs_ps(a); }

@@ -44,6 +44,7 @@ inline Float fma(Float a, Float b, Float c) { return vfmaq_f32(c, a, b); }
 inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(weights, inputs, sum); }
 inline Int held(Int sum) { return sum; }
 inline Float max(Float a, Float b) { return vmaxnmq_f32(a, b); }
+inline Float at_least(Float x, Float floor) { return vmaxq_f32(floor, x); }
 inline Float min(Float a, Float b) { return vminnmq_f32(a, b); }
 inline Float sqrt(Float a) { return vsqrtq_f32(a); }
 inline Float abs(Float a) { return vabsq_f32(a); }

@@ -51,6 +51,7 @@ inline Float fma(Float a, Float b, Float c) { return a * b + c; }
 inline Float dot_floats(Float sum, Float weights, Float inputs) { return fma(weights, inputs, sum); }
 inline Int held(Int sum) { return sum; }                      // keeps the compiler from regrouping a running sum
 inline Float max(Float a, Float b) { return a > b ? a : b; }  // b, if a is NaN
+inline Float at_least(Float x, Float floor) { return floor > x ? floor : x; }  // keeps a NaN
 inline Float min(Float a, Float b) { return a < b ? a : b; }
 inline Float sqrt(Float a) { return std::sqrt(a); }
 inline Float abs(Float a) { return std::fabs(a); }

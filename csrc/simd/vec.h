@@ -67,6 +67,7 @@ INLINE Vec operator*(Vec a, Vec b) { EACH_PART(Vec, reg::mul(a.part[i], b.part[i
 INLINE Vec operator/(Vec a, Vec b) { EACH_PART(Vec, reg::div(a.part[i], b.part[i])); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { EACH_PART(Vec, reg::fma(a.part[i], b.part[i], c.part[i])); }
 INLINE Vec max(Vec a, Vec b) { EACH_PART(Vec, reg::max(a.part[i], b.part[i])); }
+INLINE Vec at_least(Vec x, Vec floor) { EACH_PART(Vec, reg::at_least(x.part[i], floor.part[i])); }
 INLINE Vec min(Vec a, Vec b) { EACH_PART(Vec, reg::min(a.part[i], b.part[i])); }
 INLINE Vec sqrt(Vec a) { EACH_PART(Vec, reg::sqrt(a.part[i])); }
 INLINE Vec abs(Vec a) { EACH_PART(Vec, reg::abs(a.part[i])); }
@@ -135,9 +136,9 @@ INLINE float lane_max(Vec x) {
 }
 
 // 2^x for x <= 127, within 3e-7. It is exactly 1 at 0, and exactly 0 from -127 down.
-INLINE Vec exp2(Vec x) {
+template <bool kKeepsNan = false> INLINE Vec exp2(Vec x) {
   const Vec rounder = splat(0x1.8p23f + 127);  // adding it leaves the biased exponent in the low bits
-  x = max(x, splat(-127));
+  x = kKeepsNan ? at_least(x, splat(-127)) : max(x, splat(-127));
   const Vec exponent_bits = x + rounder, fraction = x - (exponent_bits - rounder);
   Vec series = splat(1.3264726e-3f);
   for (float term : {9.6715126e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.f})

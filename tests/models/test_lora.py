@@ -167,7 +167,10 @@ def test_an_adapter_adds_no_more_error_than_its_base_has(qwen3, adapters, quanti
         return np.array([prompt_logprobs(each) for each in run(engine_with(qwen3, adapters, **settings), *requests)])
 
     exact = scores(dtype="float32")
-    base_error, adapted_error = np.abs(scores(quantization=quantization) - exact).mean(axis=1)
+    # An adapter is held in bfloat16. Beside an int16 cache, a base that is stored in bfloat16 has next to no error.
+    base_error, adapted_error = np.abs(scores(quantization=quantization, kv_cache_dtype="bfloat16") - exact).mean(
+        axis=1
+    )
     assert adapted_error < 3 * base_error
     assert adapted_error < np.abs(exact[1] - exact[0]).mean() / 2
 

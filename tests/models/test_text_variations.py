@@ -60,9 +60,6 @@ def test_a_config_reads_as_in_transformers(name, is_tiny):
     saved = json.loads(AutoConfig.for_model(**json.loads(json.dumps(config))).to_json_string(use_diff=False))
     for ours in (typed(config), typed(saved)):
         theirs = dict(saved)
-        if model_type == "gemma3_text":
-            theirs["rope_parameters"] = saved["rope_parameters"]["full_attention"]
-            theirs["sliding_rope"] = saved["rope_parameters"]["sliding_attention"]
         if model_type == "gpt2":
             theirs["n_inner"] = saved["n_inner"] or 4 * saved["n_embd"]
             assert ours.activation_function == theirs.pop("activation_function").replace("gelu_new", "gelu_tanh")

@@ -120,6 +120,19 @@ def test_equal_queries_keys_and_values_overflow_no_integer_sum(isa, dtype, head_
     assert attention_error(isa, dtype, head_dim, same, keys, keys, inputs("causal", 1, 1, 1)[-1]) < 1e-3
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16", "int8"])
+@pytest.mark.parametrize("spoiled", [1, 2])
+def test_a_nan_in_a_key_or_a_value_reaches_those_who_see_it_and_no_others(isa, dtype, spoiled):
+    arrays = inputs("window", 1, 1, 16)
+    arrays[spoiled][304, 9] = np.nan
+    got = compute(CpuOps(2, instruction_set=isa, kv_cache_dtype=dtype), partial(paged, head_dim=16), *arrays)
+    assert np.isnan(got[304:404, 9]).all() and np.isfinite(got[:296]).all() and np.isfinite(got[412:]).all()
+
+
+def test_int16_pages_take_the_memory_of_bfloat16(isa):
+    assert CpuOps(1, instruction_set=isa, kv_cache_dtype="int16").kv_bytes_per_token(8, 80) == 8 * 2 * 80 * 2
+
+
 def test_int8_pages_take_half_the_memory_and_refuse_a_latent_cache(isa):
     ops = CpuOps(1, instruction_set=isa, kv_cache_dtype="int8")
     assert ops.kv_bytes_per_token(8, 128) == 8 * 2 * (128 + 4)
