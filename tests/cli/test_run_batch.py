@@ -83,6 +83,17 @@ def test_an_embedding_model_answers_its_lines_as_the_library_does(tmp_path):
     assert "2 answered, 2 failed" in remarks
 
 
+def test_a_reranker_answers_its_lines_as_the_library_does(tmp_path):
+    model = download("cross-encoder/ms-marco-MiniLM-L6-v2")
+    query, documents = "What is a whimbrel?", ["Paris is in France.", "The whimbrel is a wading bird."]
+    (tmp_path / "in").write_text(line("ranked", "/v1/rerank", query=query, documents=documents))
+    (result,), _ = run_batch(model, tmp_path)
+    with LLM(model, threads=1) as llm:
+        scores = [each.outputs.score for each in llm.score(query, documents)]
+    ranked = [(each["index"], each["relevance_score"]) for each in result["response"]["body"]["results"]]
+    assert ranked == [(1, scores[1]), (0, scores[0])]
+
+
 def test_a_killed_run_resumes_without_losing_or_repeating_a_line(smollm2, tmp_path, capsys):
     lengths = [60, 1, 2, 60]
     lines = [line(f"r{at}", messages=user("Hi"), max_tokens=n, ignore_eos=True) for at, n in enumerate(lengths)]
