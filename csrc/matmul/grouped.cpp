@@ -104,6 +104,7 @@ void prepare_row(const Weight& weight, const float* x, float* buffer, RowInput<F
 template <class Format> constexpr int kMaxRows = reg::kAccumulators > 12 ? Format::kMaxRows : 4;
 // Up to this many rows each read the packed codes, which costs less than unpacking them once for all.
 constexpr int64_t kMaxDirectRows = 2;
+constexpr int kMaxRowsInStreams = 3;
 
 template <class Format> INLINE Vec float_sum(typename Format::Sum run) {
   if constexpr (std::is_same_v<Format, SmallInt>)
@@ -132,12 +133,12 @@ INLINE void add_group(const typename Format::Sum (&runs)[kRows][kStrips], const 
   has_offsets ? add(std::true_type{}) : add(std::false_type{});
 }
 
-template <class Format, int kGroup, int kRows, class Input>
+template <class Format, int kGroup, int kRows, class Input, class Reader>
 NOINLINE void multiply_bytes(const Chunk& chunk, const uint8_t* codes, const Input* inputs, TileRow* sums,
-                             ReadAhead& ahead) {
+                             Reader& ahead) {
   constexpr int kStrips = strips_beside<Format>(kRows), kSteps = kGroup / 4;
   const bool has_offsets = chunk.encoding.has_offsets;
-  ReadAhead reader = ahead;  // a copy stays in registers
+  Reader reader = ahead;  // a copy stays in registers
   for (int64_t g = 0, num_groups = chunk.num_inputs / kGroup; g < num_groups; ++g, codes += kSteps * kChunkStepBytes) {
     ROLLED(int first = 0; first < kTileStrips; first += kStrips) {
       typename Format::Sum runs[kRows][kStrips];
@@ -151,7 +152,8 @@ NOINLINE void multiply_bytes(const Chunk& chunk, const uint8_t* codes, const Inp
       accumulate_runs<Format>(
           runs, inputs[0][g].words, sizeof(Input),
           [&](int s) INLINE_LAMBDA { return codes + (first + s) * kStepBytes; }, kChunkStepBytes,
-          std::integral_constant<int, kSteps>{}, [&](int64_t) INLINE_LAMBDA { reader.template step<kStrips>(); });
+          std::integral_constant<int, kSteps>{},
+          [&](uint64_t offset) INLINE_LAMBDA { reader.template step<kStrips>(offset / kChunkStepBytes); });
       add_group<Format>(runs, chunk, has_offsets, inputs, g, first, sums);
     }
   }
@@ -160,11 +162,11 @@ NOINLINE void multiply_bytes(const Chunk& chunk, const uint8_t* codes, const Inp
 
 template <class Format, int kGroup, class Input, class Codes>
 NOINLINE void multiply_packed(const Chunk& chunk, const Codes& start, const Input* input, TileRow* sums,
-                              ReadAhead& ahead) {
+                              ReadInStreams& ahead) {
   const bool has_offsets = chunk.encoding.has_offsets;
   constexpr int kRunInputs = Format::kRunInputs ? Format::kRunInputs : kGroup;
   Codes codes = start;
-  ReadAhead reader = ahead;
+  ReadInStreams reader = ahead;
   for (int64_t g = 0, num_groups = chunk.num_inputs / kGroup; g < num_groups; ++g) {
     const uint8_t* words = input[0][g].words;
     [[maybe_unused]] const Run* run = reinterpret_cast<const Run*>(words + kGroup);
@@ -175,7 +177,7 @@ NOINLINE void multiply_packed(const Chunk& chunk, const Codes& start, const Inpu
         runs[s] = splat_words(Format::kRunInputs ? run->start : input[0][g].start);
       ROLLED(int done = 0; done < kRunInputs / 4; done += Codes::kSteps, words += Codes::kSteps * 4) {
         codes.next([&](int step, int s, Words bytes) INLINE_LAMBDA {
-          reader.template step<1>();
+          reader.step_one(s);
           runs[s] = Format::add_product(runs[s], Format::weights(bytes, 0), words + 4 * step);
         });
       }
@@ -201,17 +203,24 @@ void shift_offsets(Chunk& chunk, int64_t num_groups, int shift) {
   }
 }
 
-// The passes over a chunk read `next_bytes` ahead between them.
+// Where a chunk lies. The passes over it read as many bytes ahead between them.
+struct Place {
+  const uint8_t *first, *now;
+  int64_t num_bytes, whole_bytes;
+};
+
 template <class Format, int kGroup, class Input>
-void multiply_chunk(const Chunk& chunk, const Input* inputs, int64_t num_rows, TileRow* sums, const uint8_t* next,
-                    int64_t next_bytes) {
+void multiply_chunk(const Chunk& chunk, const Input* inputs, int64_t num_rows, TileRow* sums, const Place& place) {
   const bool is_packed = chunk.encoding.bits() < 8;
-  const auto spread_over = [&](int64_t num_passes) {
-    return ReadAhead{next, int32_t(next_bytes - 1) / int32_t(num_passes * kTileStrips * chunk.num_inputs / 4) + 1};
+  const auto pace_of = [&](int64_t num_passes) {
+    return int32_t(place.num_bytes - 1) / int32_t(num_passes * kTileStrips * chunk.num_inputs / 4) + 1;
+  };
+  const auto in_streams = [&](int64_t num_passes) {
+    return ReadInStreams::of_chunks(place.first, place.now, place.whole_bytes, pace_of(num_passes));
   };
   if constexpr (kIsInteger<Format>) {
     if (is_packed && num_rows <= kMaxDirectRows) {
-      ReadAhead ahead = spread_over(num_rows);
+      ReadInStreams ahead = in_streams(num_rows);
       const auto multiply = [&](const auto& codes) {
         for (int64_t row = 0; row < num_rows; ++row)
           multiply_packed<Format, kGroup>(chunk, codes, inputs + row, sums + row, ahead);
@@ -222,12 +231,17 @@ void multiply_chunk(const Chunk& chunk, const Input* inputs, int64_t num_rows, T
         return with_code_reader<4>(chunk, multiply);
     }
   }
-  ReadAhead ahead = spread_over(is_packed + ceil_div(num_rows, kMaxRows<Format>));
+  ReadAhead ahead{place.now + place.whole_bytes, pace_of(is_packed + ceil_div(num_rows, kMaxRows<Format>))};
   alignas(64) CodeBytes buffer;
   const uint8_t* codes = unpack_codes(chunk, buffer, ahead);
   for (int64_t row = 0; row < num_rows; row += kMaxRows<Format>) {
     with_constant<kMaxRows<Format>>(num_rows - row, [&](auto rows) INLINE_LAMBDA {
-      multiply_bytes<Format, kGroup, rows>(chunk, codes, inputs + row, sums + row, ahead);
+      if constexpr (rows > kMaxRowsInStreams) {
+        multiply_bytes<Format, kGroup, rows>(chunk, codes, inputs + row, sums + row, ahead);
+      } else {  // the last pass
+        ReadInStreams streams = row || is_packed ? ReadInStreams::continuing(ahead) : in_streams(1);
+        multiply_bytes<Format, kGroup, rows>(chunk, codes, inputs + row, sums + row, streams);
+      }
     });
   }
 }
@@ -239,14 +253,15 @@ void multiply_block(const ProductJob& job, const Product& block, const Input* in
   const Encoding& encoding = weight.encoding;
   const int shift = std::is_same_v<Format, SmallInt> ? centre_of<Format>(encoding) - encoding.bias : 0;
   const int64_t size = weight.padded_inputs(), distance = encoding.chunk_bytes(kWhole);
-  const uint8_t* packed = weight.tile(tile);
+  const uint8_t *origin = weight.tile(0), *packed = weight.tile(tile);
   alignas(64) TileRow sums[kBlockRows];
   std::fill_n(sums[0], block.count * kTileLanes, 0.f);
   for (int64_t first = 0; first < size; first += kWhole, packed += distance, inputs += job.out.rows) {
     Chunk chunk(encoding, packed, std::min(kWhole, size - first));
     if (shift) shift_offsets(chunk, chunk.num_inputs / kGroup, shift);
     const int64_t num_bytes = chunk.num_inputs == kWhole ? distance : encoding.chunk_bytes(chunk.num_inputs);
-    multiply_chunk<Format, kGroup>(chunk, inputs + block.first, block.count, sums, packed + distance, num_bytes);
+    multiply_chunk<Format, kGroup>(chunk, inputs + block.first, block.count, sums,
+                                   {origin, packed, num_bytes, distance});
   }
   finish_block(job, block, sums, tile);
 }

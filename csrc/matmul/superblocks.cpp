@@ -41,11 +41,11 @@ template <class Groups> NOINLINE void round_inputs(const float* x, int zero, Inp
   }
 }
 
-template <int kRows, class Source>
-NOINLINE void multiply(const Source& source, const Input* inputs, TileRow* sums, ReadAhead& ahead) {
+template <int kRows, class Source, class Reader>
+NOINLINE void multiply(const Source& source, const Input* inputs, TileRow* sums, Reader& ahead) {
   using Groups = typename Source::Groups;
   constexpr int kRunSteps = Groups::kRunInputs / 4;
-  ReadAhead reader = ahead;  // a copy stays in registers
+  Reader reader = ahead;  // a copy stays in registers
   ROLLED(int64_t first = 0; first < kTileStrips; first += kStrips) {
     ScaledSums::Total totals[kRows][kStrips] = {};
     ROLLED(uint64_t unit = 0; unit < kSuperblockInputs; unit += Source::kUnit) {
@@ -55,7 +55,7 @@ NOINLINE void multiply(const Source& source, const Input* inputs, TileRow* sums,
         Words runs[kRows][kStrips];
         UNROLLED(int step = 0; step < kRunSteps; ++step) {
           UNROLLED(int s = 0; s < kStrips; ++s) {
-            if (step % Source::kStepsPerPrefetch == 0) reader.step_one();
+            if (step % Source::kStepsPerPrefetch == 0) reader.step_one(step * kStrips + s);
             const Words weights = codes(run / 4 + step, s * Source::strip_distance());
             UNROLLED(int r = 0; r < kRows; ++r) {
               const uint8_t* word = inputs[r].words + unit + run + 4 * step;
@@ -94,17 +94,20 @@ NOINLINE void multiply(const Source& source, const Input* inputs, TileRow* sums,
   ahead = reader;
 }
 
-template <class Packed>
-void multiply_superblock(const Packed& packed, const Input* inputs, int64_t num_rows, TileRow* sums, ReadAhead ahead) {
+template <class Packed> void multiply_superblock(const Packed& packed, const Input* inputs, int64_t num_rows,
+                                                 TileRow* sums, const uint8_t* first, int64_t pace) {
   int64_t row = 0;
+  ReadAhead ahead{packed.bytes + Packed::kBytes, pace};
   if (num_rows > kMaxDirectRows<Packed>) {
     const UnpackedSuperblock<typename Packed::Groups> unpacked(packed, ahead);
     for (; num_rows - row >= 6 && (num_rows - row) / 2 != 4; row += 6)
       multiply<6>(unpacked, inputs + row, sums + row, ahead);
     for (; num_rows - row >= 4; row += 4) multiply<4>(unpacked, inputs + row, sums + row, ahead);
   }
-  for (; num_rows - row >= 2; row += 2) multiply<2>(packed, inputs + row, sums + row, ahead);
-  if (row < num_rows) multiply<1>(packed, inputs + row, sums + row, ahead);
+  ReadInStreams streams = num_rows <= 2 ? ReadInStreams::of_chunks(first, packed.bytes, Packed::kBytes, pace)
+                                        : ReadInStreams::continuing(ahead);
+  for (; num_rows - row >= 2; row += 2) multiply<2>(packed, inputs + row, sums + row, streams);
+  if (row < num_rows) multiply<1>(packed, inputs + row, sums + row, streams);
 }
 
 template <class Packed>
@@ -116,9 +119,9 @@ void multiply_block(const ProductJob& job, const Product& block, const Input* in
   const int64_t pace = ceil_div(Packed::kBytes, num_prefetches);
   alignas(64) TileRow sums[kBlockRows];
   std::fill_n(sums[0], block.count * kTileLanes, 0.f);
-  const uint8_t* bytes = block.weight->tile(tile);
+  const uint8_t *first = block.weight->tile(0), *bytes = block.weight->tile(tile);
   for (int64_t left = block.weight->padded_inputs(); left; left -= kSuperblockInputs) {
-    multiply_superblock(Packed{bytes}, inputs + block.first, block.count, sums, {bytes + Packed::kBytes, pace});
+    multiply_superblock(Packed{bytes}, inputs + block.first, block.count, sums, first, pace);
     bytes += Packed::kBytes;
     inputs += job.out.rows;
   }
