@@ -104,7 +104,7 @@ void prepare_row(const Weight& weight, const float* x, float* buffer, RowInput<F
 template <class Format> constexpr int kMaxRows = reg::kAccumulators > 12 ? Format::kMaxRows : 4;
 // Up to this many rows each read the packed codes, which costs less than unpacking them once for all.
 constexpr int64_t kMaxDirectRows = 2;
-constexpr int kMaxRowsInStreams = 3;
+constexpr int kMaxRowsInStreams = 3;  // with more, arithmetic is the limit
 
 template <class Format> INLINE Vec float_sum(typename Format::Sum run) {
   if constexpr (std::is_same_v<Format, SmallInt>)

@@ -12,6 +12,7 @@ namespace {
 constexpr int kStrips = kParts == 1 ? 2 : 1;  // that a pass takes at once
 // Up to this many rows read the packed codes, in pairs. That costs less than unpacking them once for all.
 template <class Packed> constexpr int kMaxDirectRows = reg::kHasNarrowSums && !Packed::kHighSpan ? 7 : 3;
+constexpr int kMaxRowsInStreams = 2;  // with more, arithmetic is the limit, and streams lose 5% on Zen 3
 
 // What one row brings to one superblock.
 struct Input {
@@ -104,8 +105,9 @@ template <class Packed> void multiply_superblock(const Packed& packed, const Inp
       multiply<6>(unpacked, inputs + row, sums + row, ahead);
     for (; num_rows - row >= 4; row += 4) multiply<4>(unpacked, inputs + row, sums + row, ahead);
   }
-  ReadInStreams streams = num_rows <= 2 ? ReadInStreams::of_chunks(first, packed.bytes, Packed::kBytes, pace)
-                                        : ReadInStreams::continuing(ahead);
+  ReadInStreams streams = num_rows <= kMaxRowsInStreams
+                              ? ReadInStreams::of_chunks(first, packed.bytes, Packed::kBytes, pace)
+                              : ReadInStreams::continuing(ahead);
   for (; num_rows - row >= 2; row += 2) multiply<2>(packed, inputs + row, sums + row, streams);
   if (row < num_rows) multiply<1>(packed, inputs + row, sums + row, streams);
 }

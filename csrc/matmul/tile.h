@@ -179,7 +179,7 @@ struct ReadAhead {
 };
 
 // The same in four streams that take turns, for so few rows that memory is the limit. A core gets more from it that
-// way: on Zen 3, decoding a GGUF gains 12 to 25%.
+// way: on Zen 3, one user's decoding gains 15 to 20% for Q4_K_M and Q8_0. ReadAhead ignores whose turn it is.
 struct ReadInStreams {
   const uint8_t* next;
   int64_t gap, pace;

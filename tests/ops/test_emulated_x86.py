@@ -24,10 +24,10 @@ def as_call(match):
     return f"{result} = emulated::{name}({', '.join([result, *re.findall(r'[(](.+?)[)]', operands)])});"
 
 
-def build(folder, sets):
-    """A copy of the package under `folder`/src, in which these sets need only AVX2."""
-    for name in ("csrc", "src"):
-        shutil.copytree(ROOT / name, folder / name)
+def build(folder, name):
+    """A copy of the package under `folder`/src, in which this set needs only AVX2."""
+    for part in ("csrc", "src"):
+        shutil.copytree(ROOT / part, folder / part)
     shutil.copy(ROOT / "CMakeLists.txt", folder)
     simd = folder / "csrc/simd"
     shutil.copy(HERE / "emulated/intrinsics.h", simd)
@@ -37,20 +37,17 @@ def build(folder, sets):
     (simd / "dot_bf16.h").write_text((simd / "dot_vnni.h").read_text().replace("#ifdef __AVX512BF16__", "#if 1"))
     table = folder / "src/whimbrel/ops/cpu/instruction_sets.json"
     rows = json.loads(table.read_text())
-    for row in rows:
-        if row["name"] in sets:
-            row.update(dot="bf16" if "bf16" in row["needs"] else row["dot"], needs="avx2 fma f16c")
+    (row,) = (row for row in rows if row["name"] == name)
+    row.update(dot="bf16" if "bf16" in row["needs"] else row["dot"], needs="avx2 fma f16c")
     table.write_text(json.dumps(rows))
     options = [
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dnanobind_DIR={sysconfig.get_path('purelib')}/nanobind/cmake",
-    ]
-    options += [
         "-DCMAKE_BUILD_TYPE=Release",
         "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -w",
         f"-DCMAKE_INSTALL_PREFIX={folder}/src",
     ]
-    environment = os.environ | {"WHIMBREL_INSTRUCTION_SETS": ",".join(sets)}
+    environment = os.environ | {"WHIMBREL_INSTRUCTION_SETS": name}
     subprocess.run(
         ["cmake", "-G", "Ninja", "-S", folder, "-B", folder / "build", *options], env=environment, check=True
     )
@@ -61,7 +58,7 @@ def build(folder, sets):
 def test_an_emulated_set_passes_the_tests_of_the_ops(tmp_path, name):
     if "avx2" not in runnable_instruction_sets() or not Path("/usr/include/simde").exists():
         pytest.skip("this takes AVX2 and libsimde-dev")
-    build(tmp_path, [name])
+    build(tmp_path, name)
     shutil.copy(load_core("portable").__file__, tmp_path / "src/whimbrel/ops/cpu")  # some tests compare with it
     # -S keeps an editable install's finder from taking the place of the copy.
     path = os.pathsep.join([str(tmp_path / "src"), sysconfig.get_path("purelib")])
